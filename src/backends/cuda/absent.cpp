@@ -1,0 +1,11 @@
+// Stands in for the CUDA backend in a build without nvcc.
+#include "backends/cuda/cuda.h"
+#include "base/error.h"
+
+namespace lockstep {
+
+std::string cuda_unavailable_reason() { return "this build has no CUDA backend: nvcc was not found"; }
+
+std::unique_ptr<Backend> make_cuda_backend() { fail("{}", cuda_unavailable_reason()); }
+
+}  // namespace lockstep

@@ -1,0 +1,1 @@
+lockstep_layer(base OPTIMIZE -O2 LINK fmt::fmt Threads::Threads)

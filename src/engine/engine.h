@@ -1,0 +1,70 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/request.h"
+#include "models/model.h"
+
+namespace lockstep {
+
+// Each splits a kind of batching by lane, to show what it buys. Replies are equal either way.
+struct Ablations {
+  bool sampled_heads = false;
+  bool batch_heads = false;
+  bool deltanet_lanes = false;
+};
+
+struct EngineOptions {
+  int context = 0;  // 0: the model's, or as much as fits
+  int parallel = 8;
+  int prompt_chunk = 0;       // the most prompt rows in a pass; 0 suits the backend
+  std::optional<int> drafts;  // the most that a window takes; empty for auto
+  std::optional<float> confidence;
+  std::optional<double> prompt_cache_gib;
+  int pages = 0;  // the pool's size; 0 takes what memory allows
+  Ablations ablate;
+  std::vector<Token> added_tokens;  // always in the draft vocabulary
+};
+
+struct EngineStats {
+  int waiting = 0;
+  int running = 0;
+  int pages_used = 0;
+  int pages_total = 0;
+  size_t cache_bytes = 0;
+  uint64_t rounds = 0;
+  uint64_t prompt_tokens = 0;
+  uint64_t cached_tokens = 0;
+  uint64_t generated_tokens = 0;
+  uint64_t drafted = 0;
+  uint64_t accepted = 0;
+  std::string fatal_error;  // once set, every request fails with it
+};
+
+// Runs rounds on a thread of its own. Every function may be called from any thread, and none waits for a round.
+class Engine {
+ public:
+  // Plans memory and allocates it, or throws an Error that says what does not fit.
+  Engine(Backend& ops, Model& model, const EngineOptions& options);
+  Engine(const Engine&) = delete;
+  Engine& operator=(const Engine&) = delete;
+  ~Engine();  // cancels what is open
+
+  // Requests given together arrive together.
+  void submit(std::vector<Request> requests);
+
+  [[nodiscard]] int context() const;
+  [[nodiscard]] EngineStats stats() const;
+  [[nodiscard]] std::vector<std::string> memory_plan() const;  // lines for people
+
+ private:
+  class Loop;
+  std::unique_ptr<Loop> loop_;
+};
+
+}  // namespace lockstep

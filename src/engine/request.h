@@ -1,0 +1,92 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "ops/sampling.h"
+
+namespace lockstep {
+
+struct ScoredToken {
+  Token token = 0;
+  float logprob = 0;
+  std::span<const Drawn> top;  // valid during the call
+  bool from_draft = false;
+};
+
+enum class Finish {
+  kEndToken,  // one of Request::stop_tokens
+  kWatcher,   // Watcher::on_token said so
+  kLength,
+  kCancelled,
+  kError,
+};
+
+struct Outcome {
+  Finish finish = Finish::kLength;
+  std::string error;
+  int cached_tokens = 0;
+  int rounds = 0;  // after the one that read the end of the prompt
+  int drafted = 0;
+  int accepted = 0;
+  int shared_rounds = 0;  // in which another lane had rows too
+  double queue_seconds = 0;
+  double prefill_seconds = 0;
+  double decode_seconds = 0;  // from the first token to the last
+};
+
+// Follows one request. The engine's thread makes every call, so none may block. An exception fails this request only.
+class Watcher {
+ public:
+  Watcher() = default;
+  Watcher(const Watcher&) = delete;
+  Watcher& operator=(const Watcher&) = delete;
+  virtual ~Watcher() = default;
+
+  // Once, when the request has a lane and it is known how much of its prompt is cached.
+  virtual void on_start(int /*cached_tokens*/) {}
+  // With Request::score_prompt: each prompt token but the first, in order.
+  virtual void on_prompt_token(const ScoredToken& /*token*/) {}
+  // Each token of the reply, an end token included. False ends the reply after it.
+  virtual bool on_token(const ScoredToken& token) = 0;
+  // After a round's last on_token: the time to hand text to another thread.
+  virtual void on_round() {}
+  // The last call.
+  virtual void on_finish(const Outcome& outcome) = 0;
+  // While true, the lane sits rounds out: its reader has fallen behind.
+  [[nodiscard]] virtual bool paused() const { return false; }
+
+  // With Request::constrained: how many of `drafts` may follow the reply so far.
+  virtual size_t allowed_drafts(std::span<const Token> drafts) { return drafts.size(); }
+  // With Request::constrained: the tokens allowed after the reply so far and the first i drafts, for each i from 0 to
+  // drafts.size(), as rows of ceil(vocabulary / 32) words that come filled with ones. Called while the trunk runs.
+  virtual void fill_masks(std::span<const Token> /*drafts*/, std::span<uint32_t> /*masks*/) {}
+  // For checks: drafts to verify next in place of the engine's own, if `drafts` is changed.
+  virtual void replace_drafts(std::vector<Token>& /*drafts*/) {}
+};
+
+struct Request {
+  std::vector<Token> prompt;  // not empty, within the vocabulary, and no longer than the context
+  int max_tokens = 0;         // the engine clamps it to the room left; 0 only reads the prompt
+  int min_tokens = 0;         // stop tokens are forbidden until the reply has this many
+  std::vector<Token> stop_tokens;
+  SamplingSettings sampling;
+  std::vector<std::pair<Token, float>> logit_bias;
+  int top_logprobs = 0;
+  bool score_prompt = false;
+  bool draft = true;
+  bool constrained = false;
+  bool cache = true;  // false: read afresh, and keep nothing
+  std::string cache_salt;
+  std::vector<int> boundaries;  // rising prompt lengths at which messages end: where later prompts may branch
+  std::shared_ptr<Watcher> watcher;
+  // Any thread may set it; the request then ends within a round.
+  std::shared_ptr<std::atomic<bool>> cancelled = std::make_shared<std::atomic<bool>>(false);
+};
+
+}  // namespace lockstep

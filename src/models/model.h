@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+
+#include "ops/backend.h"
+
+namespace lockstep {
+
+class Checkpoint;
+
+struct ModelInfo {
+  std::string architecture;
+  int vocabulary = 0;
+  int max_positions = 0;
+  int layers = 0;
+  bool has_head = false;
+  LayerBytes lane_bytes;  // of a slot, a log row and a page, over all layers and the head; slot 0 if none is recurrent
+  size_t weight_bytes = 0;  // in the backend's memory
+  size_t host_table_bytes = 0;
+};
+
+// The host's view of one segment.
+struct SegmentTokens {
+  std::span<const Token> tokens;  // the lane's context, from position 0 through the segment's last row
+  int first_row = 0;
+  int rows = 0;
+};
+
+// One architecture's weights and forward passes. Apart from `reserve` and `prepare`, its functions only call ops on
+// fixed buffers, with arguments that follow from the batch's sizes, so a backend may record and replay them.
+class Model {
+ public:
+  Model() = default;
+  Model(const Model&) = delete;
+  Model& operator=(const Model&) = delete;
+  virtual ~Model() = default;
+
+  [[nodiscard]] virtual const ModelInfo& info() const = 0;
+  [[nodiscard]] virtual const Matrix& lm_head() const = 0;
+
+  // Allocates activations for passes of up to `rows` rows and `segments` segments. Returns their bytes.
+  virtual size_t reserve(Backend& ops, int rows, int segments) = 0;
+
+  // Does the host's gathers for the next pass and queues their upload.
+  virtual void prepare(Backend& ops, std::span<const SegmentTokens> segments) = 0;
+  // A hint, given while a pass runs: these rows are likely to be in the next one.
+  virtual void prepare_ahead(std::span<const SegmentTokens> /*segments*/) {}
+
+  // The trunk. Returns each row's input to lm_head, valid until the next call of any pass.
+  virtual Rows forward(Backend& ops, const Batch& batch) = 0;
+
+  // The head over the same batch, from the trunk's final state and each row's next_token. With `cache_only` it stops
+  // once its pages are written, and returns nothing; else it returns each row's input to lm_head.
+  virtual Rows absorb(Backend& ops, const Batch& batch, bool cache_only) = 0;
+  // Starts the chains from the absorbed rows chain.source_rows. Returns each chain's input to lm_head.
+  virtual Rows start_chain(Backend& ops, const Batch& batch, const Chain& chain) = 0;
+  // One more row of the head for each chain. Returns the same.
+  virtual Rows step_chain(Backend& ops, const Chain& chain) = 0;
+};
+
+// Loads every weight. The checkpoint and the backend must outlive the model.
+std::unique_ptr<Model> load_model(Checkpoint& checkpoint, Backend& ops);
+
+}  // namespace lockstep

@@ -1,0 +1,1 @@
+lockstep_layer(ops OPTIMIZE -O2 LINK lockstep_base)

@@ -1,0 +1,65 @@
+// The bookkeeping of `accept` and `extend` for one segment, shared by the backends.
+#pragma once
+
+#include <cmath>
+
+#include "ops/sampling.h"
+
+namespace lockstep {
+
+LOCKSTEP_HOST_DEVICE inline void end_chain(const Chain& chain, int index) {
+  chain.batch.rows[index] = Row{};
+  chain.batch.segments[index].rows = 0;
+  chain.draws[index] = Draw{};
+}
+
+// Keeps drafts while each equals the draw before it. The batch becomes the head's: kept rows learn their next token
+// and the others die. The chain's row stands for the last kept one until `extend_segment` moves it on.
+LOCKSTEP_HOST_DEVICE inline void accept_segment(const Batch& batch, const Drawn* drawn, const Chain& chain, int index) {
+  const Segment segment = batch.segments[index];
+  const LaneRule& rule = chain.rules[index];
+  const int window = segment.first_row + segment.rows - rule.draws;
+  int kept = 0;
+  bool failed = false;
+  while (kept < rule.draws) {
+    const Token token = drawn[rule.first_draw + kept].token;
+    failed = token == kNone;
+    batch.rows[window + kept].next_token = failed ? 0 : token;
+    ++kept;
+    if (kept < rule.draws && batch.rows[window + kept].token != token) break;
+  }
+  for (int row = kept; row < rule.draws; ++row) batch.rows[window + row].segment = kNone;
+  batch.segments[index].rows = segment.rows - (rule.draws - kept);
+
+  LaneResult& result = chain.results[index];
+  result.tokens = kept;
+  result.drafts = 0;
+  result.confidence = 1;
+  chain.batch.segments[index] = Segment{segment.lane, segment.slot, index, 1};
+  chain.source_rows[index] = 0;
+  if (kept == 0 || failed || rule.max_drafts == 0) return end_chain(chain, index);
+  const int position = batch.rows[window + kept - 1].position;
+  chain.source_rows[index] = window + kept - 1;
+  chain.batch.segments[index].position = position;
+  chain.batch.rows[index] = Row{index, position};
+  chain.draws[index] = Draw{index, position + 2, index};
+}
+
+// Takes the draft that the head just drew, and sets the chain's row up for the next one.
+LOCKSTEP_HOST_DEVICE inline void extend_segment(const Drawn* drawn, const Chain& chain, int index) {
+  if (chain.draws[index].segment == kNone) return;
+  const Drawn draft = drawn[index];
+  LaneResult& result = chain.results[index];
+  const float confidence = result.confidence * expf(draft.logprob);
+  if (draft.token == kNone || confidence < chain.rules[index].confidence) return end_chain(chain, index);
+  result.confidence = confidence;
+  result.draft_tokens[result.drafts] = draft.token;
+  result.draft_logprobs[result.drafts] = draft.logprob;
+  if (++result.drafts == chain.rules[index].max_drafts) return end_chain(chain, index);
+  chain.batch.rows[index].next_token = draft.token;
+  ++chain.batch.rows[index].position;
+  ++chain.batch.segments[index].position;
+  ++chain.draws[index].position;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,131 @@
+// The weights and shapes that each op takes. Vectors are fp32 in the backend's memory; a norm's vector is the whole
+// multiplier, with any "1 +" already added.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include "ops/batch.h"
+#include "ops/tensor.h"
+
+namespace lockstep {
+
+// Which op a matrix serves, and so how its parts are joined. Parts share their column count but not their format.
+struct MatrixLayout {
+  enum class Kind : int32_t {
+    kStacked,  // linear, embed, a router, a down projection: the parts, one under the other
+    kGated,    // two parts, gate and up
+    kHcDown,   // input_mix_weight_down, then block_inject_weight if there is one
+    kHcUp,     // input_mix_weight_up
+  };
+  Kind kind = Kind::kStacked;
+  int streams = 1;  // kHcDown and kHcUp
+  int experts = 0;  // above 0, a bank: the parts of expert 0, then of expert 1, and so on
+};
+
+// A matrix, or a bank of equal ones, packed as its backend likes.
+class Matrix {
+ public:
+  Matrix(int rows, int columns) : rows_(rows), columns_(columns) {}
+  Matrix(const Matrix&) = delete;
+  Matrix& operator=(const Matrix&) = delete;
+  virtual ~Matrix() = default;
+
+  [[nodiscard]] int rows() const { return rows_; }  // of all parts together; in a bank, of one expert
+  [[nodiscard]] int columns() const { return columns_; }
+  [[nodiscard]] virtual size_t size_bytes() const = 0;
+
+ private:
+  int rows_;
+  int columns_;
+};
+using MatrixPtr = std::unique_ptr<Matrix>;
+
+// x / sqrt(mean(x^2) + epsilon) * weight
+struct Norm {
+  Buffer weight;
+  float epsilon = 0;
+};
+
+// down * (silu(gate * x) . (up * x))
+struct Mlp {
+  MatrixPtr gate_up;
+  MatrixPtr down;
+};
+
+struct Experts {
+  MatrixPtr router;  // mlp.gate, then shared_expert_gate as one more row if there is a shared expert
+  Mlp routed;        // banks
+  Mlp shared;        // may be empty
+  int count = 0;
+  int chosen = 0;
+  bool normalize = true;  // norm_topk_prob
+};
+
+struct HyperConnection {
+  Norm norm;  // over each stream
+  MatrixPtr down;
+  MatrixPtr up;
+  int streams = 0;
+  int rank = 0;  // down has rank + streams rows if it makes gates, and rank rows in a final mixer
+};
+
+// The residual streams of a pass. A block's output waits in `pending` until the next op that reads the streams adds
+// it: values[s] = bf16(fma(gates[s], pending, values[s])).
+struct Streams {
+  Rows values;             // [rows][streams * width]
+  Rows pending;            // [rows][width]; empty when nothing waits
+  float* gates = nullptr;  // [rows][streams]
+  bool gated = true;       // false: `pending` is added with gates of 1
+};
+
+// Its input row is in_proj_qkv, in_proj_z, in_proj_a, in_proj_b.
+struct DeltaNet {
+  int key_heads = 0;
+  int value_heads = 0;
+  int key_width = 0;  // of a head
+  int value_width = 0;
+  bool sigmoid_gate = false;  // else SiLU
+  Buffer convolution;         // [channels][kConvolutionTaps]
+  Buffer a_log;
+  Buffer dt_bias;
+  Norm norm;
+  LayerBytes offset;
+};
+inline constexpr int kConvolutionTaps = 4;
+
+// Its input row is q_proj (each head's query, then its gate if `gated`), k_proj, v_proj, and with an indexer
+// index_qk_proj (the query heads, then the raw key).
+struct Attention {
+  int query_heads = 0;
+  int kv_heads = 0;
+  int head_width = 0;
+  bool gated = false;
+  Norm query_norm;  // both empty in Llama
+  Norm key_norm;
+  int rotary_width = 0;
+  Buffer frequencies;      // [rotary_width / 2]; the angle is the fp32 product with the position
+  float rotary_scale = 1;  // multiplies the cosine and the sine
+  int index_heads = 0;     // 0: dense attention
+  int index_width = 0;
+  int index_block = 0;   // positions in a block; divides kPageTokens
+  int index_budget = 0;  // positions
+  Norm index_query_norm;
+  Norm index_key_norm;
+  LayerBytes offset;
+};
+
+// Its input row is key_proj * e (one key a stream), then value_proj * e.
+struct Ngram {
+  int streams = 0;
+  int width = 0;     // of a stream
+  int dilation = 0;  // positions between the convolution's taps
+  Norm key_norm;
+  Norm query_norm;
+  Norm convolution_norm;
+  Buffer convolution;  // [streams * width][kConvolutionTaps]
+  LayerBytes offset;
+};
+
+}  // namespace lockstep
