@@ -45,6 +45,9 @@ class Model {
   // Allocates activations for passes of up to `rows` rows and `segments` segments. Returns their bytes.
   virtual size_t reserve(Backend& ops, int rows, int segments) = 0;
 
+  // For measuring what batching buys: one deltanet call a segment. Set it before any pass is recorded.
+  virtual void split_deltanet_by_lane(bool /*split*/) {}
+
   // Does the host's gathers for the next pass and queues their upload.
   virtual void prepare(Backend& ops, std::span<const SegmentTokens> segments) = 0;
   // A hint, given while a pass runs: these rows are likely to be in the next one.
