@@ -1,0 +1,71 @@
+#include "cli/command.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+template <typename Number>
+bool parse_within(const std::string& text, Number least, Number most, Number& value) {
+  const char* end = text.data() + text.size();
+  const auto [stop, error] = std::from_chars(text.data(), end, value);
+  return error == std::errc() && stop == end && value >= least && value <= most;
+}
+
+const CommandEntry*& newest_entry() noexcept {
+  static const CommandEntry* entry = nullptr;
+  return entry;
+}
+
+}  // namespace
+
+int parse_integer(std::string_view option, const std::string& text, int least, int most) {
+  int value = 0;
+  if (!parse_within(text, least, most, value)) {
+    fail("{} takes a whole number from {} to {}, not '{}'", option, least, most, text);
+  }
+  return value;
+}
+
+double parse_real(std::string_view option, const std::string& text, double least, double most) {
+  double value = 0;
+  if (!parse_within(text, least, most, value)) {
+    fail("{} takes a number from {} to {}, not '{}'", option, least, most, text);
+  }
+  return value;
+}
+
+void Options::required(const std::string& name, std::string& target, const std::string& help) {
+  add({name, "TEXT", help, [&target](const std::string& text) { target = text; }, true});
+}
+
+void Options::flag(const std::string& name, bool& target, const std::string& help) {
+  add({name, "", help, [&target](const std::string&) { target = true; }});
+}
+
+void Options::text(const std::string& name, std::string& target, const std::string& help) {
+  add({name, "TEXT", help, [&target](const std::string& text) { target = text; }});
+}
+
+void Options::choice(const std::string& name, std::string& target, const std::vector<std::string>& choices,
+                     const std::string& help) {
+  const std::string listed = fmt::format("{}", fmt::join(choices, "|"));
+  add({name, listed, help, [=, &target](const std::string& text) {
+         if (std::ranges::find(choices, text) == choices.end()) fail("{} takes {}, not '{}'", name, listed, text);
+         target = text;
+       }});
+}
+
+CommandEntry::CommandEntry(const char* command_name, const char* command_summary, Factory factory) noexcept
+    : name(command_name), summary(command_summary), make(factory), next(newest_entry()) {
+  newest_entry() = this;
+}
+
+const CommandEntry* CommandEntry::first() { return newest_entry(); }
+
+}  // namespace lockstep

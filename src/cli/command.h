@@ -1,0 +1,86 @@
+// What a subcommand is, and how it declares its options. Only main.cpp sees the parsing library.
+#pragma once
+
+#include <functional>
+#include <limits>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep {
+
+// Each throws an Error that names `option`, what it takes and what was given.
+int parse_integer(std::string_view option, const std::string& text, int least, int most);
+double parse_real(std::string_view option, const std::string& text, double least, double most);
+
+// A name that starts with "--" is an option; any other is a positional argument, taken in the order declared.
+// Targets must live as long as their command, and are left alone when the option is not given.
+class Options {
+ public:
+  struct Entry {
+    std::string name;
+    std::string placeholder;  // shown in the help; empty for a flag, which takes no value
+    std::string help;
+    std::function<void(const std::string&)> take;  // may throw an Error
+    bool required = false;
+  };
+
+  void add(Entry entry) { entries_.push_back(std::move(entry)); }
+  void required(const std::string& name, std::string& target, const std::string& help);
+  void flag(const std::string& name, bool& target, const std::string& help);
+  void text(const std::string& name, std::string& target, const std::string& help);
+  void choice(const std::string& name, std::string& target, const std::vector<std::string>& choices,
+              const std::string& help);
+
+  // `Target` is a number or an optional one.
+  template <typename Target>
+  void integer(const std::string& name, Target& target, const std::string& help, int least = 0,
+               int most = std::numeric_limits<int>::max()) {
+    add({name, "N", help, [=, &target](const std::string& text) { target = parse_integer(name, text, least, most); }});
+  }
+
+  template <typename Target>
+  void real(const std::string& name, Target& target, const std::string& help, double least, double most) {
+    add({name, "X", help, [=, &target](const std::string& text) { target = parse_real(name, text, least, most); }});
+  }
+
+  [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
+
+ private:
+  std::vector<Entry> entries_;
+};
+
+class Command {
+ public:
+  Command() = default;
+  Command(const Command&) = delete;
+  Command& operator=(const Command&) = delete;
+  virtual ~Command() = default;
+
+  virtual void declare(Options& options) = 0;
+  // Returns the exit status. An exception becomes one line on standard error and status 1.
+  virtual int run() = 0;
+};
+
+// A subcommand adds itself from its own file:
+//   const CommandEntry kPullEntry("pull", "Download a model", make_command<PullCommand>);
+struct CommandEntry {
+  using Factory = std::unique_ptr<Command> (*)();
+  CommandEntry(const char* command_name, const char* command_summary, Factory factory) noexcept;
+
+  static const CommandEntry* first();  // in no particular order
+
+  const char* name;
+  const char* summary;
+  Factory make;
+  const CommandEntry* next;
+};
+
+template <typename T>
+std::unique_ptr<Command> make_command() {
+  return std::make_unique<T>();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,86 @@
+#include "cli/flags.h"
+
+#include <cstdlib>
+#include <sstream>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+std::string environment_text(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): read before any thread starts
+  return value == nullptr ? "" : value;
+}
+
+void add_ablations(const std::string& list, Ablations& ablate) {
+  std::istringstream names(list);
+  for (std::string name; std::getline(names, name, ',');) {
+    if (name == "sampled-heads") {
+      ablate.sampled_heads = true;
+    } else if (name == "batch-heads") {
+      ablate.batch_heads = true;
+    } else if (name == "deltanet-lanes") {
+      ablate.deltanet_lanes = true;
+    } else {
+      fail("--ablate takes a list of sampled-heads, batch-heads and deltanet-lanes, not '{}'", name);
+    }
+  }
+}
+
+void declare_engine(Options& options, EngineOptions& engine) {
+  engine.ablate = {.sampled_heads = environment_text("TF_FLASHNEXT_SAMPLED_HEADS") == "0",
+                   .batch_heads = environment_text("TF_FLASHNEXT_BATCH_HEADS") == "0",
+                   .deltanet_lanes = environment_text("TF_FLASHNEXT_GDN_LANES") == "0"};
+
+  options.integer("--context", engine.context, "Most tokens in a prompt and its reply (default: all that fit)");
+  options.add({"--parallel", "auto|N",
+               fmt::format("Streams decoded together; more queue (default {})", engine.parallel),
+               [&engine](const std::string& text) {
+                 if (text != "auto") engine.parallel = parse_integer("--parallel", text, 1, 4096);
+               }});
+  options.integer("--prompt-chunk", engine.prompt_chunk, "Most prompt tokens in a pass (default: suits the backend)");
+  options.add(
+      {"--drafts", "auto|N", "Most drafts in a window; 0 for none (default auto)", [&engine](const std::string& text) {
+         if (text != "auto") engine.drafts = parse_integer("--drafts", text, 0, kMaxDrafts);
+       }});
+  options.add({"--confidence", "P", "End a chain of drafts when its probability falls under this; 0 never does",
+               [&engine](const std::string& text) {
+                 engine.confidence = static_cast<float>(parse_real("--confidence", text, 0, 1));
+               }});
+  options.real("--prompt-cache-gib", engine.prompt_cache_gib, "Cap on the prompt cache; 0 turns it off", 0, 1e6);
+  options.add({"--ablate", "LIST", "Split by lane, to measure: sampled-heads,batch-heads,deltanet-lanes",
+               [&engine](const std::string& text) { add_ablations(text, engine.ablate); }});
+}
+
+}  // namespace
+
+void BackendFlags::declare(Options& options) {
+  options.choice("--backend", backend, {"auto", "cpu", "cuda"}, "Where to compute (default auto: CUDA if it can run)");
+  options.integer("--threads", threads, "Threads of the CPU backend (default: one a core)", 0, 4096);
+}
+
+void ServeFlags::declare(Options& options) {
+  options.required("MODEL", model, "A folder, a Hugging Face name, or synthetic:flash-next-fp4");
+  options.text("--host", host, "Address to listen on (default 127.0.0.1)");
+  options.integer("--port", port, "Port to listen on; 0 picks a free one (default 8080)", 0, 65535);
+  options.text("--name", name, "The model's name in /v1/models (default: MODEL's)");
+  api_key = environment_text("LOCKSTEP_API_KEY");
+  options.text("--api-key", api_key, "Require this key of clients (default: LOCKSTEP_API_KEY, or none)");
+
+  device.declare(options);
+  declare_engine(options, engine);
+  options.choice("--kv-cache", kv_cache, {"bf16"}, "Type of the cached keys and values");
+
+  options.integer("--max-tokens", max_tokens, "Default limit on a reply (default: the room left)", 1);
+  options.real("--temperature", temperature, "Default temperature; 0 is greedy", 0, 1e6);
+  options.real("--top-p", top_p, "Default top_p", 0, 1);
+  options.integer("--top-k", top_k, "Default top_k; 0 keeps every token", -1);
+  options.real("--min-p", min_p, "Default min_p", 0, 1);
+  options.add({"--thinking", "", "Reason before answering, unless a request says otherwise",
+               [this](const std::string&) { thinking = true; }});
+  options.add({"--no-thinking", "", "Answer at once, unless a request says otherwise",
+               [this](const std::string&) { thinking = false; }});
+}
+
+}  // namespace lockstep

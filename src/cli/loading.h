@@ -1,0 +1,29 @@
+// Opens what the flags name.
+#pragma once
+
+#include <memory>
+
+#include "cli/flags.h"
+#include "models/model.h"
+#include "ops/backend.h"
+
+namespace lockstep {
+
+class Checkpoint;
+
+std::unique_ptr<Backend> open_backend(const BackendFlags& flags);
+
+// A model on its device, with the checkpoint that it reads from. An engine over it is
+// `Engine(*loaded.backend, *loaded.model, flags.engine)`.
+struct LoadedModel {
+  explicit LoadedModel(const ServeFlags& flags);
+  LoadedModel(const LoadedModel&) = delete;
+  LoadedModel& operator=(const LoadedModel&) = delete;
+  ~LoadedModel();
+
+  std::unique_ptr<Checkpoint> checkpoint;
+  std::unique_ptr<Backend> backend;
+  std::unique_ptr<Model> model;
+};
+
+}  // namespace lockstep
