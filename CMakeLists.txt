@@ -3,12 +3,24 @@ project(lockstep VERSION 0.1.0 LANGUAGES CXX)
 
 option(LOCKSTEP_CUDA "Build the CUDA backend where nvcc is found" ON)
 option(LOCKSTEP_TESTS "Build the tests" ON)
+option(LOCKSTEP_SANITIZE "Check addresses and undefined behaviour in host code" OFF)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_BINARY_DIR})
+
+# Programs look in lib/ beside them first. The old kind of run path also holds for the libraries' own libraries.
+set(CMAKE_BUILD_WITH_INSTALL_RPATH ON)
+set(CMAKE_INSTALL_RPATH "$ORIGIN/lib")
+add_link_options(LINKER:--disable-new-dtags)
+
+if(LOCKSTEP_SANITIZE)
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:${sanitizers};-g1;-D_GLIBCXX_ASSERTIONS>")
+  add_link_options(${sanitizers})
+endif()
 
 include(cmake/dependencies.cmake)
 include(cmake/layers.cmake)
@@ -18,6 +30,14 @@ foreach(layer base checkpoint text ops backends/cpu backends/cuda models engine 
     add_subdirectory(src/${layer})
   endif()
 endforeach()
+
+# build/lockstep and build/lib together start on a Linux that lacks the packages they were built with.
+add_custom_command(
+  OUTPUT lib/.bundled
+  COMMAND ${CMAKE_COMMAND} -DPROGRAM=$<TARGET_FILE:lockstep> -P ${PROJECT_SOURCE_DIR}/cmake/bundle.cmake
+  DEPENDS lockstep cmake/bundle.cmake
+  VERBATIM)
+add_custom_target(bundle ALL DEPENDS lib/.bundled)
 
 if(LOCKSTEP_TESTS)
   enable_testing()

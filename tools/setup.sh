@@ -1,0 +1,53 @@
+# shellcheck shell=bash
+# What ./run and ./check share: system packages and the CMake build. Sourced; `root` is the repository.
+
+build_packages=(
+  g++ cmake ninja-build libboost1.81-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libhwy-dev libpcre2-dev
+  libssl-dev libutf8proc-dev nlohmann-json3-dev
+)
+build=$(realpath -m "${LOCKSTEP_BUILD:-$root/build}")
+jobs=${LOCKSTEP_JOBS:-$(nproc)}
+
+say() { printf '%s\n' "$*" >&2; }
+
+# install_packages NAME...: installs those that are missing. Where that cannot be done it names them and goes on,
+# since the same libraries may be there under other names.
+install_packages() {
+  if ! command -v dpkg-query >/dev/null || ! command -v apt-get >/dev/null; then
+    say "This is not Debian. Lockstep needs your system's equivalents of these packages: $*"
+    return
+  fi
+  local name missing=() sudo=()
+  for name in "$@"; do
+    dpkg-query -W -f '${Status}\n' "$name" 2>/dev/null | grep -q 'ok installed' || missing+=("$name")
+  done
+  ((${#missing[@]})) || return 0
+  ((EUID == 0)) || sudo=(sudo)
+
+  say "Installing ${missing[*]}"
+  "${sudo[@]}" apt-get update -qq || true
+  local offered=() absent=()
+  for name in "${missing[@]}"; do
+    if LC_ALL=C apt-cache policy "$name" | grep 'Candidate: [^(]' >/dev/null; then
+      offered+=("$name")
+    else
+      absent+=("$name")
+    fi
+  done
+  if ((${#offered[@]})) && ! "${sudo[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${offered[@]}" >/dev/null; then
+    absent=("${missing[@]}")
+  fi
+  ((${#absent[@]} == 0)) || say "Could not install ${absent[*]}. If the build fails, install them or their equivalents."
+}
+
+# configure FOLDER [CMAKE_FLAG...]: each layer is one translation unit, so its heavy headers are parsed once.
+configure() {
+  local folder=$1 flags=(-DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0)
+  shift
+  [[ -f $folder/CMakeCache.txt ]] || flags+=(-G Ninja)
+  if command -v ccache >/dev/null; then
+    flags+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
+  fi
+  cmake -S "$root" -B "$folder" --log-level=WARNING --no-warn-unused-cli "${flags[@]}" "$@" >/dev/null
+}
