@@ -1,4 +1,4 @@
-# shellcheck shell=bash
+# shellcheck shell=bash disable=SC2034
 # What ./run and ./check share: system packages and the CMake build. Sourced; `root` is the repository.
 
 build_packages=(
