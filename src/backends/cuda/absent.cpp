@@ -1,5 +1,6 @@
 // Stands in for the CUDA backend in a build without nvcc.
 #include "backends/cuda/cuda.h"
+#include "backends/cuda/limits.h"
 #include "base/error.h"
 
 namespace lockstep {
@@ -7,5 +8,7 @@ namespace lockstep {
 std::string cuda_unavailable_reason() { return "this build has no CUDA backend: nvcc was not found"; }
 
 std::unique_ptr<Backend> make_cuda_backend() { fail("{}", cuda_unavailable_reason()); }
+
+std::vector<KernelLimits> cuda_kernel_limits() { return {}; }
 
 }  // namespace lockstep

@@ -1,0 +1,97 @@
+#include "backends/cuda/context.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace lockstep::cuda {
+namespace {
+
+// Passes of few rows split their sums over more blocks, and so can need more scratch than the largest pass does.
+constexpr size_t kLeastScratchBytes = size_t{192} << 20;
+constexpr size_t kMostStamps = 1 << 17;
+
+}  // namespace
+
+Context::Context(const cudaDeviceProp& properties)
+    : multiprocessors_(properties.multiProcessorCount),
+      hopper_(properties.major == 9),
+      overlaps_launches_(properties.major >= 9),
+      counters_(allocate_device(kCounters * sizeof(int32_t))) {
+  cudaStream_t created = nullptr;
+  check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
+  stream_.reset(created);
+  check(cudaMemsetAsync(counters_.data(), 0, counters_.size_bytes(), stream()), "clearing counters");
+  scratch_.push_back(allocate_device(kLeastScratchBytes));
+  for (const KernelEntry& kernel : registered_kernels()) {
+    if (kernel.hopper_only && !hopper_) continue;
+    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.max_shared_bytes),
+          kernel.name);
+  }
+}
+
+void Context::begin_op(const char* name) {
+  scratch_taken_ = 0;
+  op_ = name;
+  ++call_;
+}
+
+std::byte* Context::take_scratch(size_t size_bytes) {
+  const size_t offset = scratch_taken_;
+  scratch_taken_ += round_up<size_t>(size_bytes, 256);
+  scratch_peak_ = std::max(scratch_peak_, scratch_taken_);
+  if (sizing_) return scratch_.back().data();
+  if (scratch_taken_ > scratch_.back().size_bytes()) scratch_.push_back(allocate_device(scratch_taken_ * 3 / 2));
+  return scratch_.back().data() + offset;
+}
+
+Rows Context::scratch_rows(int count, int width) {
+  const int stride = round_up(width, kRowAlignment);
+  return {scratch<Bf16>(static_cast<size_t>(count) * stride), count, width, stride};
+}
+
+size_t Context::reserve_scratch(const std::function<void()>& largest) {
+  sizing_ = true;
+  try {
+    largest();
+  } catch (...) {
+    sizing_ = false;
+    throw;
+  }
+  sizing_ = false;
+  if (scratch_peak_ > scratch_.back().size_bytes()) scratch_.push_back(allocate_device(scratch_peak_));
+  size_t held = 0;
+  for (const Buffer& block : scratch_) held += block.size_bytes();
+  return held;
+}
+
+void Context::begin_timeline() {
+  stamps_ = allocate_device(kMostStamps * sizeof(uint64_t));
+  timeline_.clear();
+  call_ = -1;
+}
+
+uint64_t* Context::stamp_for(const KernelEntry& kernel) {
+  if (!stamps_) return nullptr;
+  if (timeline_.size() == kMostStamps) fail("cannot profile more than {} launches", kMostStamps);
+  timeline_.push_back({op_, kernel.name, call_, 0});
+  return stamps_.data<uint64_t>() + timeline_.size() - 1;
+}
+
+std::vector<LaunchTime> Context::end_timeline() {
+  const Buffer stamps = std::exchange(stamps_, {});
+  std::vector<LaunchTime> launches = std::exchange(timeline_, {});
+  if (launches.empty()) return launches;
+  std::vector<uint64_t> nanoseconds(launches.size());
+  check(cudaMemcpyAsync(nanoseconds.data(), stamps.data(), nanoseconds.size() * sizeof(uint64_t),
+                        cudaMemcpyDeviceToHost, stream()),
+        "reading a profile");
+  check(cudaStreamSynchronize(stream()), "reading a profile");
+  launches.pop_back();  // the last launch only marks the end
+  for (size_t i = 0; i < launches.size(); ++i) {
+    launches[i].microseconds = static_cast<double>(nanoseconds[i + 1] - nanoseconds[i]) / 1000;
+  }
+  return launches;
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,70 @@
+// What an op needs to launch kernels: the stream, scratch memory and facts about the GPU.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "backends/cuda/registry.h"
+#include "backends/cuda/runtime.h"
+#include "ops/backend.h"
+
+namespace lockstep::cuda {
+
+// The most shared memory that a block has on sm_86, 89, 120 and 121.
+inline constexpr int kPortableSharedBytes = 99 * 1024;
+inline constexpr int kCounters = 1 << 16;
+
+class Context {
+ public:
+  explicit Context(const cudaDeviceProp& properties);
+
+  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
+  // These may choose a grid or a variant, never the order of a sum.
+  [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
+  [[nodiscard]] bool hopper() const { return hopper_; }
+  [[nodiscard]] bool overlaps_launches() const { return overlaps_launches_; }
+
+  // Frees the previous op's scratch.
+  void begin_op(const char* name);
+
+  // Dirty memory, aligned to 256 bytes, until the op ends.
+  template <typename T>
+  T* scratch(size_t count) {
+    return reinterpret_cast<T*>(take_scratch(count * sizeof(T)));
+  }
+  Rows scratch_rows(int count, int width);
+  // kCounters zeros, for finding the block that ends last. A kernel leaves them zero.
+  [[nodiscard]] int32_t* counters() const { return counters_.data<int32_t>(); }
+
+  // While sizing, ops only take scratch: nothing is launched.
+  [[nodiscard]] bool sizing() const { return sizing_; }
+  size_t reserve_scratch(const std::function<void()>& largest);
+
+  // Between these two, each launch notes the time at which the one before it had ended.
+  void begin_timeline();
+  std::vector<LaunchTime> end_timeline();
+  // Where the next launch of `kernel` writes its time; null outside a timeline.
+  uint64_t* stamp_for(const KernelEntry& kernel);
+
+ private:
+  std::byte* take_scratch(size_t size_bytes);
+
+  Stream stream_;
+  int multiprocessors_;
+  bool hopper_;
+  bool overlaps_launches_;
+  Buffer counters_;
+
+  std::vector<Buffer> scratch_;  // the last is in use; recorded graphs may still point into the others
+  size_t scratch_taken_ = 0;
+  size_t scratch_peak_ = 0;
+  bool sizing_ = false;
+
+  Buffer stamps_;
+  std::vector<LaunchTime> timeline_;
+  const char* op_ = "";
+  int call_ = 0;
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,69 @@
+// A kernel is a struct: its members are its arguments, and it has
+//
+//     static constexpr int kThreads = ...;
+//     __device__ void run(Turn turn) const;
+//
+// It derives from Kernel, whose other constants it may replace.
+#pragma once
+
+#include <typeinfo>
+
+#include "backends/cuda/context.h"
+#include "backends/cuda/ptx.cuh"
+#include "base/error.h"
+
+namespace lockstep::cuda {
+
+struct Kernel {
+  static constexpr int kBlocksPerMultiprocessor = 1;  // the least that registers must allow
+  static constexpr int kMaxSharedBytes = 0;           // dynamic
+  static constexpr bool kHopperOnly = false;
+  static constexpr bool kLoadsWeights = false;
+};
+
+// A kernel starts while the one before it still runs; all earlier ones have ended. Until `wait` it writes no global
+// memory, and reads only what that one kernel does not write. Every thread waits before it returns.
+struct Turn {
+  uint64_t* stamp;
+
+  __device__ void wait() const {
+    wait_for_previous_kernel();
+    release_next_kernel();
+    if (stamp != nullptr && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0) *stamp = clock_nanoseconds();
+  }
+};
+
+template <typename K>
+__global__ void __launch_bounds__(K::kThreads, K::kBlocksPerMultiprocessor)
+    entry(const __grid_constant__ K kernel, const Turn turn) {
+  kernel.run(turn);
+}
+
+template <typename K>
+inline const KernelEntry* const kRegistered = register_kernel({readable_name(typeid(K).name()),
+                                                               reinterpret_cast<const void*>(&entry<K>), K::kThreads,
+                                                               K::kMaxSharedBytes, K::kHopperOnly, K::kLoadsWeights});
+
+template <typename K>
+void launch(Context& context, const K& kernel, dim3 grid, size_t shared_bytes = K::kMaxSharedBytes) {
+  static_assert(K::kHopperOnly || K::kMaxSharedBytes <= kPortableSharedBytes);
+  const KernelEntry& registered = *kRegistered<K>;
+  if (shared_bytes > size_t{K::kMaxSharedBytes}) {
+    fail("{}: needs {} bytes of shared memory, over its limit of {}", registered.name, shared_bytes,
+         registered.max_shared_bytes);
+  }
+  if (context.sizing() || grid.x == 0 || grid.y == 0 || grid.z == 0) return;
+  cudaLaunchAttribute overlap{};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = grid;
+  config.blockDim = dim3(K::kThreads);
+  config.dynamicSmemBytes = shared_bytes;
+  config.stream = context.stream();
+  config.attrs = &overlap;
+  config.numAttrs = context.overlaps_launches() && !K::kLoadsWeights ? 1 : 0;
+  check(cudaLaunchKernelEx(&config, entry<K>, kernel, Turn{context.stamp_for(registered)}), registered.name);
+}
+
+}  // namespace lockstep::cuda

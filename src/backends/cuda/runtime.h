@@ -1,0 +1,34 @@
+// Checked calls of the CUDA runtime, and an owner for each kind of handle.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <memory>
+#include <string_view>
+#include <type_traits>
+
+#include "ops/tensor.h"
+
+namespace lockstep::cuda {
+
+// Throws an Error that names `action` and the runtime's cause.
+void check(cudaError_t status, std::string_view action);
+
+template <auto Destroy>
+struct Destroyer {
+  template <typename T>
+  void operator()(T* handle) const {
+    Destroy(handle);
+  }
+};
+template <typename Handle, auto Destroy>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Destroyer<Destroy>>;
+
+using Stream = Owned<cudaStream_t, cudaStreamDestroy>;
+using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
+using GraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
+
+Buffer allocate_device(size_t size_bytes);
+Buffer allocate_pinned(size_t size_bytes);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,80 @@
+// The part of the CUDA runtime that the backend uses. Work runs at once, or is kept for later while a stream captures.
+#pragma once
+
+#include <functional>
+#include <vector>
+
+#include "builtins.h"
+
+enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorNoDevice, cudaErrorInsufficientDriver };
+enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
+enum {
+  cudaStreamNonBlocking,
+  cudaStreamCaptureModeRelaxed,
+  cudaFuncAttributeMaxDynamicSharedMemorySize,
+  cudaFuncAttributePreferredSharedMemoryCarveout,
+  cudaLaunchAttributeProgrammaticStreamSerialization
+};
+
+using EmulatedGraph = std::vector<std::function<void()>>;
+using cudaGraph_t = EmulatedGraph*;
+using cudaGraphExec_t = EmulatedGraph*;
+struct EmulatedStream {
+  cudaGraph_t capture = nullptr;
+  cudaError_t run(std::function<void()> work) const;
+};
+using cudaStream_t = EmulatedStream*;
+
+struct cudaDeviceProp {
+  char name[256];
+  int major, minor, multiProcessorCount, integrated;
+};
+struct cudaFuncAttributes {};
+struct cudaLaunchAttribute {
+  int id;
+  struct {
+    int programmaticStreamSerializationAllowed;
+  } val;
+};
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+  cudaLaunchAttribute* attrs;
+  unsigned numAttrs;
+};
+
+const char* cudaGetErrorString(cudaError_t error);
+cudaError_t cudaGetLastError();
+cudaError_t cudaGetDeviceCount(int* count);
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int device);
+cudaError_t cudaMemGetInfo(size_t* free_bytes, size_t* total_bytes);
+cudaError_t cudaFuncSetAttribute(const void* function, int attribute, int value);
+cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* function);
+
+cudaError_t cudaMalloc(void** data, size_t size_bytes);
+cudaError_t cudaMallocHost(void** data, size_t size_bytes);
+cudaError_t cudaFree(void* data);
+cudaError_t cudaFreeHost(void* data);
+cudaError_t cudaMemsetAsync(void* to, int value, size_t size_bytes, cudaStream_t stream);
+cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size_bytes, cudaMemcpyKind kind, cudaStream_t stream);
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int flags);
+cudaError_t cudaStreamDestroy(cudaStream_t stream);
+cudaError_t cudaStreamSynchronize(cudaStream_t stream);
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, int mode);
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph);
+cudaError_t cudaGraphInstantiate(cudaGraphExec_t* exec, cudaGraph_t graph, int flags);
+cudaError_t cudaGraphUpload(cudaGraphExec_t exec, cudaStream_t stream);
+cudaError_t cudaGraphLaunch(cudaGraphExec_t exec, cudaStream_t stream);
+cudaError_t cudaGraphDestroy(cudaGraph_t graph);
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t exec);
+
+template <typename... Parameters, typename... Arguments>
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Parameters...),
+                               Arguments... arguments) {
+  return config->stream->run([=, shape = *config] {
+    emulator::run_grid(shape.gridDim, static_cast<int>(shape.blockDim.x), shape.dynamicSmemBytes,
+                       [&] { kernel(arguments...); });
+  });
+}
