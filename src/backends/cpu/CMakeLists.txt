@@ -1,0 +1,5 @@
+find_library(HIGHWAY_LIBRARY NAMES libhwy.a hwy REQUIRED)
+
+lockstep_layer(cpu OPTIMIZE -O3 LINK lockstep_ops ${HIGHWAY_LIBRARY})
+# Highway includes this file once for each instruction set.
+set_source_files_properties(simd.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

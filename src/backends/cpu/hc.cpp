@@ -1,0 +1,70 @@
+#include <algorithm>
+
+#include "backends/cpu/linear.h"
+#include "backends/cpu/ops.h"
+#include "backends/cpu/simd.h"
+#include "backends/cpu/vectors.h"
+
+namespace lockstep {
+namespace {
+
+void write_pending(const Streams& streams, int row) {
+  const int width = streams.pending.width;
+  const int count = streams.values.width / width;
+  for (int stream = 0; stream < count; ++stream) {
+    const float gate = streams.gated ? streams.gates[row * count + stream] : 1;
+    simd().add_scaled(streams.pending.row(row), gate, width, streams.values.row(row) + stream * width);
+  }
+}
+
+// Overwrites `mix`, which holds the up projection's sums.
+void mix_streams(const float* normed, float* mix, int count, int width, Bf16* out) {
+  simd().sigmoid(mix, count * width);
+  for (int at = 0; at < count * width; ++at) mix[at] = round_to_bf16(mix[at] * normed[at]);
+  for (int stream = 1; stream < count; ++stream) {
+    for (int at = 0; at < width; ++at) mix[at] += mix[stream * width + at];
+  }
+  for (int at = 0; at < width; ++at) mix[at] /= static_cast<float>(count);
+  narrow(mix, width, out);
+}
+
+}  // namespace
+
+void cpu_hc_write(Workspace& work, const Streams& streams) {
+  if (work.reserving) return;
+  work.pool.run(streams.values.count, streams.values.width,
+                [&](int row, int /*thread*/) { write_pending(streams, row); });
+}
+
+void cpu_hc_read(Workspace& work, const HyperConnection& connection, const Streams& streams, Rows out) {
+  const int count = connection.streams;
+  const int width = out.width;
+  const Grid<float> normed = work.take<float>(out.count, count * width);
+  const Grid<float> mix = work.take<float>(out.count, count * width);
+  const Grid<float> lowered = work.take<float>(out.count, connection.down->rows());
+  if (work.reserving) return;
+
+  work.pool.run(out.count, int64_t{3} * normed.width, [&](int row, int /*thread*/) {
+    if (!streams.pending.empty()) write_pending(streams, row);
+    widen(streams.values.row(row), normed.width, normed[row]);
+    for (int at = 0; at < normed.width; at += width) {
+      normalize(normed[row] + at, width, connection.norm.weight.data<float>() + at, connection.norm.epsilon);
+    }
+    round_all_to_bf16(normed[row], normed.width);
+  });
+  multiply(work.pool, {.matrix = *connection.down, .in = normed, .sums = lowered}, out.count);
+  work.pool.run(out.count, int64_t{5} * lowered.width, [&](int row, int /*thread*/) {
+    float* sums = lowered[row];
+    scale_all(sums, lowered.width, 1 / static_cast<float>(count));
+    silu_all(sums, connection.rank);
+    round_all_to_bf16(sums, connection.rank);
+    for (int stream = 0; stream < lowered.width - connection.rank; ++stream) {
+      streams.gates[row * count + stream] = 2 * sigmoid(sums[connection.rank + stream]);
+    }
+  });
+  multiply(work.pool, {.matrix = *connection.up, .in = lowered, .sums = mix}, out.count);
+  work.pool.run(out.count, int64_t{4} * mix.width,
+                [&](int row, int /*thread*/) { mix_streams(normed[row], mix[row], count, width, out.row(row)); });
+}
+
+}  // namespace lockstep

@@ -1,0 +1,69 @@
+#include "backends/cpu/host.h"
+
+#include <sched.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <string_view>
+#include <thread>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+// What follows `key` and its separators on the first line that starts with it; empty if there is none.
+std::string system_field(const char* path, std::string_view key) {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with(key)) return line.substr(std::min(line.size(), line.find_first_not_of(" \t:", key.size())));
+  }
+  return {};
+}
+
+// 0 if there is no such field, or if it says "max".
+size_t system_number(const char* path, std::string_view key = "") {
+  return std::strtoull(system_field(path, key).c_str(), nullptr, 10);
+}
+
+}  // namespace
+
+int usable_cores() {
+  cpu_set_t allowed;
+  int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
+                  ? CPU_COUNT(&allowed)
+                  : static_cast<int>(std::thread::hardware_concurrency());
+  std::ifstream limit("/sys/fs/cgroup/cpu.max");
+  int quota = 0;
+  int period = 0;
+  if (limit >> quota >> period && period > 0) cores = std::min(cores, ceil_div(quota, period));
+  return std::max(cores, 1);
+}
+
+std::string processor_name() {
+  const std::string name = system_field("/proc/cpuinfo", "model name");
+  return name.empty() ? "CPU" : name;
+}
+
+HostMemory host_memory() {
+  HostMemory memory{system_number("/proc/meminfo", "MemTotal") * 1024,
+                    system_number("/proc/meminfo", "MemAvailable") * 1024};
+  if (const size_t limit = system_number("/sys/fs/cgroup/memory.max"); limit > 0) {
+    // The container's file cache gives way when asked, so only anonymous memory counts as used.
+    const size_t used = system_number("/sys/fs/cgroup/memory.stat", "anon ");
+    memory.total_bytes = std::min(memory.total_bytes, limit);
+    memory.free_bytes = std::min(memory.free_bytes, limit - std::min(limit, used));
+  }
+  return memory;
+}
+
+Buffer allocate_host(size_t size_bytes) {
+  void* data = nullptr;
+  if (posix_memalign(&data, 256, std::max<size_t>(size_bytes, 1)) != 0) {
+    fail("out of memory: cannot allocate {} bytes on the host", size_bytes);
+  }
+  return {data, size_bytes, [](void* memory) { std::free(memory); }};
+}
+
+}  // namespace lockstep

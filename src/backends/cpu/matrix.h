@@ -1,0 +1,38 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "backends/cpu/simd.h"
+#include "backends/cpu/thread_pool.h"
+#include "ops/weights.h"
+
+namespace lockstep {
+
+// Codes and scales keep their stored form, rearranged into panels. Each part starts a new panel, and the parts lie one
+// under the other whatever op the matrix serves.
+class CpuMatrix final : public Matrix {
+ public:
+  static MatrixPtr load(ThreadPool& pool, std::span<const MatrixSource> parts, int experts);
+  static const CpuMatrix& of(const Matrix& matrix) { return static_cast<const CpuMatrix&>(matrix); }
+
+  // Makes room for `parts`, and reads only their shapes, formats and global scales.
+  CpuMatrix(std::span<const MatrixSource> parts, int experts);
+
+  [[nodiscard]] size_t size_bytes() const override { return storage_.size_bytes(); }
+  [[nodiscard]] std::span<const Panel> panels(int expert) const;
+
+  [[nodiscard]] MatrixPtr zeros_like(int rows) const;
+  void copy_row(int row, const CpuMatrix& from, int from_row);
+  void read_row(int row, Bf16* out) const;
+
+ private:
+  [[nodiscard]] const Panel& panel_of(int row) const;
+
+  Buffer storage_;
+  std::vector<Panel> panels_;
+  std::vector<int> part_starts_;  // the first panel of each part, then the count of all
+  int parts_per_expert_;
+};
+
+}  // namespace lockstep

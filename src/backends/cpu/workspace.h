@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "backends/cpu/host.h"
+#include "backends/cpu/thread_pool.h"
+
+namespace lockstep {
+
+// A two-dimensional view of scratch memory.
+template <typename T>
+struct Grid {
+  T* data = nullptr;
+  int width = 0;
+
+  T* operator[](int row) const { return data + int64_t{row} * width; }
+};
+
+// The threads and the scratch memory of the op that is running. An op takes all its scratch first, and then returns
+// if the workspace is only `reserving`. Its nth request is served by the nth block, which grows when it must.
+class Workspace {
+ public:
+  explicit Workspace(int threads) : pool(threads) {}
+
+  void begin_op() { taken_ = 0; }
+
+  // Contents are arbitrary.
+  template <typename T>
+  Grid<T> take(int rows, int width) {
+    if (taken_ == blocks_.size()) blocks_.emplace_back();
+    Buffer& block = blocks_[taken_++];
+    const size_t size_bytes = sizeof(T[1]) * rows * width;
+    if (block.size_bytes() < size_bytes) block = allocate_host(size_bytes);
+    return {block.data<T>(), width};
+  }
+
+  // One row a thread, on cache lines of its own.
+  template <typename T>
+  Grid<T> take_per_thread(int width) {
+    return take<T>(pool.threads(), round_up(width, 64));
+  }
+
+  [[nodiscard]] size_t scratch_bytes() const {
+    size_t total = 0;
+    for (const Buffer& block : blocks_) total += block.size_bytes();
+    return total;
+  }
+
+  ThreadPool pool;
+  bool reserving = false;
+
+ private:
+  std::vector<Buffer> blocks_;
+  size_t taken_ = 0;
+};
+
+}  // namespace lockstep
