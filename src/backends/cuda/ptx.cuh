@@ -126,4 +126,7 @@ __device__ inline float hardware_reciprocal(float x) {
   return y;
 }
 
+// The cosine and the sine, within 2^-20 for an angle between -pi and pi.
+__device__ inline float2 hardware_cosine_sine(float angle) { return {__cosf(angle), __sinf(angle)}; }
+
 }  // namespace lockstep::cuda

@@ -75,4 +75,6 @@ inline uint32_t multiply_bf16(uint32_t a, uint32_t b) {
 inline float hardware_exp2(float x) { return exp2f(x); }
 inline float hardware_reciprocal(float x) { return 1 / x; }
 
+inline float2 hardware_cosine_sine(float angle) { return {cosf(angle), sinf(angle)}; }
+
 }  // namespace lockstep::cuda

@@ -1,0 +1,264 @@
+// The indexer: scores a row's complete blocks, and lists the best of them in rising order. Rows under the budget skip
+// both. Each kernel releases the next at once, so that a round of short contexts is not held up by their starts; the
+// next ones read only the batch's tables before their waits.
+#pragma once
+
+#include "backends/cuda/attend_layout.cuh"
+
+namespace lockstep::cuda::attention {
+
+// The scores of a range of rows. Their common factor 1 / sqrt(width) is left out, since only their order counts.
+struct Scores {
+  float* values;
+  int stride;
+  Tiling tiling;
+
+  [[nodiscard]] __device__ float* of(int row) const { return values + int64_t{row - tiling.first_row} * stride; }
+};
+
+// Grid: tiles of rows, shares of the blocks. A warp holds 32 block keys in registers, as the rows of two mma tiles, and
+// takes them past eight query rows at a time. A score is one chain of mma for each head, added in head order. Decoding
+// is bound by reading the keys, and prompts by the tensor cores.
+struct Score : Kernel {
+  static constexpr int kThreads = 256;
+  static constexpr int kBlocksPerMultiprocessor = 2;
+  static constexpr int kMaxSharedBytes = 66 * 1024;
+  static constexpr int kChunks = kIndexWidth / 8;  // of 16 bytes
+  Arguments args;
+  Scores scores;
+
+  // In chunks. The padding keeps two neighbouring rows in different banks.
+  LOCKSTEP_HOST_DEVICE static int query_stride(int heads) { return heads * kChunks + 4; }
+
+  __device__ void run(Turn turn) const {
+    release_next_kernel();
+    const RowTile tile = find_tile(args.batch, scores.tiling, static_cast<int>(blockIdx.x));
+    const int last_position = tile.position + tile.rows - 1;
+    const int blocks = args.complete_blocks(last_position);
+    const int own_start = static_cast<int>(blockIdx.y) * kThreads;
+    if (tile.rows == 0 || last_position < args.first_sparse || own_start >= blocks) return turn.wait();
+    const Bf16* ahead = key_of(tile, min(own_start + thread_index(), blocks - 1));
+    prefetch_to_l2(ahead);
+    prefetch_to_l2(ahead + kIndexWidth / 2);
+    turn.wait();
+
+    stage_queries(tile);
+    uint4 keys[4][4];
+    int first = own_start + warp_index() * 32;
+    load_keys(keys, tile, first, blocks);
+    wait_for_copies<0>();
+    __syncthreads();
+    while (first < blocks) {
+      for (int row = 0; row < tile.rows; row += 8) score_rows(keys, tile, row, first);
+      first += static_cast<int>(gridDim.y) * kThreads;
+      if (first < blocks) load_keys(keys, tile, first, blocks);
+    }
+  }
+
+  [[nodiscard]] __device__ const Bf16* key_of(const RowTile& tile, int block) const {
+    return args.block_key_at(args.place_of(tile.lane, block << args.block_shift));
+  }
+
+  __device__ void stage_queries(const RowTile& tile) const {
+    const int row_chunks = args.index_heads * kChunks;
+    for (int row = warp_index(); row < round_up(tile.rows, 8); row += kThreads / 32) {
+      const bool present = row < tile.rows && tile.position + row >= args.first_sparse;
+      const Bf16* from = args.index_queries + int64_t{tile.first_row + (present ? row : 0)} * row_chunks * 8;
+      uint4* to = dynamic_shared<uint4>() + row * query_stride(args.index_heads);
+      for (int chunk = thread_in_warp(); chunk < row_chunks; chunk += 32) {
+        copy_async(to + chunk, from + chunk * 8, present);
+      }
+    }
+    commit_copies();
+  }
+
+  // A quad takes four neighbouring blocks. Keys and queries enter the mma in the same shuffled order of dimensions.
+  __device__ void load_keys(uint4 (&keys)[4][4], const RowTile& tile, int first, int blocks) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto* key =
+          reinterpret_cast<const uint4*>(key_of(tile, min(first + (thread_in_warp() & ~3) + i, blocks - 1)));
+#pragma unroll
+      for (int part = 0; part < 4; ++part) keys[i][part] = key[part * 4 + thread_in_warp() % 4];
+    }
+  }
+
+  __device__ void score_rows(const uint4 (&keys)[4][4], const RowTile& tile, int first_row, int first_block) const {
+    const uint4* query = dynamic_shared<uint4>() + (first_row + thread_in_warp() / 4) * query_stride(args.index_heads) +
+                         thread_in_warp() % 4;
+    float totals[2][4] = {};
+#pragma unroll 2
+    for (int head = 0; head < args.index_heads; ++head) {
+      float sums[2][4] = {};
+#pragma unroll
+      for (int part = 0; part < 4; ++part) {
+        const uint4 q = query[head * kChunks + part * 4];
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const uint4 upper = keys[2 * i][part];
+          const uint4 lower = keys[2 * i + 1][part];
+          multiply_add(sums[i], {upper.x, lower.x, upper.y, lower.y}, q.x, q.y);
+          multiply_add(sums[i], {upper.z, lower.z, upper.w, lower.w}, q.z, q.w);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i) totals[i / 4][i % 4] += fmaxf(sums[i / 4][i % 4], 0);
+    }
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = first_row + thread_in_warp() % 4 * 2 + i;
+      if (row >= tile.rows) continue;
+      *reinterpret_cast<float4*>(scores.of(tile.first_row + row) + first_block + (thread_in_warp() & ~3)) = {
+          totals[0][i], totals[0][i + 2], totals[1][i], totals[1][i + 2]};
+    }
+  }
+};
+
+// Grid: rows. Scores are never negative or NaN, so their bits order as integers: three histograms find the least score
+// that is chosen, digit by digit, and the lowest blocks that tie with it fill the budget. Up to 32,768 scores stay in
+// registers between the passes. It is bound by one multiprocessor's issue rate.
+struct Select : Kernel {
+  static constexpr int kThreads = 1024;
+  static constexpr int kHeld = 32;  // scores of a thread
+  static constexpr int kStretch = kThreads * kHeld;
+  static constexpr int kDigitBits = 11;
+  static constexpr int kBins = 1 << kDigitBits;
+  static_assert(kBins == 2 * kThreads);
+  Arguments args;
+  Scores scores;
+
+  struct Threshold {
+    int bits;    // the digits found so far
+    int wanted;  // how many of the scores that start with them are chosen
+  };
+
+  struct Shared {
+    int histogram[kBins];
+    uint32_t warp_totals[kThreads / 32];
+    Threshold threshold;
+  };
+
+  struct Counted {
+    uint32_t before;
+    uint32_t total;
+  };
+
+  __device__ void run(Turn turn) const {
+    __shared__ Shared shared;
+    release_next_kernel();
+    const int row = scores.tiling.first_row + static_cast<int>(blockIdx.x);
+    const Row entry = args.batch.rows[row];
+    if (entry.segment == kNone || entry.position < args.first_sparse) return turn.wait();
+    const int lane = args.batch.segments[entry.segment].lane;
+    const int blocks = args.complete_blocks(entry.position);
+    const int last_place = args.place_of(lane, entry.position >> args.block_shift << args.block_shift);
+    shared.histogram[threadIdx.x] = shared.histogram[kThreads + threadIdx.x] = 0;
+    __syncthreads();
+    turn.wait();
+    if (threadIdx.x == 0) args.chosen_by(row)[args.budget_blocks] = last_place;
+
+    int held[kHeld];
+    load(held, row, 0, blocks);
+    Threshold threshold{0, args.budget_blocks};
+#pragma unroll 1
+    for (int known = 31; known > 0;) {
+      const int shift = max(known - kDigitBits, 0);
+      for (int first = 0; first < blocks; first += kStretch) {
+        if (blocks > kStretch) load(held, row, first, blocks);
+        if (has_scores(first, blocks)) count(shared, held, threshold.bits << known, known, shift);
+      }
+      threshold = next_digit(shared, threshold, known - shift);
+      known = shift;
+    }
+    list(shared, held, threshold, row, lane, blocks);
+  }
+
+  __device__ static bool has_scores(int first, int blocks) { return first + warp_index() * 32 * kHeld < blocks; }
+
+  // A warp holds 1,024 neighbouring scores. Those past the end are negative.
+  __device__ void load(int (&held)[kHeld], int row, int first, int blocks) const {
+    const int own = first + warp_index() * 32 * kHeld + thread_in_warp();
+    const int* from = reinterpret_cast<const int*>(scores.of(row)) + own;
+#pragma unroll
+    for (int i = 0; i < kHeld; ++i) held[i] = i * 32 < blocks - own ? from[i * 32] : -1;
+  }
+
+  __device__ static void count(Shared& shared, const int (&held)[kHeld], int least, int known, int shift) {
+#pragma unroll
+    for (const int score : held) {
+      const uint32_t above = static_cast<uint32_t>(score) - static_cast<uint32_t>(least);
+      if (above < 1U << known) atomicAdd(&shared.histogram[above >> shift], 1);
+    }
+  }
+
+  // The sums of `own` over the threads before this one, and over all. A barrier must come before the next call.
+  __device__ static Counted prefix_sum(Shared& shared, uint32_t own) {
+    const auto inclusive = [](uint32_t value) {
+#pragma unroll
+      for (int distance = 1; distance < 32; distance *= 2) {
+        const uint32_t lower = __shfl_up_sync(kWholeWarp, value, distance);
+        if (thread_in_warp() >= distance) value += lower;
+      }
+      return value;
+    };
+    const uint32_t in_warp = inclusive(own);
+    if (thread_in_warp() == 31) shared.warp_totals[warp_index()] = in_warp;
+    __syncthreads();
+    const uint32_t of_warp = shared.warp_totals[thread_in_warp()];
+    const uint32_t warps = inclusive(of_warp);
+    return {__shfl_sync(kWholeWarp, warps - of_warp, warp_index()) + in_warp - own, __shfl_sync(kWholeWarp, warps, 31)};
+  }
+
+  // Leaves the histogram empty.
+  __device__ static Threshold next_digit(Shared& shared, Threshold so_far, int digit_bits) {
+    __syncthreads();
+    const int bin = kBins - 1 - 2 * thread_index();
+    const int upper = shared.histogram[bin];
+    const int lower = shared.histogram[bin - 1];
+    shared.histogram[bin] = shared.histogram[bin - 1] = 0;
+    const int wanted = so_far.wanted - static_cast<int>(prefix_sum(shared, upper + lower).before);
+    if (wanted > 0 && wanted <= upper + lower) {
+      const int bits = (so_far.bits << digit_bits) + bin;
+      shared.threshold = wanted <= upper ? Threshold{bits, wanted} : Threshold{bits - 1, wanted - upper};
+    }
+    __syncthreads();
+    return shared.threshold;
+  }
+
+  __device__ void list(Shared& shared, int (&held)[kHeld], Threshold threshold, int row, int lane, int blocks) const {
+    int better_so_far = 0;
+    int ties_so_far = 0;
+    for (int first = 0; first < blocks; first += kStretch) {
+      if (blocks > kStretch) load(held, row, first, blocks);
+      // Each thread ends with the marks of 32 neighbouring blocks.
+      uint32_t better = 0;
+      uint32_t ties = 0;
+      if (has_scores(first, blocks)) {
+#pragma unroll
+        for (int i = 0; i < kHeld; ++i) {
+          const uint32_t all_better = __ballot_sync(kWholeWarp, held[i] > threshold.bits);
+          const uint32_t all_ties = __ballot_sync(kWholeWarp, held[i] == threshold.bits);
+          if (thread_in_warp() == i) {
+            better = all_better;
+            ties = all_ties;
+          }
+        }
+      }
+      const Counted counted = prefix_sum(shared, (static_cast<uint32_t>(__popc(better)) << 16) | __popc(ties));
+      const int ties_before = min(ties_so_far + static_cast<int>(counted.before & 0xFFFFU), threshold.wanted);
+      for (int left = threshold.wanted - ties_before; left > 0 && ties != 0; --left, ties &= ties - 1) {
+        better |= ties & (0 - ties);
+      }
+      int32_t* to = args.chosen_by(row) + better_so_far + (counted.before >> 16) + ties_before;
+      for (; better != 0; better &= better - 1) {
+        const int block = first + thread_index() * kHeld + __ffs(static_cast<int>(better)) - 1;
+        *to++ = args.place_of(lane, block << args.block_shift);
+      }
+      better_so_far += static_cast<int>(counted.total >> 16);
+      ties_so_far += static_cast<int>(counted.total & 0xFFFFU);
+      __syncthreads();
+    }
+  }
+};
+
+}  // namespace lockstep::cuda::attention

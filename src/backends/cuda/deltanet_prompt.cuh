@@ -1,0 +1,238 @@
+// DeltaNet over prompt chunks. Only the recurrence is serial, so the convolution and the gates come before it and the
+// output's norm after it, each in a launch bound by memory. The recurrence is bound by the issue rate of one warp:
+// four multiply-adds for each value of the state. A warp has a scheduler to itself, and a head spans two blocks.
+#pragma once
+
+#include "backends/cuda/deltanet_step.cuh"
+
+namespace lockstep::cuda::delta_net {
+
+struct Prepared {
+  float* keys;    // [rows][key heads][query, key][kWidth]
+  float* values;  // [rows][value heads][kWidth]; the recurrence replaces them with its outputs
+  Gates* gates;   // [rows][value heads]
+};
+
+inline constexpr int kPrepareRows = 8;
+inline constexpr int kPrepareWarps = 4;
+
+// Grid: tiles of rows, and a warp for each vector of a row and one more for the gates. The taps of a row that the
+// recurrence will use are the rows just above it, so segments need not be told apart.
+struct Prepare : Kernel {
+  static constexpr int kThreads = kPrepareWarps * 32;
+  Arguments args;
+  Prepared prepared;
+
+  __device__ void run(Turn turn) const {
+    const int thread = thread_in_warp();
+    const int vector = static_cast<int>(blockIdx.y * kPrepareWarps + threadIdx.x / 32);
+    const int first = kHistory + static_cast<int>(blockIdx.x) * kPrepareRows;
+    const int count = min(kPrepareRows, args.batch.row_count - first);
+    const int head = vector - 2 * args.key_heads;
+    turn.wait();
+    if (head == args.value_heads) {
+      for (int i = thread; i < count * args.value_heads; i += 32) {
+        const int row = first + i / args.value_heads;
+        const int of = i % args.value_heads;
+        const Bf16* from = args.projected.row(row) + args.decay_column() + of;
+        prepared.gates[row * args.value_heads + of] = gates_of(from[0], from[args.value_heads], args.a_log[of],
+                                                               args.dt_bias[of], args.batch.rows[row].snapshot_slot);
+      }
+    }
+    if (head >= args.value_heads) return;
+
+    const int part = head < 0 ? vector % 2 : kValue;
+    const bool present = thread * 4 < args.width_of(part);
+    const int column = args.column_of(part, vector / 2, head) + thread * 4;
+    float4 taps[4];
+    float4 raw[kHistory + kPrepareRows];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) taps[i] = present ? args.convolution[column + i] : float4{};
+#pragma unroll
+    for (int i = 0; i < kHistory + kPrepareRows; ++i) {
+      raw[i] =
+          present && i < kHistory + count ? load_four(args.projected.row(first - kHistory + i) + column) : float4{};
+    }
+    const int64_t stride = (head < 0 ? 2 * args.key_heads : args.value_heads) * kWidth;
+    float* to = (head < 0 ? prepared.keys + vector * kWidth : prepared.values + head * kWidth) + first * stride;
+#pragma unroll
+    for (int i = 0; i < kPrepareRows; ++i) {
+      const float4 made = convolve(part, taps, raw + i, args.query_scale);
+      if (i < count) reinterpret_cast<float4*>(to + i * stride)[thread] = made;
+    }
+  }
+};
+
+inline constexpr int kScanWarps = 4;
+inline constexpr int kScanThreads = kScanWarps * 32;
+inline constexpr int kScanColumns = kScanWarps * kWarpColumns;
+inline constexpr int kScanBlocksPerHead = kWidth / kScanColumns;
+inline constexpr int kScanTile = 32;  // rows
+
+struct ScanRow {
+  float query[kWidth];
+  float key[kWidth];
+  float value[kScanColumns];
+  Gates gates;
+};
+
+// Two tiles, and a row for the last look ahead to land in.
+inline constexpr size_t kScanSharedBytes = (2 * kScanTile + 1) * sizeof(ScanRow);
+
+// Rows `row` to `last`. A row's output is read while the next row's correction crosses threads, and each key is
+// fetched a step early, so that the lone warp seldom stalls.
+__device__ inline void scan_rows(State& state, const ScanRow* row, const ScanRow* last, float* output, int stride) {
+  const int column = State::own_column(warp_index());
+  Slice key(row->key);
+  state.update(key, row->gates.decay, state.correction(key, row->value[column], row->gates));
+  key = Slice(row[1].key);
+#pragma unroll 2
+  for (; row != last; ++row, output += stride) {
+    const Slice query(row->query);
+    const Gates gates = row[1].gates;
+    const State::Correction correction = state.correction(key, row[1].value[column], gates);
+    const Slice next_key(row[2].key);
+    const float read = state.read(query);
+    state.update(key, gates.decay, correction);
+    if (State::writes_output()) *output = read;
+    key = next_key;
+  }
+  const float read = state.read(Slice(row->query));
+  if (State::writes_output()) *output = read;
+}
+
+__device__ inline void fetch_scan_tile(const Arguments& args, const Prepared& prepared, int head, int first, int count,
+                                       ScanRow* tile) {
+  const int thread = thread_index();
+  const int key_stride = args.key_heads * 2 * kWidth;
+  const int value_stride = args.value_heads * kWidth;
+  const float* keys = prepared.keys + int64_t{first} * key_stride + args.key_head_of(head) * 2 * kWidth;
+  const float* values = prepared.values + int64_t{first} * value_stride + blockIdx.x * kScanColumns;
+#pragma unroll
+  for (int i = 0; i < kScanTile / 2; ++i) {
+    const int row = 2 * i + thread / 64;
+    float* to = reinterpret_cast<float*>(tile + row) + thread % 64 * 4;
+    if (row < count) copy_async(to, keys + row * key_stride + thread % 64 * 4, true);
+  }
+#pragma unroll
+  for (int i = 0; i < kScanTile / 8; ++i) {
+    const int row = 8 * i + thread / 16;
+    if (row < count) copy_async(tile[row].value + thread % 16 * 4, values + row * value_stride + thread % 16 * 4, true);
+  }
+  if (thread < count) {
+    copy_async(&tile[thread].gates, prepared.gates + (first + thread) * args.value_heads + head, true);
+  }
+  commit_copies();
+}
+
+__device__ inline void scan_segment(const Arguments& args, const Prepared& prepared, const Segment& segment) {
+  ScanRow* tiles = dynamic_shared<ScanRow>();
+  const int head = static_cast<int>(blockIdx.x) / kScanBlocksPerHead;
+  const int warp = static_cast<int>(blockIdx.x % kScanBlocksPerHead * kScanWarps + threadIdx.x / 32);
+  const int thread = thread_in_warp();
+  const int end = segment.first_row + segment.rows;
+  const int stride = args.value_heads * kWidth;
+  float* outputs = prepared.values + head * kWidth + State::own_column(warp);
+  State state;
+  state.load(args.head_in(segment.slot, head), warp, false);
+  int first = segment.first_row + kHistory;
+  fetch_scan_tile(args, prepared, head, first, end - first, tiles);
+  for (int stage = 0; first < end; first += kScanTile, stage ^= 1) {
+    wait_for_copies<0>();
+    __syncthreads();
+    fetch_scan_tile(args, prepared, head, first + kScanTile, min(kScanTile, end - first - kScanTile),
+                    tiles + (stage ^ 1) * kScanTile);
+    const ScanRow* tile = tiles + stage * kScanTile;
+    const int count = min(kScanTile, end - first);
+    const uint32_t snapshots = __ballot_sync(kWholeWarp, thread < count && tile[thread].gates.snapshot_slot != kNone);
+    for (int row = 0; row < count;) {
+      const int last = (snapshots >> row) != 0 ? row + __ffs(static_cast<int>(snapshots >> row)) - 1 : count - 1;
+      scan_rows(state, tile + row, tile + last, outputs + int64_t{first + row} * stride, stride);
+      if ((snapshots >> row) != 0) state.store(args.head_in(tile[last].gates.snapshot_slot, head), warp);
+      row = last + 1;
+    }
+  }
+  state.store(args.head_in(segment.slot, head), warp);
+  __syncthreads();
+}
+
+// Grid: halves of value heads, and a few layers that take the prompt segments in turn. The first layer starts first,
+// so a lone prompt among decoding lanes still gets a multiprocessor for each of its blocks.
+struct Scan : Kernel {
+  static constexpr int kThreads = kScanThreads;
+  static constexpr int kBlocksPerMultiprocessor = 2;
+  static constexpr int kMaxSharedBytes = kScanSharedBytes;
+  Arguments args;
+  Prepared prepared;
+
+  __device__ void run(Turn turn) const {
+    turn.wait();
+    unsigned seen = 0;
+    for (int base = 0; base < args.batch.segment_count; base += 32) {
+      const int index = base + thread_in_warp();
+      uint32_t prompts =
+          __ballot_sync(kWholeWarp, index < args.batch.segment_count && is_prompt(args.batch.segments[index]));
+      for (; prompts != 0; prompts &= prompts - 1) {
+        if (seen++ % gridDim.y != blockIdx.y) continue;
+        const Segment segment = args.batch.segments[base + __ffs(static_cast<int>(prompts)) - 1];
+        scan_segment(args, prepared, segment);
+      }
+    }
+  }
+};
+
+inline constexpr int kFinishWarps = 4;
+inline constexpr int kFinishHeads = 4;  // of a warp
+
+__device__ inline void save_history(const Arguments& args, int slot, int row, int head) {
+  const int thread = thread_in_warp();
+  uint2* to = reinterpret_cast<uint2*>(args.history_in(slot, head)) + thread;
+  for (int i = 0; i < kHistory * kConvolved; ++i) {
+    const int part = i % kConvolved;
+    const Bf16* from =
+        args.projected.row(row + 1 - kHistory + i / kConvolved) + args.column_of(part, args.key_head_of(head), head);
+    to[i * 32] = thread * 4 < args.width_of(part) ? reinterpret_cast<const uint2*>(from)[thread] : uint2{};
+  }
+}
+
+// Grid: rows, groups of value heads. It also writes the raw rows that go with each state the recurrence stored.
+struct Finish : Kernel {
+  static constexpr int kThreads = kFinishWarps * 32;
+  Arguments args;
+  Prepared prepared;
+
+  __device__ void run(Turn turn) const {
+    const int row = static_cast<int>(blockIdx.x);
+    const int thread = thread_in_warp();
+    const int first_head = static_cast<int>(blockIdx.y * kFinishWarps + threadIdx.x / 32) * kFinishHeads;
+    const bool present = thread * 4 < args.value_width;
+    const float4 weight = present ? reinterpret_cast<const float4*>(args.norm)[thread] : float4{};
+    const Row entry = args.batch.rows[row];
+    turn.wait();
+    if (entry.segment == kNone) return;
+    float4 outputs[kFinishHeads];
+    float4 gates[kFinishHeads];
+#pragma unroll
+    for (int i = 0; i < kFinishHeads; ++i) {
+      const int head = min(first_head + i, args.value_heads - 1);
+      outputs[i] =
+          reinterpret_cast<const float4*>(prepared.values)[(int64_t{row} * args.value_heads + head) * 32 + thread];
+      gates[i] = present ? load_four(args.projected.row(row) + args.column_of(kGate, 0, head) + thread * 4) : float4{};
+    }
+    const Segment segment = args.batch.segments[entry.segment];
+    if (!is_prompt(segment) || row < segment.first_row + kHistory) return;
+#pragma unroll
+    for (int i = 0; i < kFinishHeads; ++i) {
+      const uint2 gated = gated_output(args, outputs[i], weight, gates[i]);
+      if (present && first_head + i < args.value_heads) {
+        reinterpret_cast<uint2*>(args.out.row(row) + (first_head + i) * args.value_width)[thread] = gated;
+      }
+    }
+    for (int head = first_head; head < min(first_head + kFinishHeads, args.value_heads); ++head) {
+      if (row + 1 == segment.first_row + segment.rows) save_history(args, segment.slot, row, head);
+      if (entry.snapshot_slot != kNone) save_history(args, entry.snapshot_slot, row, head);
+    }
+  }
+};
+
+}  // namespace lockstep::cuda::delta_net

@@ -1,0 +1,199 @@
+// DeltaNet in one launch: a block takes one value head of one segment, with the state in registers, through the
+// pending rows and then the segment's own, eight at a time. The state and the pending rows do not depend on the launch
+// before, so they are done before the wait. One lane is bound by latency, and many by the read and write of the state.
+#pragma once
+
+#include "backends/cuda/deltanet_step.cuh"
+
+namespace lockstep::cuda::delta_net {
+
+inline constexpr int kWindowThreads = kHeadWarps * 32;
+inline constexpr int kWindowTile = kHeadWarps;  // rows
+inline constexpr int kRawRows = 16;             // a ring: a tile and the rows before it
+inline constexpr int kPartChunks = kWidth / 8;  // of 16 bytes
+static_assert(kWindowTile + kHistory <= kRawRows);
+
+struct WindowShared {
+  float4 taps[kConvolved][4][32];  // [part][channel % 4][channel / 4]
+  float4 norm[32];
+  uint4 raw[kRawRows][kConvolved + 1][kPartChunks];
+  float4 vectors[kWindowTile][kConvolved][32];
+  float4 outputs[kWindowTile][32];
+  Gates gates[kWindowTile];
+};
+
+// Rows are numbered from the segment's first, so pending rows are negative.
+class Walk {
+ public:
+  __device__ Walk(const Arguments& args, const Segment& segment, WindowShared& shared)
+      : args_(args), segment_(segment), shared_(shared), key_head_(args.key_head_of(head())) {}
+
+  __device__ void start() {
+    const bool fresh = segment_.position == segment_.pending_rows;
+    if (threadIdx.x < kHistoryChunks) {
+      copy_async(history_chunk(-segment_.pending_rows), args_.history_in(segment_.slot, head()) + threadIdx.x * 8,
+                 !fresh);
+    }
+    for (int i = threadIdx.x; i < kConvolved * kWidth; i += kWindowThreads) {
+      const int part = i / kWidth;
+      const int channel = i % kWidth;
+      const bool present = channel < args_.width_of(part);
+      copy_async(&shared_.taps[part][channel % 4][channel / 4],
+                 args_.convolution + (present ? column_of(part) + channel : 0), present);
+    }
+    if (warp_index() == 0) {
+      const bool present = thread_in_warp() * 4 < args_.value_width;
+      copy_async(&shared_.norm[thread_in_warp()], args_.norm + (present ? thread_in_warp() * 4 : 0), present);
+    }
+    state_.load(args_.head_in(segment_.slot, head()), warp_index(), fresh);
+    a_log_ = args_.a_log[head()];
+    dt_bias_ = args_.dt_bias[head()];
+  }
+
+  // A tile holds pending rows or own rows, never both.
+  __device__ void run_tile(int first, int count, int committed) {
+    prepare(first, count);
+    for (int i = 0; i < count; ++i) {
+      const Gates gates = shared_.gates[i];
+      const Slice key(vector(i, kKey));
+      state_.update(key, gates.decay,
+                    state_.correction(key, vector(i, kValue)[State::own_column(warp_index())], gates));
+      if (first >= 0) {
+        const float output = state_.read(Slice(vector(i, kQuery)));
+        if (State::writes_output())
+          reinterpret_cast<float*>(shared_.outputs[i])[State::own_column(warp_index())] = output;
+      }
+      if (first + i + 1 == committed) save(segment_.slot, committed);
+      if (gates.snapshot_slot != kNone) save(gates.snapshot_slot, first + i + 1);
+    }
+    __syncthreads();
+    if (first >= 0 && warp_index() < count) finish(first + warp_index());
+  }
+
+ private:
+  static constexpr int kHistoryChunks = kHistory * kConvolved * kPartChunks;
+
+  __device__ static int head() { return static_cast<int>(blockIdx.x); }
+  [[nodiscard]] __device__ int column_of(int part) const { return args_.column_of(part, key_head_, head()); }
+  [[nodiscard]] __device__ uint4* raw(int row, int part) const { return shared_.raw[row & (kRawRows - 1)][part]; }
+  [[nodiscard]] __device__ float4 raw_four(int row, int part) const {
+    return widened(reinterpret_cast<const uint2*>(raw(row, part))[thread_in_warp()]);
+  }
+  [[nodiscard]] __device__ const float* vector(int index, int part) const {
+    return reinterpret_cast<const float*>(shared_.vectors[index][part]);
+  }
+  // This thread's piece of the kHistory rows before `end`.
+  [[nodiscard]] __device__ uint4* history_chunk(int end) const {
+    const int part = thread_index() / kPartChunks;
+    return raw(end - kHistory + part / kConvolved, part % kConvolved) + threadIdx.x % kPartChunks;
+  }
+  [[nodiscard]] __device__ const Bf16* source(int row) const {
+    return row < 0 ? args_.log_row(segment_.pending_log_row + segment_.pending_rows + row)
+                   : args_.projected.row(segment_.first_row + row);
+  }
+  [[nodiscard]] __device__ Bf16* logged(int row) const {
+    return args_.log_row(segment_.log_row + row - segment_.committed_rows);
+  }
+
+  __device__ void prepare(int first, int count) {
+    // The last warp has the fewest vectors to make, so it makes the gates.
+    const bool makes_gates = warp_index() == kHeadWarps - 1 && thread_in_warp() < count;
+    Bf16 a{};
+    Bf16 b{};
+    int32_t snapshot_slot = kNone;
+    if (makes_gates) {
+      const Bf16* from =
+          source(first + thread_in_warp()) + (first < 0 ? args_.channels() : args_.decay_column()) + head();
+      a = from[0];
+      b = from[args_.value_heads];
+      if (first >= 0) snapshot_slot = args_.batch.rows[segment_.first_row + first + thread_in_warp()].snapshot_slot;
+    }
+    const int part = thread_index() / kPartChunks % 4;
+    const int chunk = thread_index() % kPartChunks;
+    const bool present = chunk * 8 < args_.width_of(part) && (first >= 0 || part != kGate);
+    const int column = present ? column_of(part) + chunk * 8 : 0;
+    for (int row = first + warp_index() / 2; row < first + count; row += kHeadWarps / 2) {
+      copy_async(raw(row, part) + chunk, source(row) + column, present);
+    }
+    commit_copies();
+    wait_for_copies<0>();
+    __syncthreads();
+
+    for (int task = warp_index(); task < count * kConvolved; task += kHeadWarps) {
+      make_vector(first, task / kConvolved, task % kConvolved);
+    }
+    if (makes_gates) {
+      shared_.gates[thread_in_warp()] = gates_of(a, b, a_log_, dt_bias_, snapshot_slot);
+      if (first + thread_in_warp() >= segment_.committed_rows) {
+        Bf16* to = logged(first + thread_in_warp()) + args_.channels() + head();
+        to[0] = a;
+        to[args_.value_heads] = b;
+      }
+    }
+    const bool first_of_key = head() * args_.key_heads == key_head_ * args_.value_heads;
+    if (present && (part == kValue || (part < kValue && first_of_key))) {
+      for (int row = first + warp_index() / 2; row < first + count; row += kHeadWarps / 2) {
+        if (row >= segment_.committed_rows) *reinterpret_cast<uint4*>(logged(row) + column) = raw(row, part)[chunk];
+      }
+    }
+    __syncthreads();
+  }
+
+  __device__ void make_vector(int first, int index, int part) {
+    float4 taps[4];
+    float4 rows[kConvolutionTaps];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      taps[i] = shared_.taps[part][i][thread_in_warp()];
+      rows[i] = raw_four(first + index - kHistory + i, part);
+    }
+    shared_.vectors[index][part][thread_in_warp()] = convolve(part, taps, rows, args_.query_scale);
+  }
+
+  __device__ void save(int slot, int end) const {
+    state_.store(args_.head_in(slot, head()), warp_index());
+    if (threadIdx.x < kHistoryChunks) {
+      reinterpret_cast<uint4*>(args_.history_in(slot, head()))[threadIdx.x] = *history_chunk(end);
+    }
+  }
+
+  __device__ void finish(int row) const {
+    const uint2 gated = gated_output(args_, shared_.outputs[warp_index()][thread_in_warp()],
+                                     shared_.norm[thread_in_warp()], raw_four(row, kGate));
+    Bf16* to = args_.out.row(segment_.first_row + row) + head() * args_.value_width;
+    if (thread_in_warp() * 4 < args_.value_width) reinterpret_cast<uint2*>(to)[thread_in_warp()] = gated;
+  }
+
+  const Arguments& args_;
+  const Segment& segment_;
+  WindowShared& shared_;
+  int key_head_;
+  float a_log_ = 0;
+  float dt_bias_ = 0;
+  State state_;
+};
+
+// Grid: value heads, segments.
+struct Window : Kernel {
+  static constexpr int kThreads = kWindowThreads;
+  static constexpr int kBlocksPerMultiprocessor = 2;
+  Arguments args;
+
+  __device__ void run(Turn turn) const {
+    __shared__ WindowShared shared;
+    const Segment segment = args.batch.segments[blockIdx.y];
+    const int rows = args.splits_prompts && is_prompt(segment) ? kHistory : segment.rows;
+    const int committed = min(segment.committed_rows, rows);
+    Walk walk(args, segment, shared);
+    if (rows + segment.pending_rows > 0) walk.start();
+    for (int first = -segment.pending_rows;;) {
+      if (first == 0) turn.wait();
+      if (first == rows) break;
+      const int count = min(kWindowTile, (first < 0 ? 0 : rows) - first);
+      walk.run_tile(first, count, committed);
+      first += count;
+    }
+  }
+};
+
+}  // namespace lockstep::cuda::delta_net
