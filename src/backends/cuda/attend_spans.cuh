@@ -165,7 +165,7 @@ class TileStream {
 };
 
 // One thread's part of a team's work. As in an mma tile it has two pairs, eight apart.
-template <int Width>
+template <int Width, bool Folds>
 class Team {
  public:
   __device__ Team(const Arguments& args, const Assignment& work) : args_(args), work_(work) {
@@ -264,7 +264,7 @@ class Team {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       span_[i].weight = warp_sum<4>(span_[i].weight);
-      if (partials.sums == nullptr) {
+      if constexpr (Folds) {
         const float2 factors = total_[i].fold(span_[i]);
 #pragma unroll
         for (int n = 0; n < 2 * kColumnTiles; ++n) {
@@ -341,7 +341,13 @@ struct Spans : Kernel {
   __device__ void run(Turn turn) const {
     const Assignment work = assignment();
     if (work.first_key >= work.end_key) return turn.wait();
-    Team<Width> team(args, work);
+    if (partials.sums == nullptr) return walk<true>(turn, work);
+    walk<false>(turn, work);
+  }
+
+  template <bool Folds>
+  __device__ void walk(Turn turn, const Assignment& work) const {
+    Team<Width, Folds> team(args, work);
     const bool active = Teams == 1 || team.has_pairs();
     Stream stream(args, work);
     stream.start(turn);
@@ -359,7 +365,7 @@ struct Spans : Kernel {
       }
       if (active) team.end_span(partials, key - kTileKeys);
     }
-    if (partials.sums == nullptr) team.write_outputs();
+    if constexpr (Folds) team.write_outputs();
   }
 
   [[nodiscard]] __device__ Assignment assignment() const {
