@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <span>
 #include <string>
@@ -65,7 +66,16 @@ class Model {
   virtual Rows step_chain(Backend& ops, const Chain& chain) = 0;
 };
 
-// Loads every weight. The checkpoint and the backend must outlive the model.
+// What a model would take, found from its checkpoint's headers. `weight_bytes` leaves out a backend's padding.
+struct ModelSurvey {
+  ModelInfo info;
+  std::map<WeightFormat, size_t> matrix_bytes;  // by stored format
+};
+
+// Checks every tensor against the config and loads none. Throws an Error that names what is wrong.
+ModelSurvey survey_model(Checkpoint& checkpoint, Backend& ops);
+
+// Surveys, then loads every weight. The checkpoint and the backend must outlive the model.
 std::unique_ptr<Model> load_model(Checkpoint& checkpoint, Backend& ops);
 
 }  // namespace lockstep

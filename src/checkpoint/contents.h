@@ -1,0 +1,21 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "checkpoint/tensors.h"
+
+namespace lockstep {
+
+// What a checkpoint's files hold, whether they were read or generated.
+struct CheckpointContents {
+  std::string name;
+  std::string config;
+  std::optional<std::string> generation_config;
+  std::string tokenizer;
+  std::string tokenizer_config = "{}";
+  std::string chat_template;
+  TensorStore tensors;
+};
+
+}  // namespace lockstep

@@ -1,0 +1,82 @@
+#include "checkpoint/files.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdint>
+#include <system_error>
+
+#include "base/error.h"
+#include "base/progress.h"
+
+namespace lockstep {
+namespace {
+
+Mapping own_mapping(void* address, size_t size_bytes) {
+  return {{static_cast<std::byte*>(address), [size_bytes](std::byte* data) { munmap(data, size_bytes); }}, size_bytes};
+}
+
+void advise_kernel(std::span<const std::byte> bytes, int advice) {
+  static const auto page_bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const size_t lead = reinterpret_cast<uintptr_t>(bytes.data()) % page_bytes;
+  if (!bytes.empty()) madvise(const_cast<std::byte*>(bytes.data() - lead), lead + bytes.size(), advice);
+}
+
+}  // namespace
+
+Mapping map_file(const std::filesystem::path& path) {
+  // Without O_NONBLOCK, a pipe in the file's place would hang us.
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) fail("cannot open {}: {}", path.string(), std::generic_category().message(errno));
+  struct stat status {};
+  const bool regular = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode);
+  const auto size_bytes = static_cast<size_t>(status.st_size);
+  void* address = regular && size_bytes > 0 ? mmap(nullptr, size_bytes, PROT_READ, MAP_SHARED, descriptor, 0) : nullptr;
+  const int reason = errno;
+  close(descriptor);
+  if (!regular) fail("cannot read {}: it is not a regular file", path.string());
+  if (address == MAP_FAILED) fail("cannot map {}: {}", path.string(), std::generic_category().message(reason));
+  if (size_bytes == 0) return {};
+  Mapping file = own_mapping(address, size_bytes);
+  if (file.text().starts_with("version https://git-lfs")) {
+    fail("{} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder", path.string());
+  }
+  return file;
+}
+
+Mapping map_memory(size_t size_bytes) {
+  if (size_bytes == 0) return {};
+  void* address = mmap(nullptr, size_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  if (address == MAP_FAILED) fail("cannot allocate {} of host memory", format_bytes(size_bytes));
+  madvise(address, size_bytes, MADV_HUGEPAGE);
+  return own_mapping(address, size_bytes);
+}
+
+std::string read_text(const std::filesystem::path& path) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  const Mapping file = map_file(path);
+  return std::string(file.text().substr(file.text().starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
+}
+
+std::optional<std::string> read_text_if_present(const std::filesystem::path& path) {
+  // A broken link is a damaged file, not an absent one.
+  std::error_code ignored;
+  if (!std::filesystem::exists(std::filesystem::symlink_status(path, ignored))) return std::nullopt;
+  return read_text(path);
+}
+
+bool stays_inside(std::string_view relative_path) {
+  const std::filesystem::path path(relative_path);
+  return !path.empty() && path.is_relative() &&
+         std::ranges::none_of(relative_path, [](unsigned char letter) { return letter < ' '; }) &&
+         std::ranges::none_of(path, [](const std::filesystem::path& part) { return part == ".."; });
+}
+
+void start_reading(std::span<const std::byte> bytes) { advise_kernel(bytes, MADV_WILLNEED); }
+void expect_random_reads(std::span<const std::byte> bytes) { advise_kernel(bytes, MADV_RANDOM); }
+
+}  // namespace lockstep

@@ -1,0 +1,102 @@
+#include "checkpoint/host_table.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "base/error.h"
+#include "checkpoint/matrices.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kNvfp4Codes = 16;
+
+void prefetch_bytes(const std::byte* data, size_t size_bytes) {
+  constexpr size_t kLineBytes = 64;
+  for (size_t offset = 0; offset < size_bytes; offset += kLineBytes) __builtin_prefetch(data + offset);
+  if (size_bytes > 0) __builtin_prefetch(data + size_bytes - 1);
+}
+
+}  // namespace
+
+HostTable::HostTable(TensorStore& tensors, const std::string& module, int width) : width_(width) {
+  const bool whole = tensors.has(module + ".weight");
+  const auto shard = [&](size_t index) { return whole ? module : fmt::format("{}.shard_{}", module, index); };
+  const std::string first = shard(0) + ".weight";
+  type_ = tensors.take(first).type;
+  code_bytes_ = width * element_bytes(type_);
+  if (type_ == ElementType::kU8) {
+    if (width % kNvfp4Group != 0) fail("tensor {}: NVFP4 needs a multiple of 16 columns, found {}", first, width);
+    code_bytes_ = width / 2;
+    scale_bytes_ = width / kNvfp4Group;
+  } else if (type_ != ElementType::kE4m3) {
+    expect_floats(first, tensors.take(first));
+  }
+  take_shard(tensors, shard(0));
+  for (size_t index = 1; !whole && tensors.has(shard(index) + ".weight"); ++index) take_shard(tensors, shard(index));
+  tabulate_values(tensors, module);
+}
+
+void HostTable::take_shard(TensorStore& tensors, const std::string& module) {
+  const std::string name = module + ".weight";
+  const Shape& stored = tensors.take(name).shape;
+  const int64_t rows = stored.empty() ? 1 : stored.front();
+  sources_.push_back(tensors.take(name, {rows, static_cast<int64_t>(code_bytes_ / element_bytes(type_))}, type_).bytes);
+  sources_.emplace_back();
+  if (scale_bytes_ > 0) {
+    sources_.back() = tensors.take(name + "_scale", {rows, width_ / kNvfp4Group}, ElementType::kE4m3).bytes;
+  }
+  shard_starts_.push_back(shard_starts_.back() + rows);
+}
+
+void HostTable::tabulate_values(TensorStore& tensors, const std::string& module) {
+  if (type_ != ElementType::kU8 && type_ != ElementType::kE4m3) return;
+  const bool nvfp4 = type_ == ElementType::kU8;
+  const float global_scale = take_scale(tensors, module + (nvfp4 ? ".weight_scale_2" : ".weight_scale"));
+  for (int byte = 0; byte <= UINT8_MAX; ++byte) {
+    const float value = e4m3_to_float(static_cast<uint8_t>(byte));
+    if (!nvfp4) values_.push_back(to_bf16(value * global_scale));
+    for (uint8_t code = 0; nvfp4 && code < kNvfp4Codes; ++code) {
+      values_.push_back(to_bf16(e2m1_to_float(code) * value * global_scale));
+    }
+  }
+}
+
+void HostTable::open(TensorStore& tensors) {
+  places_ = tensors.on_host(sources_);
+  for (size_t i = 0; i < places_.size(); ++i) expect_random_reads({places_[i], sources_[i].size_bytes});
+}
+
+HostTable::RowPlace HostTable::locate(int64_t row) const {
+  const auto shard = static_cast<size_t>(std::ranges::upper_bound(shard_starts_, row) - shard_starts_.begin() - 1);
+  const auto index = static_cast<size_t>(row - shard_starts_[shard]);
+  const RowPlace place{places_[2 * shard] + index * code_bytes_, places_[2 * shard + 1] + index * scale_bytes_};
+  prefetch_bytes(place.codes, code_bytes_);
+  prefetch_bytes(place.scales, scale_bytes_);
+  return place;
+}
+
+void HostTable::read_ahead(RowPlace row) const {
+  start_reading({row.codes, code_bytes_});
+  start_reading({row.scales, scale_bytes_});
+}
+
+void HostTable::decode(RowPlace row, Bf16* out) const {
+  if (type_ == ElementType::kBf16) {
+    std::memcpy(out, row.codes, code_bytes_);
+  } else if (type_ == ElementType::kU8) {
+    for (size_t group = 0; group < scale_bytes_; ++group) {
+      const Bf16* values = &values_[std::to_integer<size_t>(row.scales[group]) * kNvfp4Codes];
+      for (const std::byte pair : std::span(row.codes + group * kNvfp4Group / 2, kNvfp4Group / 2)) {
+        *out++ = values[std::to_integer<size_t>(pair) % kNvfp4Codes];
+        *out++ = values[std::to_integer<size_t>(pair) / kNvfp4Codes];
+      }
+    }
+  } else if (type_ == ElementType::kE4m3) {
+    for (int i = 0; i < width_; ++i) out[i] = values_[std::to_integer<size_t>(row.codes[i])];
+  } else {
+    for (int i = 0; i < width_; ++i) out[i] = to_bf16(float_at(row.codes, type_, i));
+  }
+}
+
+}  // namespace lockstep

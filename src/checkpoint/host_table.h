@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "checkpoint/tensors.h"
+
+namespace lockstep {
+
+// An embedding too large for a device, read row by row on the host from where its shards are mapped. It may be
+// BF16, F16, F32, FP8 with one scale, or NVFP4.
+class HostTable {
+ public:
+  struct RowPlace {
+    const std::byte* codes = nullptr;
+    const std::byte* scales = nullptr;
+  };
+
+  // Takes module.shard_0, module.shard_1 and so on, or else `module` itself.
+  HostTable(TensorStore& tensors, const std::string& module, int width);
+  // Makes the rows readable. Call it once, before `locate`.
+  void open(TensorStore& tensors);
+
+  [[nodiscard]] int64_t rows() const { return shard_starts_.back(); }
+  [[nodiscard]] int width() const { return width_; }
+  [[nodiscard]] size_t size_bytes() const { return static_cast<size_t>(rows()) * (code_bytes_ + scale_bytes_); }
+  [[nodiscard]] bool is_in_files() const { return sources_.front().mapped != nullptr; }
+
+  // Also starts the row on its way into the processor's cache.
+  [[nodiscard]] RowPlace locate(int64_t row) const;
+  // Starts it on its way from the disk, at the price of a system call.
+  void read_ahead(RowPlace row) const;
+  void decode(RowPlace row, Bf16* out) const;
+
+ private:
+  void take_shard(TensorStore& tensors, const std::string& module);
+  void tabulate_values(TensorStore& tensors, const std::string& module);
+
+  int width_;
+  ElementType type_ = ElementType::kBf16;  // of the codes: U8 is NVFP4
+  size_t code_bytes_ = 0;                  // of a row
+  size_t scale_bytes_ = 0;
+  std::vector<int64_t> shard_starts_ = {0};
+  std::vector<ByteSource> sources_;  // each shard's codes, then its scales
+  std::vector<const std::byte*> places_;
+  std::vector<Bf16> values_;  // FP8: [code]; NVFP4: [scale][code]. The global scale is in them
+};
+
+}  // namespace lockstep

@@ -1,0 +1,115 @@
+#include "checkpoint/safetensors.h"
+
+#include <algorithm>
+#include <cstring>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "base/error.h"
+#include "checkpoint/config.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kLengthBytes = 8;
+constexpr uint64_t kLargestHeaderBytes = 100'000'000;  // the format's own limit
+
+std::optional<Shape> read_sizes(const nlohmann::json& entry, const char* key) {
+  const auto list = entry.find(key);
+  if (list == entry.end() || !list->is_array()) return std::nullopt;
+  Shape sizes;
+  for (const nlohmann::json& size : *list) {
+    if (!size.is_number_unsigned() || size.get<int64_t>() < 0) return std::nullopt;
+    sizes.push_back(size.get<int64_t>());
+  }
+  return sizes;
+}
+
+Tensor read_header_entry(const std::string& file, const std::string& name, const nlohmann::json& entry,
+                         std::span<const std::byte> data) {
+  const auto type_name = entry.find("dtype");
+  std::optional<Shape> shape = read_sizes(entry, "shape");
+  const std::optional<Shape> range = read_sizes(entry, "data_offsets");
+  if (type_name == entry.end() || !type_name->is_string() || !shape || !range || range->size() != 2 ||
+      range->front() > range->back()) {
+    fail("{}: tensor {}: expected a dtype, a shape and two rising data_offsets", file, name);
+  }
+  const auto type = find_element_type(type_name->get_ref<const std::string&>());
+  if (!type) fail("{}: tensor {}: unknown dtype {}", file, name, type_name->get_ref<const std::string&>());
+  const auto start = static_cast<size_t>(range->front());
+  const auto end = static_cast<size_t>(range->back());
+  size_t size_bytes = element_bytes(*type);
+  bool overflows = false;
+  for (const int64_t size : *shape) overflows |= __builtin_mul_overflow(size_bytes, size, &size_bytes);
+  if (overflows || size_bytes != end - start) {
+    fail("{}: tensor {}: {} {} does not match the {} bytes that it is given", file, name, element_name(*type),
+         format_shape(*shape), end - start);
+  }
+  if (end > data.size()) {
+    fail("{} is cut off: tensor {} ends at byte {} of its data, and there are {}", file, name, end, data.size());
+  }
+  return {*type, std::move(*shape), {data.data() + start, std::nullopt, size_bytes}};
+}
+
+void open_shard(const std::filesystem::path& path, TensorStore& store) {
+  const std::string file = path.string();
+  const Mapping shard = map_file(path);
+  if (shard.text().starts_with("GGUF")) fail("{} is a GGUF file; only safetensors checkpoints are served", file);
+  if (shard.size_bytes < kLengthBytes) fail("{} is cut off: it has {} bytes", file, shard.size_bytes);
+  uint64_t header_bytes = 0;
+  std::memcpy(&header_bytes, shard.data.get(), kLengthBytes);
+  if (header_bytes > kLargestHeaderBytes) {
+    fail("{} is not a safetensors file: it declares a header of {} bytes", file, header_bytes);
+  }
+  if (kLengthBytes + header_bytes > shard.size_bytes) {
+    fail("{} is cut off: its header takes {} bytes, and the file has {}", file, header_bytes, shard.size_bytes);
+  }
+  const nlohmann::json header = parse_json_object(shard.text().substr(kLengthBytes, header_bytes), file + ": header");
+  const auto data = std::span<const std::byte>(shard.data.get(), shard.size_bytes).subspan(kLengthBytes + header_bytes);
+  for (const auto& [name, entry] : header.get_ref<const nlohmann::json::object_t&>()) {
+    if (name.ends_with(".trellis")) fail("{} holds EXL3 weights, which are not served", file);
+    if (name != "__metadata__") store.add(name, read_header_entry(file, name, entry, data));
+  }
+  store.keep(shard);
+}
+
+std::vector<std::string> shards_in(const Config& weight_map) {
+  std::set<std::string> shards;
+  for (const auto& [name, shard] : weight_map.json().get_ref<const nlohmann::json::object_t&>()) {
+    if (shard.is_string() && shards.contains(shard.get_ref<const std::string&>())) continue;
+    if (!stays_inside(weight_map.text(name))) weight_map.refuse(name, "a file inside the checkpoint's folder");
+    shards.insert(weight_map.text(name));
+  }
+  return {shards.begin(), shards.end()};
+}
+
+Config read_weight_map(const std::filesystem::path& index) {
+  return Config(read_text(index), index.string()).section("weight_map");
+}
+
+}  // namespace
+
+std::vector<std::string> indexed_shards(const std::filesystem::path& index) {
+  return shards_in(read_weight_map(index));
+}
+
+TensorStore open_safetensors(const std::filesystem::path& folder) {
+  TensorStore store;
+  if (!std::filesystem::exists(folder / kShardIndexFile)) {
+    if (!std::filesystem::exists(folder / kSingleShardFile)) {
+      fail("{} has no weights: expected {} or {}", folder.string(), kSingleShardFile, kShardIndexFile);
+    }
+    open_shard(folder / kSingleShardFile, store);
+    return store;
+  }
+  const Config weight_map = read_weight_map(folder / kShardIndexFile);
+  for (const std::string& shard : shards_in(weight_map)) open_shard(folder / shard, store);
+  for (const auto& entry : weight_map.json().get_ref<const nlohmann::json::object_t&>()) {
+    if (!store.has(entry.first)) {
+      fail("tensor {}: missing from {}, where the index puts it", entry.first, weight_map.text(entry.first));
+    }
+  }
+  return store;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "checkpoint/tensors.h"
+
+namespace lockstep {
+
+// Adds recipes to a store, in each stored format, whose values have a given deviation around zero. A tensor's seed
+// follows from its name.
+class RecipeWriter {
+ public:
+  explicit RecipeWriter(TensorStore& store) : store_(store) {}
+
+  // Adds `recipe` as it is.
+  void add(const std::string& name, ElementType type, Shape shape, const Recipe& recipe);
+  // BF16 or F32.
+  void normal(const std::string& name, ElementType type, Shape shape, double deviation, double mean = 0);
+  void integers(const std::string& name, const std::vector<int64_t>& values);
+
+  // The deviation is met within 5%: the scales are powers of two.
+  void mxfp8(const std::string& module, int rows, int columns, double deviation);
+  // Codes and scales. The deviation is up to the global scale.
+  void nvfp4(const std::string& module, int rows, int columns, bool compressed_scales);
+  void nvfp4_global_scale(const std::string& module, double deviation);
+
+ private:
+  TensorStore& store_;
+};
+
+Recipe normal_recipe(const std::string& seed_name, ElementType type, double deviation, double mean = 0);
+
+}  // namespace lockstep

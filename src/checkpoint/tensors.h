@@ -1,0 +1,99 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "checkpoint/files.h"
+#include "checkpoint/source.h"
+
+namespace lockstep {
+
+enum class ElementType : uint8_t {
+  kBf16,
+  kF16,
+  kF32,
+  kF64,
+  kE4m3,
+  kE5m2,
+  kE8m0,
+  kBool,
+  kU8,
+  kI8,
+  kU16,
+  kI16,
+  kU32,
+  kI32,
+  kU64,
+  kI64
+};
+
+// Names are those of safetensors.
+std::optional<ElementType> find_element_type(std::string_view name);
+std::string_view element_name(ElementType type);
+size_t element_bytes(ElementType type);
+
+using Shape = std::vector<int64_t>;
+std::string format_shape(const Shape& shape);
+
+struct Tensor {
+  ElementType type = ElementType::kU8;
+  Shape shape;
+  ByteSource bytes;  // its size follows from the type and the shape
+};
+
+// A checkpoint's tensors by name. It remembers which were taken, so that none is passed over in silence.
+class TensorStore {
+ public:
+  void add(std::string name, Tensor tensor);
+  // Keeps memory alive that tensors point into.
+  void keep(Mapping memory) { memory_.push_back(std::move(memory)); }
+
+  [[nodiscard]] const Tensor* find(const std::string& name) const;
+  [[nodiscard]] bool has(const std::string& name) const { return find(name) != nullptr; }
+  [[nodiscard]] bool has_prefix(std::string_view prefix) const;
+  [[nodiscard]] std::vector<std::string> names() const;  // sorted
+
+  // These mark the tensor as used. Each throws an Error that names it if it is missing or not as expected. Shapes
+  // are compared without their dimensions of 1.
+  const Tensor& take(const std::string& name);
+  const Tensor& take(const std::string& name, const Shape& shape);
+  const Tensor& take(const std::string& name, const Shape& shape, ElementType type);
+  std::vector<float> take_floats(const std::string& name, const Shape& shape);  // from BF16, F16 or F32
+  std::vector<int64_t> take_integers(const std::string& name, const Shape& shape);
+
+  // Throws an Error that names a tensor which is neither used nor of a kind that a text model does without.
+  void expect_all_used() const;
+
+  // Where the host can read each of `sources`: in place, or in memory that is filled now and lives with the store.
+  std::vector<const std::byte*> on_host(std::span<const ByteSource> sources);
+
+  // Of each tensor's name, type and shape, and samples of the contents.
+  [[nodiscard]] uint64_t hash() const;
+
+ private:
+  struct Entry {
+    Tensor tensor;
+    bool used = false;
+  };
+  std::unordered_map<std::string, Entry> entries_;
+  std::vector<Mapping> memory_;
+};
+
+// Copies out.size() bytes of `source`, starting at `offset`, which is a multiple of 8.
+void read_bytes(const ByteSource& source, size_t offset, std::span<std::byte> out);
+
+// Element `index` of BF16, F16 or F32 data.
+float float_at(const std::byte* data, ElementType type, size_t index);
+// Throws an Error unless the tensor is one of those three.
+void expect_floats(const std::string& name, const Tensor& tensor);
+
+// The same on every machine and in every version: seeds and identities are made of it.
+uint64_t hash_bytes(std::string_view bytes, uint64_t seed = 0);
+
+}  // namespace lockstep

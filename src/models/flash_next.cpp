@@ -1,0 +1,229 @@
+// Qwen3.8 Flash Next: several residual streams that hyper-connections read and write, an n-gram embedding, and a head.
+#include "base/error.h"
+#include "models/architectures.h"
+#include "models/layers.h"
+#include "models/ngram_rows.h"
+
+namespace lockstep {
+namespace {
+
+constexpr AttentionKind kIndexedAttention{.normed = true, .gated = true, .indexed = true};
+
+int stream_count(const Config& config) { return config.count("hc_count", {}, 32); }
+
+HyperConnection load_connection(WeightLoader& loader, const std::string& prefix, bool makes_gates) {
+  const int streams = stream_count(loader.config());
+  const int rank = loader.config().size("hc_lowrank");
+  const int width = streams * loader.config().size("hidden_size");
+  std::vector<WeightLoader::Part> down = {{prefix + ".input_mix_weight_down", rank}};
+  if (makes_gates) down.push_back({prefix + ".block_inject_weight", streams});
+  return {loader.norm(prefix + ".hc_norm", width), loader.stack(down, width, {MatrixLayout::Kind::kHcDown, streams}),
+          loader.stack({{prefix + ".input_mix_weight_up", width}}, rank, {MatrixLayout::Kind::kHcUp, streams}), streams,
+          rank};
+}
+
+struct NgramEmbedding {
+  NgramEmbedding(WeightLoader& loader, const std::string& prefix, BlockScratch& shared_scratch)
+      : rows(loader, prefix + "ple_embedding."), scratch(shared_scratch) {
+    const Config& config = loader.config();
+    if (config.size("ple_conv_kernel_size", kConvolutionTaps) != kConvolutionTaps) {
+      config.refuse("ple_conv_kernel_size", std::to_string(kConvolutionTaps));
+    }
+    core.streams = stream_count(config);
+    core.width = config.size("hidden_size");
+    core.dilation = rows.longest_gram();
+    const int all = core.streams * core.width;
+    core.key_norm = loader.norm(prefix + "norm_key", all);
+    core.query_norm = loader.norm(prefix + "norm_query", all);
+    core.convolution_norm = loader.norm(prefix + "norm_conv", all);
+    core.convolution = loader.vector(prefix + "conv1d.weight", {all, 1, kConvolutionTaps});
+    loader.give_lane_memory(core);
+    key_value_proj = loader.stack({{prefix + "key_proj", all}, {prefix + "value_proj", core.width}}, rows.width());
+    scratch.fit(key_value_proj->rows());
+  }
+
+  void add_to(Backend& ops, const Batch& batch, Streams& streams) const {
+    const Rows projected = scratch.view(batch.row_count, key_value_proj->rows());
+    ops.hc_write(streams);
+    streams.pending = {};
+    ops.linear(*key_value_proj, rows.on_backend(batch.row_count), projected);
+    ops.ngram(core, batch, projected, streams.values);
+  }
+
+  NgramRows rows;
+  BlockScratch& scratch;
+  Ngram core;
+  MatrixPtr key_value_proj;
+};
+
+struct FlashNextLayer {
+  FlashNextLayer(WeightLoader& loader, const std::string& prefix, bool is_attention, MixerScratch& scratch)
+      : attn_hyper_connection(load_connection(loader, prefix + "attn_hyper_connection", true)),
+        mixer(is_attention ? Mixer::attention(loader, prefix, scratch, kIndexedAttention)
+                           : Mixer::deltanet(loader, prefix, scratch)),
+        mlp_hyper_connection(load_connection(loader, prefix + "mlp_hyper_connection", true)),
+        mlp(loader, prefix) {}
+
+  // Each read first writes back what is pending. The experts' output is left pending in turn.
+  void forward(Backend& ops, const Batch& batch, Streams& streams, Rows input, Rows output) const {
+    if (ple) ple->add_to(ops, batch, streams);
+    ops.hc_read(attn_hyper_connection, streams, input);
+    mixer.forward(ops, batch, input, output);
+    streams = {streams.values, output, streams.gates};
+    ops.hc_read(mlp_hyper_connection, streams, input);
+    mlp.forward(ops, batch, input, output);
+  }
+
+  std::unique_ptr<NgramEmbedding> ple;
+  HyperConnection attn_hyper_connection;
+  Mixer mixer;
+  HyperConnection mlp_hyper_connection;
+  FeedForward mlp;
+};
+
+struct FlashNextHead {
+  FlashNextHead(WeightLoader& loader, int width, MixerScratch& scratch)
+      : pre_fc_norm_embedding(loader.norm("mtp.pre_fc_norm_embedding", width)),
+        pre_fc_norm_hidden(loader.norm("mtp.pre_fc_norm_hidden", stream_count(loader.config()) * width)),
+        fc_embedding(loader.matrix("mtp.fc_embedding", width, width)),
+        fc_hidden(loader.matrix("mtp.fc_hidden", width, width)),
+        layer(loader, "mtp.layers.0.", true, scratch),
+        hyper_connection_mixer(load_connection(loader, "mtp.hyper_connection_mixer", false)) {}
+
+  Norm pre_fc_norm_embedding;
+  Norm pre_fc_norm_hidden;
+  MatrixPtr fc_embedding;
+  MatrixPtr fc_hidden;
+  FlashNextLayer layer;
+  HyperConnection hyper_connection_mixer;
+};
+
+class FlashNext : public Model {
+ public:
+  explicit FlashNext(WeightLoader& loader)
+      : width_(loader.config().size("hidden_size")), streams_(stream_count(loader.config())), vocabulary_(loader) {
+    const auto prefix = [&](size_t index) { return fmt::format("{}layers.{}.", loader.trunk(), index); };
+    for (const bool is_attention : attention_layers(loader.config())) {
+      layers_.emplace_back(loader, prefix(layers_.size()), is_attention, scratch_);
+    }
+    for (const int id : loader.config().integers("ple_layer_ids")) {
+      if (id < 1 || id > std::ssize(layers_) || layers_[id - 1].ple) {
+        loader.config().refuse("ple_layer_ids", fmt::format("different layers from 1 to {}", layers_.size()));
+      }
+      layers_[id - 1].ple = std::make_unique<NgramEmbedding>(loader, prefix(id - 1) + "ple.", scratch_.projected);
+      ngram_rows_.push_back(&layers_[id - 1].ple->rows);
+    }
+    hyper_connection_mixer_ = load_connection(loader, loader.trunk() + "hyper_connection_mixer", false);
+    if (loader.tensors().has_prefix("mtp.")) mtp_ = std::make_unique<FlashNextHead>(loader, width_, scratch_);
+    scratch_.projected.fit(streams_ * width_);
+    info_ = loader.finish(mtp_ != nullptr);
+  }
+
+  [[nodiscard]] const ModelInfo& info() const override { return info_; }
+  [[nodiscard]] const Matrix& lm_head() const override { return vocabulary_.lm_head(); }
+  void split_deltanet_by_lane(bool split) override { scratch_.deltanet_by_lane = split; }
+
+  size_t reserve(Backend& ops, int rows, int segments) override {
+    rows = std::max(rows, segments);
+    memory_ = {};
+    for (Rows* view : {&input_, &output_, &hidden_}) *view = memory_.rows(ops, rows, width_);
+    trunk_streams_ = memory_.rows(ops, rows, streams_ * width_);
+    gates_ = memory_.values<float>(ops, static_cast<size_t>(rows) * streams_);
+    scratch_.projected.reserve(ops, memory_, rows);
+    scratch_.heads.reserve(ops, memory_, rows);
+    for (NgramRows* ngram : ngram_rows_) ngram->reserve(ops, memory_, rows);
+    if (mtp_) {
+      head_streams_ = memory_.rows(ops, rows, streams_ * width_);
+      chain_streams_ = memory_.rows(ops, segments, streams_ * width_);
+      chain_hidden_ = memory_.rows(ops, segments, width_);
+    }
+    return memory_.size_bytes();
+  }
+
+  void prepare(Backend& ops, std::span<const SegmentTokens> segments) override {
+    for (NgramRows* ngram : ngram_rows_) ngram->prepare(ops, segments);
+  }
+
+  void prepare_ahead(std::span<const SegmentTokens> segments) override {
+    for (NgramRows* ngram : ngram_rows_) ngram->prepare_ahead(segments);
+  }
+
+  Rows forward(Backend& ops, const Batch& batch) override {
+    const int rows = batch.row_count;
+    Streams streams{trunk_streams_.first(rows), {}, gates_};
+    ops.enter_layer(0);
+    ops.embed(vocabulary_.embedding(), batch, TokenField::kToken, streams.values);
+    for (int index = 0; index < info_.layers; ++index) {
+      ops.enter_layer(index);
+      layers_[index].forward(ops, batch, streams, input_.first(rows), output_.first(rows));
+    }
+    ops.hc_read(hyper_connection_mixer_, streams, hidden_.first(rows));
+    return hidden_.first(rows);
+  }
+
+  Rows absorb(Backend& ops, const Batch& batch, bool cache_only) override {
+    return run_head(ops, batch, trunk_streams_, head_streams_, cache_only ? Rows{} : hidden_.first(batch.row_count));
+  }
+
+  Rows start_chain(Backend& ops, const Batch& batch, const Chain& chain) override {
+    const int chains = chain.batch.row_count;
+    ops.gather(head_streams_.first(batch.row_count), chain.source_rows, 1, chain_streams_.first(chains));
+    ops.gather(hidden_.first(batch.row_count), chain.source_rows, 1, chain_hidden_.first(chains));
+    return chain_hidden_.first(chains);
+  }
+
+  Rows step_chain(Backend& ops, const Chain& chain) override {
+    return run_head(ops, chain.batch, chain_streams_, chain_streams_, chain_hidden_.first(chain.batch.row_count));
+  }
+
+ private:
+  // `from` and `to` may be the same streams. With `hidden` empty it only writes the head's pages.
+  Rows run_head(Backend& ops, const Batch& batch, Rows from, Rows to, Rows hidden) {
+    const int rows = batch.row_count;
+    const Rows input = input_.first(rows);
+    const Rows output = output_.first(rows);
+    const Rows normed{scratch_.projected.view(0, 0).data, rows, from.width, from.width};
+    const auto by_stream = [&](Rows all) { return Rows{all.data, rows * streams_, width_, width_}; };
+    ops.enter_layer(info_.layers);
+    ops.embed(vocabulary_.embedding(), batch, TokenField::kNextToken, output);
+    ops.norm(mtp_->pre_fc_norm_embedding, output, {}, input);
+    ops.linear(*mtp_->fc_embedding, input, output);
+    ops.norm(mtp_->pre_fc_norm_hidden, from.first(rows), {}, normed);
+    ops.linear(*mtp_->fc_hidden, by_stream(normed), by_stream(to));
+    Streams streams{to.first(rows), output, gates_, false};
+    if (hidden.empty()) {
+      ops.hc_read(mtp_->layer.attn_hyper_connection, streams, input);
+      mtp_->layer.mixer.forward(ops, batch, input, {});
+    } else {
+      mtp_->layer.forward(ops, batch, streams, input, output);
+      ops.hc_read(mtp_->hyper_connection_mixer, streams, hidden);
+    }
+    return hidden;
+  }
+
+  int width_;
+  int streams_;
+  MixerScratch scratch_;
+  Vocabulary vocabulary_;
+  std::vector<FlashNextLayer> layers_;
+  std::vector<NgramRows*> ngram_rows_;
+  HyperConnection hyper_connection_mixer_;
+  std::unique_ptr<FlashNextHead> mtp_;
+  ModelInfo info_;
+
+  ActivationMemory memory_;
+  Rows input_;   // of a block
+  Rows output_;  // of a block
+  Rows hidden_;  // lm_head's input
+  Rows trunk_streams_;
+  Rows head_streams_;
+  Rows chain_streams_;
+  Rows chain_hidden_;
+  float* gates_ = nullptr;
+};
+
+}  // namespace
+
+std::unique_ptr<Model> make_flash_next(WeightLoader& loader) { return std::make_unique<FlashNext>(loader); }
+
+}  // namespace lockstep

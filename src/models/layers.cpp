@@ -1,0 +1,215 @@
+#include "models/layers.h"
+
+#include "base/error.h"
+#include "models/rotary.h"
+
+namespace lockstep {
+namespace {
+
+void expect_multiple(const Config& config, const char* key, int value, const char* divisor_key, int divisor) {
+  if (value % divisor != 0) config.refuse(key, fmt::format("a multiple of {} ({})", divisor_key, divisor));
+}
+
+DeltaNet deltanet_shape(const Config& config) {
+  DeltaNet core;
+  core.key_heads = config.count("linear_num_key_heads");
+  core.value_heads = config.count("linear_num_value_heads");
+  core.key_width = config.count("linear_key_head_dim");
+  core.value_width = config.count("linear_value_head_dim");
+  expect_multiple(config, "linear_num_value_heads", core.value_heads, "linear_num_key_heads", core.key_heads);
+  if (config.size("linear_conv_kernel_dim", kConvolutionTaps) != kConvolutionTaps) {
+    config.refuse("linear_conv_kernel_dim", std::to_string(kConvolutionTaps));
+  }
+  const std::string gate = config.text("output_gate_type", "silu");
+  if (gate != "sigmoid" && gate != "silu" && gate != "swish")
+    config.refuse("output_gate_type", "sigmoid, silu or swish");
+  core.sigmoid_gate = gate == "sigmoid";
+  return core;
+}
+
+Attention attention_shape(const Config& config, AttentionKind kind) {
+  Attention core;
+  core.query_heads = config.count("num_attention_heads");
+  core.kv_heads = config.count("num_key_value_heads", core.query_heads);
+  core.head_width = config.count("head_dim", config.size("hidden_size") / core.query_heads);
+  core.gated = kind.gated;
+  expect_multiple(config, "num_attention_heads", core.query_heads, "num_key_value_heads", core.kv_heads);
+  if (config.flag("attention_bias", false)) config.refuse("attention_bias", "false");
+  if (config.flag("use_sliding_window", false)) config.refuse("use_sliding_window", "false");
+  if (!kind.indexed) return core;
+  core.index_heads = config.count("indexer_n_heads");
+  core.index_width = config.count("indexer_head_dim");
+  core.index_block = config.count("indexer_compress_ratio");
+  core.index_budget = config.size("indexer_budget");
+  if (config.size("indexer_kv_heads", 1) != 1) config.refuse("indexer_kv_heads", "1");
+  if (kPageTokens % core.index_block != 0)
+    config.refuse("indexer_compress_ratio", fmt::format("a divisor of {}", kPageTokens));
+  expect_multiple(config, "indexer_budget", core.index_budget, "indexer_compress_ratio", core.index_block);
+  return core;
+}
+
+Mlp load_mlp(WeightLoader& loader, const std::string& prefix, int inner) {
+  const int width = loader.config().size("hidden_size");
+  return {
+      loader.stack({{prefix + "gate_proj", inner}, {prefix + "up_proj", inner}}, width, {MatrixLayout::Kind::kGated}),
+      loader.matrix(prefix + "down_proj", width, inner)};
+}
+
+// Experts come fused into two tensors, or one by one.
+Mlp load_expert_banks(WeightLoader& loader, const std::string& prefix, int experts) {
+  const int width = loader.config().size("hidden_size");
+  const int inner = loader.config().size("moe_intermediate_size");
+  TensorStore& tensors = loader.tensors();
+  std::vector<MatrixSource> gate_up;
+  std::vector<MatrixSource> down;
+  if (tensors.has(prefix + "gate_up_proj") || tensors.has(prefix + "down_proj")) {
+    gate_up = take_fused_matrices(tensors, prefix + "gate_up_proj", experts, 2, inner, width);
+    down = take_fused_matrices(tensors, prefix + "down_proj", experts, 1, width, inner);
+  }
+  while (std::ssize(down) < experts) {
+    const std::string expert = prefix + std::to_string(down.size());
+    gate_up.push_back(take_matrix(tensors, expert + ".gate_proj", inner, width));
+    gate_up.push_back(take_matrix(tensors, expert + ".up_proj", inner, width));
+    down.push_back(take_matrix(tensors, expert + ".down_proj", width, inner));
+  }
+  return {loader.load(gate_up, {.kind = MatrixLayout::Kind::kGated, .experts = experts}),
+          loader.load(down, {.experts = experts})};
+}
+
+Experts load_experts(WeightLoader& loader, const std::string& prefix) {
+  const Config& config = loader.config();
+  Experts experts;
+  experts.count = config.count("num_experts");
+  experts.chosen = config.count("num_experts_per_tok", {}, experts.count);
+  experts.normalize = config.flag("norm_topk_prob", true);
+  std::vector<WeightLoader::Part> router = {{prefix + "gate", experts.count}};
+  if (config.integer("shared_expert_intermediate_size", 0) != 0) {
+    router.push_back({prefix + "shared_expert_gate", 1});
+    experts.shared = load_mlp(loader, prefix + "shared_expert.", config.size("shared_expert_intermediate_size"));
+  }
+  experts.router = loader.stack(router, config.size("hidden_size"));
+  experts.routed = load_expert_banks(loader, prefix + "experts.", experts.count);
+  return experts;
+}
+
+}  // namespace
+
+Mixer::Mixer(std::variant<DeltaNet, Attention> core, MatrixPtr in_proj, MatrixPtr out_proj, MixerScratch& scratch)
+    : core_(std::move(core)), in_proj_(std::move(in_proj)), out_proj_(std::move(out_proj)), scratch_(&scratch) {
+  scratch.projected.fit(in_proj_->rows());
+  scratch.heads.fit(out_proj_->columns());
+}
+
+Mixer Mixer::deltanet(WeightLoader& loader, const std::string& layer, MixerScratch& scratch) {
+  const std::string prefix = layer + "linear_attn.";
+  const int width = loader.config().size("hidden_size");
+  DeltaNet core = deltanet_shape(loader.config());
+  const int values = core.value_heads * core.value_width;
+  const int channels = 2 * core.key_heads * core.key_width + values;
+  MatrixPtr in_proj = loader.stack({{prefix + "in_proj_qkv", channels},
+                                    {prefix + "in_proj_z", values},
+                                    {prefix + "in_proj_a", core.value_heads},
+                                    {prefix + "in_proj_b", core.value_heads}},
+                                   width);
+  core.convolution = loader.vector(prefix + "conv1d.weight", {channels, 1, kConvolutionTaps});
+  core.a_log = loader.vector(prefix + "A_log", {core.value_heads});
+  core.dt_bias = loader.vector(prefix + "dt_bias", {core.value_heads});
+  core.norm = loader.norm(prefix + "norm", core.value_width, 0);
+  loader.give_lane_memory(core);
+  return {std::move(core), std::move(in_proj), loader.matrix(prefix + "out_proj", width, values), scratch};
+}
+
+Mixer Mixer::attention(WeightLoader& loader, const std::string& layer, MixerScratch& scratch, AttentionKind kind) {
+  const std::string prefix = layer + "self_attn.";
+  const int width = loader.config().size("hidden_size");
+  Attention core = attention_shape(loader.config(), kind);
+  const int queries = core.query_heads * core.head_width;
+  const int keys = core.kv_heads * core.head_width;
+  std::vector<WeightLoader::Part> parts = {
+      {prefix + "q_proj", queries * (kind.gated ? 2 : 1)}, {prefix + "k_proj", keys}, {prefix + "v_proj", keys}};
+  const Rotary rotary = read_rotary(loader.config(), core.head_width);
+  core.rotary_width = 2 * static_cast<int>(rotary.frequencies.size());
+  core.frequencies = loader.load(rotary.frequencies);
+  core.rotary_scale = rotary.scale;
+  if (kind.normed) {
+    core.query_norm = loader.norm(prefix + "q_norm", core.head_width);
+    core.key_norm = loader.norm(prefix + "k_norm", core.head_width);
+  }
+  if (kind.indexed) {
+    if (core.index_width < core.rotary_width) {
+      loader.config().refuse("indexer_head_dim",
+                             fmt::format("at least the {} values that are rotated", core.rotary_width));
+    }
+    parts.push_back({prefix + "indexer.index_qk_proj", (core.index_heads + 1) * core.index_width});
+    core.index_query_norm = loader.norm(prefix + "indexer.q_layernorm", core.index_width);
+    core.index_key_norm = loader.norm(prefix + "indexer.k_layernorm", core.index_width);
+  }
+  loader.give_lane_memory(core);
+  return {std::move(core), loader.stack(parts, width), loader.matrix(prefix + "o_proj", width, queries), scratch};
+}
+
+void Mixer::forward(Backend& ops, const Batch& batch, Rows in, Rows out) const {
+  const Rows projected = scratch_->projected.view(in.count, in_proj_->rows());
+  const Rows heads = out.empty() ? Rows{} : scratch_->heads.view(in.count, out_proj_->columns());
+  ops.linear(*in_proj_, in, projected);
+  if (const auto* core = std::get_if<Attention>(&core_)) {
+    ops.attend(*core, batch, projected, heads);
+  } else if (!scratch_->deltanet_by_lane) {
+    ops.deltanet(std::get<DeltaNet>(core_), batch, projected, heads);
+  } else {
+    for (int index = 0; index < batch.segment_count; ++index) {
+      const Batch lane{batch.rows, batch.segments + index, batch.row_count, 1, batch.memory};
+      ops.deltanet(std::get<DeltaNet>(core_), lane, projected, heads);
+    }
+  }
+  if (!out.empty()) ops.linear(*out_proj_, heads, out);
+}
+
+FeedForward::FeedForward(WeightLoader& loader, const std::string& layer) {
+  const Config& config = loader.config();
+  const std::string activation = config.text("hidden_act", "silu");
+  if (activation != "silu" && activation != "swish") config.refuse("hidden_act", "silu");
+  if (config.has("num_experts")) {
+    block_ = load_experts(loader, layer + "mlp.");
+  } else {
+    block_ = load_mlp(loader, layer + "mlp.", config.size("intermediate_size"));
+  }
+}
+
+void FeedForward::forward(Backend& ops, const Batch& batch, Rows in, Rows out) const {
+  if (const auto* experts = std::get_if<Experts>(&block_)) {
+    ops.experts(*experts, batch, in, out);
+  } else {
+    ops.mlp(std::get<Mlp>(block_), in, out);
+  }
+}
+
+Vocabulary::Vocabulary(WeightLoader& loader) {
+  const int tokens = loader.config().size("vocab_size");
+  const int width = loader.config().size("hidden_size");
+  if (width % kRowAlignment != 0) loader.config().refuse("hidden_size", fmt::format("a multiple of {}", kRowAlignment));
+  embedding_ = loader.matrix(loader.trunk() + "embed_tokens", tokens, width);
+  if (!loader.ties_embeddings() || has_matrix(loader.tensors(), "lm_head"))
+    lm_head_ = loader.matrix("lm_head", tokens, width);
+}
+
+std::vector<bool> attention_layers(const Config& config) {
+  const int layers = config.count("num_hidden_layers");
+  std::vector<bool> is_attention;
+  if (!config.has("layer_types")) {
+    const int interval = config.size("full_attention_interval", config.has("linear_num_key_heads") ? 4 : 1);
+    for (int index = 0; index < layers; ++index) is_attention.push_back((index + 1) % interval == 0);
+    return is_attention;
+  }
+  for (const std::string& type : config.texts("layer_types")) {
+    is_attention.push_back(type == "full_attention" || type == "qwen_sparse_attention" || type == "sparse_attention");
+    if (!is_attention.back() && type != "linear_attention") {
+      fail("config.json: layer_types: expected full_attention or linear_attention, found \"{}\"", type);
+    }
+  }
+  if (std::ssize(is_attention) != layers)
+    config.refuse("layer_types", fmt::format("a list of {}, one a layer", layers));
+  return is_attention;
+}
+
+}  // namespace lockstep

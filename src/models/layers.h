@@ -1,0 +1,72 @@
+// The blocks that every architecture is made of.
+#pragma once
+
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "models/activations.h"
+#include "models/weight_loader.h"
+
+namespace lockstep {
+
+// What a family's attention has beyond Llama's.
+struct AttentionKind {
+  bool normed = false;
+  bool gated = false;
+  bool indexed = false;
+};
+
+// What a model's mixers share.
+struct MixerScratch {
+  BlockScratch projected;
+  BlockScratch heads;
+  bool deltanet_by_lane = false;
+};
+
+// DeltaNet or attention: the block in which a row sees its history.
+class Mixer {
+ public:
+  static Mixer deltanet(WeightLoader& loader, const std::string& layer, MixerScratch& scratch);
+  static Mixer attention(WeightLoader& loader, const std::string& layer, MixerScratch& scratch, AttentionKind kind);
+
+  // With `out` empty, an attention block only writes its pages.
+  void forward(Backend& ops, const Batch& batch, Rows in, Rows out) const;
+
+ private:
+  Mixer(std::variant<DeltaNet, Attention> core, MatrixPtr in_proj, MatrixPtr out_proj, MixerScratch& scratch);
+
+  std::variant<DeltaNet, Attention> core_;
+  MatrixPtr in_proj_;  // every projection of the input, stacked
+  MatrixPtr out_proj_;
+  const MixerScratch* scratch_;
+};
+
+// Experts if the config has them, else one SwiGLU.
+class FeedForward {
+ public:
+  FeedForward(WeightLoader& loader, const std::string& layer);
+
+  void forward(Backend& ops, const Batch& batch, Rows in, Rows out) const;
+
+ private:
+  std::variant<Mlp, Experts> block_;
+};
+
+// embed_tokens and lm_head.
+class Vocabulary {
+ public:
+  explicit Vocabulary(WeightLoader& loader);
+
+  [[nodiscard]] const Matrix& embedding() const { return *embedding_; }
+  [[nodiscard]] const Matrix& lm_head() const { return lm_head_ ? *lm_head_ : *embedding_; }
+
+ private:
+  MatrixPtr embedding_;
+  MatrixPtr lm_head_;  // empty when tied
+};
+
+// For each layer, whether it is attention and not DeltaNet.
+std::vector<bool> attention_layers(const Config& config);
+
+}  // namespace lockstep

@@ -1,0 +1,157 @@
+#include "models/ngram_rows.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kGatherThreads = 8;
+constexpr size_t kRowsInFlight = 32;  // cache misses that overlap
+constexpr size_t kRowsInPiece = 512;  // about 40 microseconds: less is not worth waking a thread
+constexpr int kLongestGram = 8;
+
+int ngram_heads(const Config& config) {
+  const int longest = config.count("ngram_size", {}, kLongestGram);
+  if (longest < 2) config.refuse("ngram_size", "2 or more");
+  const int heads = (longest - 1) * config.count("heads_per_ngram");
+  if (config.size("ple_embed_dim") % heads != 0 || config.size("ple_embed_dim") % kRowAlignment != 0) {
+    config.refuse("ple_embed_dim", fmt::format("a multiple of {} and of the {} n-gram heads", kRowAlignment, heads));
+  }
+  return heads;
+}
+
+int64_t disk_blocks_read() {
+  rusage usage{};
+  getrusage(RUSAGE_SELF, &usage);
+  return usage.ru_inblock + usage.ru_majflt;
+}
+
+Token read_end_of_text(const Config& config) {
+  const std::vector<int> ids = config.integers("eos_token_id");
+  if (ids.empty()) config.refuse("eos_token_id", "the id that resets the n-gram history");
+  return ids.front();
+}
+
+}  // namespace
+
+NgramRows::NgramRows(WeightLoader& loader, const std::string& prefix)
+    : end_of_text_(read_end_of_text(loader.config())),
+      heads_per_gram_(loader.config().count("heads_per_ngram")),
+      multipliers_(loader.tensors().take_integers(prefix + "layer_multipliers", {loader.config().size("ngram_size")})),
+      head_sizes_(loader.tensors().take_integers(prefix + "ngram_heads_vocab_sizes", {ngram_heads(loader.config())})),
+      head_offsets_(loader.tensors().take_integers(prefix + "ngram_heads_offsets", {std::ssize(head_sizes_)})),
+      table_(loader.tensors(), prefix + "ngram_embedding",
+             loader.config().size("ple_embed_dim") / ngram_heads(loader.config())),
+      workers_(loader.is_loading() ? kGatherThreads : 1) {
+  for (size_t head = 0; head < head_sizes_.size(); ++head) {
+    const int64_t size = head_sizes_[head];
+    const int64_t offset = head_offsets_[head];
+    if (size < 1 || offset < 0 || size > table_.rows() - offset) {
+      fail("tensor {}ngram_heads_offsets: head {} takes {} rows from row {}, and the ngram_embedding shards hold {}",
+           prefix, head, size, offset, table_.rows());
+    }
+  }
+  loader.count_host_table(table_.size_bytes());
+  if (loader.is_loading()) table_.open(loader.tensors());
+}
+
+void NgramRows::reserve(Backend& ops, ActivationMemory& memory, int rows) {
+  on_backend_ = memory.rows(ops, rows, width());
+  for (Buffer& buffer : staging_) buffer = ops.allocate_staging(size_t{2} * rows * width() * sizeof(Bf16));
+  wanted_.reserve(rows * head_sizes_.size());
+  guesses_.clear();
+  staged_rows_ = 0;
+}
+
+std::span<const Token> NgramRows::deciding_tokens(const SegmentTokens& segment) const {
+  return segment.tokens.last(std::min<size_t>(segment.tokens.size(), segment.rows + longest_gram() - 1));
+}
+
+void NgramRows::want(const SegmentTokens& segment, int skipped) {
+  const std::span<const Token> tokens = segment.tokens;
+  for (size_t position = tokens.size() - segment.rows + skipped; position < tokens.size(); ++position) {
+    uint64_t hash = static_cast<uint64_t>(tokens[position]) * multipliers_[0];
+    bool has_ended = false;
+    size_t head = 0;
+    for (size_t back = 1; back < multipliers_.size(); ++back) {
+      has_ended = has_ended || back > position || tokens[position - back] == end_of_text_;
+      hash ^= static_cast<uint64_t>(has_ended ? end_of_text_ : tokens[position - back]) * multipliers_[back];
+      for (int i = 0; i < heads_per_gram_; ++i, ++head) {
+        const int64_t rest = static_cast<int64_t>(hash) % head_sizes_[head];
+        wanted_.push_back(head_offsets_[head] + (rest < 0 ? rest + head_sizes_[head] : rest));
+      }
+    }
+  }
+}
+
+void NgramRows::gather_wanted() {
+  if (wanted_.empty()) return;
+  Bf16* const out = staged(staged_rows_);
+  const int64_t blocks_before = table_.is_in_files() ? disk_blocks_read() : 0;
+  workers_.run(wanted_.size(), kRowsInPiece, [&](size_t first, size_t end) {
+    for (size_t i = first; table_is_cold_ && i < end; ++i) table_.read_ahead(table_.locate(wanted_[i]));
+    std::array<HostTable::RowPlace, kRowsInFlight> places;
+    for (size_t i = first; i < end + kRowsInFlight; ++i) {
+      HostTable::RowPlace& place = places.at(i % kRowsInFlight);
+      if (i >= first + kRowsInFlight) table_.decode(place, out + (i - kRowsInFlight) * table_.width());
+      if (i < end) place = table_.locate(wanted_[i]);
+    }
+  });
+  // Page faults wait for the disk one at a time. Once some do, every row is asked for before the first is touched.
+  table_is_cold_ = table_.is_in_files() && disk_blocks_read() > blocks_before;
+  staged_rows_ = next_staged_row();
+  wanted_.clear();
+}
+
+void NgramRows::prepare(Backend& ops, std::span<const SegmentTokens> segments) {
+  uploads_.clear();
+  const auto send = [&](int row, int staged_row, int rows) {
+    if (rows == 0) return;
+    Upload* last = uploads_.empty() ? nullptr : &uploads_.back();
+    if (last != nullptr && last->row + last->rows == row && last->staged_row + last->rows == staged_row) {
+      last->rows += rows;
+    } else {
+      uploads_.push_back({row, staged_row, rows});
+    }
+  };
+  for (const SegmentTokens& segment : segments) {
+    if (segment.first_row + segment.rows > on_backend_.count) {
+      fail("prepare: expected at most {} rows, found {}", on_backend_.count, segment.first_row + segment.rows);
+    }
+    const std::span<const Token> tokens = deciding_tokens(segment);
+    int ready = 0;
+    for (const Guess& guess : guesses_) {
+      if (guess.position + segment.rows != std::ssize(segment.tokens)) continue;
+      const auto differing = std::ranges::mismatch(tokens, guess.tokens).in1;
+      ready = std::max(0, segment.rows - static_cast<int>(tokens.end() - differing));
+      send(segment.first_row, guess.staged_row, ready);
+      if (ready > 0) break;
+    }
+    send(segment.first_row + ready, next_staged_row(), segment.rows - ready);
+    want(segment, ready);
+  }
+  gather_wanted();
+  for (const Upload& upload : uploads_) {
+    ops.upload(on_backend_.row(upload.row), staged(upload.staged_row), sizeof(Bf16) * upload.rows * width());
+  }
+  turn_ = 1 - turn_;
+  staged_rows_ = 0;
+  guesses_.clear();
+}
+
+void NgramRows::prepare_ahead(std::span<const SegmentTokens> segments) {
+  for (const SegmentTokens& segment : segments) {
+    if (next_staged_row() + segment.rows > on_backend_.count) continue;
+    const std::span<const Token> tokens = deciding_tokens(segment);
+    guesses_.push_back(
+        {static_cast<int>(segment.tokens.size()) - segment.rows, next_staged_row(), {tokens.begin(), tokens.end()}});
+    want(segment, 0);
+  }
+  gather_wanted();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <vector>
+
+#include "checkpoint/config.h"
+
+namespace lockstep {
+
+struct Rotary {
+  std::vector<float> frequencies;  // radians a position, for each rotated pair
+  float scale = 1;                 // multiplies the cosine and the sine
+};
+
+// From rope_parameters, or the older rope_scaling and rope_theta. The types are default, linear, llama3 and yarn.
+Rotary read_rotary(const Config& config, int head_width);
+
+}  // namespace lockstep

@@ -1,0 +1,73 @@
+#include "models/weight_loader.h"
+
+#include "checkpoint/checkpoint.h"
+
+namespace lockstep {
+namespace {
+
+class UnloadedMatrix : public Matrix {
+ public:
+  UnloadedMatrix(int rows, int columns, size_t size_bytes) : Matrix(rows, columns), size_bytes_(size_bytes) {}
+  [[nodiscard]] size_t size_bytes() const override { return size_bytes_; }
+
+ private:
+  size_t size_bytes_;
+};
+
+}  // namespace
+
+WeightLoader::WeightLoader(Checkpoint& checkpoint, Backend& ops, ProgressBar* progress)
+    : config_(checkpoint.config().text_model()),
+      tensors_(checkpoint.tensors()),
+      ops_(ops),
+      progress_(progress),
+      trunk_(tensors_.has_prefix("model.language_model.") ? "model.language_model." : "model."),
+      ties_embeddings_(checkpoint.config().flag("tie_word_embeddings", false) ||
+                       config_.flag("tie_word_embeddings", false)) {
+  survey_.info.architecture = checkpoint.config().text("model_type");
+}
+
+MatrixPtr WeightLoader::stack(const std::vector<Part>& parts, int columns, MatrixLayout layout) {
+  std::vector<MatrixSource> sources;
+  sources.reserve(parts.size());
+  for (const Part& part : parts) sources.push_back(take_matrix(tensors_, part.module, part.rows, columns));
+  return load(sources, layout);
+}
+
+MatrixPtr WeightLoader::load(std::span<const MatrixSource> parts, MatrixLayout layout) {
+  int64_t rows = 0;
+  size_t size_bytes = 0;
+  for (const MatrixSource& part : parts) {
+    rows += part.rows;
+    size_bytes += loaded_bytes(part);
+    survey_.matrix_bytes[part.format] += loaded_bytes(part);
+  }
+  rows /= std::max(layout.experts, 1);
+  MatrixPtr matrix = is_loading() ? ops_.load(parts, layout)
+                                  : std::make_unique<UnloadedMatrix>(rows, parts.front().columns, size_bytes);
+  survey_.info.weight_bytes += matrix->size_bytes();
+  if (is_loading()) progress_->show(survey_.info.weight_bytes);
+  return matrix;
+}
+
+Buffer WeightLoader::load(std::span<const float> values) {
+  survey_.info.weight_bytes += values.size_bytes();
+  return is_loading() ? ops_.load(values) : Buffer();
+}
+
+Norm WeightLoader::norm(const std::string& module, int width, float offset) {
+  std::vector<float> weight = tensors_.take_floats(module + ".weight", {width});
+  for (float& value : weight) value += offset;
+  return {load(weight), static_cast<float>(config_.positive("rms_norm_eps", 1e-6))};
+}
+
+ModelInfo WeightLoader::finish(bool has_head) {
+  tensors_.expect_all_used();
+  survey_.info.vocabulary = config_.size("vocab_size");
+  survey_.info.max_positions = config_.size("max_position_embeddings");
+  survey_.info.layers = config_.size("num_hidden_layers");
+  survey_.info.has_head = has_head;
+  return survey_.info;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <initializer_list>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/progress.h"
+#include "checkpoint/config.h"
+#include "checkpoint/matrices.h"
+#include "models/model.h"
+
+namespace lockstep {
+
+// Turns named tensors into a backend's weights, and hands out each layer's part of a lane's memory.
+//
+// An architecture is built twice. The first time nothing is loaded, so that a bad or oversized checkpoint is refused
+// at once and not after minutes.
+class WeightLoader {
+ public:
+  struct Part {
+    std::string module;
+    int rows = 0;
+  };
+
+  // Without `progress` it only checks and counts: matrices have a shape and no contents, and vectors are empty.
+  WeightLoader(Checkpoint& checkpoint, Backend& ops, ProgressBar* progress);
+
+  [[nodiscard]] const Config& config() const { return config_; }  // of the text model
+  [[nodiscard]] TensorStore& tensors() const { return tensors_; }
+  [[nodiscard]] bool is_loading() const { return progress_ != nullptr; }
+  // What the names of the trunk's tensors start with.
+  [[nodiscard]] const std::string& trunk() const { return trunk_; }
+  [[nodiscard]] bool ties_embeddings() const { return ties_embeddings_; }
+
+  // Norms multiply by 1 + w unless this is called.
+  void use_plain_norms() { norm_offset_ = 0; }
+
+  MatrixPtr matrix(const std::string& module, int rows, int columns) { return stack({{module, rows}}, columns); }
+  MatrixPtr stack(const std::vector<Part>& parts, int columns, MatrixLayout layout = {});
+  MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout);
+  Buffer load(std::span<const float> values);
+  Buffer vector(const std::string& name, const Shape& shape) { return load(tensors_.take_floats(name, shape)); }
+  Norm norm(const std::string& module, int width) { return norm(module, width, norm_offset_); }
+  Norm norm(const std::string& module, int width, float offset);
+
+  // Sets layer.offset.
+  template <typename Layer>
+  void give_lane_memory(Layer& layer) {
+    const LayerBytes needed = ops_.layer_bytes(layer);
+    layer.offset = survey_.info.lane_bytes;
+    survey_.info.lane_bytes = {layer.offset.slot + needed.slot, layer.offset.log_row + needed.log_row,
+                               layer.offset.page + needed.page};
+  }
+  void count_host_table(size_t size_bytes) { survey_.info.host_table_bytes += size_bytes; }
+
+  // Call it last. Throws an Error if a tensor was passed over.
+  ModelInfo finish(bool has_head);
+  [[nodiscard]] const ModelSurvey& survey() const { return survey_; }
+
+ private:
+  Config config_;
+  TensorStore& tensors_;
+  Backend& ops_;
+  ProgressBar* progress_;
+  std::string trunk_;
+  bool ties_embeddings_;
+  float norm_offset_ = 1;
+  ModelSurvey survey_;
+};
+
+}  // namespace lockstep
