@@ -19,23 +19,23 @@ std::string format_bytes(uint64_t size_bytes) {
   return fmt::format("{:.1f} TiB", value);
 }
 
-ProgressBar::ProgressBar(std::string label, uint64_t total_bytes)
-    : label_(std::move(label)), total_bytes_(total_bytes), on_terminal_(isatty(STDERR_FILENO) == 1) {}
+ProgressBar::ProgressBar(std::string label, uint64_t total, Unit unit)
+    : label_(std::move(label)), total_(total), unit_(unit), on_terminal_(isatty(STDERR_FILENO) == 1) {}
 
 ProgressBar::~ProgressBar() {
   if (drawn_) static_cast<void>(std::fputs("\r\x1b[K", stderr));
 }
 
-void ProgressBar::show(uint64_t done_bytes) {
+void ProgressBar::show(uint64_t done) {
   constexpr size_t kCells = 30;
   const auto now = std::chrono::steady_clock::now();
-  if (!on_terminal_ || total_bytes_ == 0 || now - last_drawn_ < std::chrono::milliseconds(100)) return;
+  if (!on_terminal_ || total_ == 0 || now - last_drawn_ < std::chrono::milliseconds(100)) return;
   last_drawn_ = now;
   drawn_ = true;
-  const size_t filled = kCells * std::min(done_bytes, total_bytes_) / total_bytes_;
-  const std::string line =
-      fmt::format("\r{} [{}{}] {} of {}\x1b[K", label_, std::string(filled, '#'), std::string(kCells - filled, ' '),
-                  format_bytes(done_bytes), format_bytes(total_bytes_));
+  const size_t filled = kCells * std::min(done, total_) / total_;
+  const auto amount = [this](uint64_t n) { return unit_ == Unit::kBytes ? format_bytes(n) : std::to_string(n); };
+  const std::string line = fmt::format("\r{} [{}{}] {} of {}\x1b[K", label_, std::string(filled, '#'),
+                                       std::string(kCells - filled, ' '), amount(done), amount(total_));
   static_cast<void>(std::fputs(line.c_str(), stderr));
 }
 
