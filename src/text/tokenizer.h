@@ -61,6 +61,9 @@ class Tokenizer {
   std::unique_ptr<Parts> parts_;
 };
 
+// Undoes Tokenizer::guard.
+std::string without_guards(std::string_view text);
+
 // Turns a stream of tokens into pieces of valid UTF-8 that join to Tokenizer::decode of them all.
 class Detokenizer {
  public:
