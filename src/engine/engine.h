@@ -23,18 +23,20 @@ struct EngineOptions {
   int context = 0;  // 0: the model's, or as much as fits
   int parallel = 8;
   int prompt_chunk = 0;       // the most prompt rows in a pass; 0 suits the backend
-  std::optional<int> drafts;  // the most that a window takes; empty for auto
+  std::optional<int> drafts;  // the most that a window takes, whatever they cost; empty follows what is measured
   std::optional<float> confidence;
   std::optional<double> prompt_cache_gib;
   int pages = 0;  // the pool's size; 0 takes what memory allows
   Ablations ablate;
   std::vector<Token> added_tokens;  // always in the draft vocabulary
+  int draft_low_ids = 65536;        // so are the ids under this; an eighth as many follow the tokens in use
+  bool warm_up = true;              // record every small pass at the start, rather than when it first comes
 };
 
 struct EngineStats {
   int waiting = 0;
   int running = 0;
-  int pages_used = 0;
+  int pages_used = 0;  // by lanes
   int pages_total = 0;
   size_t cache_bytes = 0;
   uint64_t rounds = 0;
@@ -43,6 +45,7 @@ struct EngineStats {
   uint64_t generated_tokens = 0;
   uint64_t drafted = 0;
   uint64_t accepted = 0;
+  uint64_t set_aside = 0;   // times that a request gave up its lane for want of room
   std::string fatal_error;  // once set, every request fails with it
 };
 

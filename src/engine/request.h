@@ -35,6 +35,7 @@ struct Outcome {
   int drafted = 0;
   int accepted = 0;
   int shared_rounds = 0;  // in which another lane had rows too
+  int prompt_passes = 0;
   double queue_seconds = 0;
   double prefill_seconds = 0;
   double decode_seconds = 0;  // from the first token to the last
@@ -84,6 +85,7 @@ struct Request {
   bool cache = true;  // false: read afresh, and keep nothing
   std::string cache_salt;
   std::vector<int> boundaries;  // rising prompt lengths at which messages end: where later prompts may branch
+  int prompt_chunk = 0;         // for checks: above 0, the most rows of this prompt in a pass
   std::shared_ptr<Watcher> watcher;
   // Any thread may set it; the request then ends within a round.
   std::shared_ptr<std::atomic<bool>> cancelled = std::make_shared<std::atomic<bool>>(false);

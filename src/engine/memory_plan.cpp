@@ -1,0 +1,128 @@
+#include "engine/memory_plan.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kMebibyte = size_t{1} << 20;
+constexpr size_t kGibibyte = size_t{1} << 30;
+constexpr int kAutoWindowDrafts = 15;
+constexpr int kAutoDraftsPerLane = 4;
+constexpr size_t kMostSnapshots = 1024;
+constexpr size_t kMostPages = size_t{1} << 20;
+
+std::string bytes_text(size_t bytes) {
+  if (bytes >= kGibibyte) return fmt::format("{:.1f} GiB", static_cast<double>(bytes) / kGibibyte);
+  return fmt::format("{:.1f} MiB", static_cast<double>(bytes) / kMebibyte);
+}
+
+// What the plan leaves alone: on a GPU, room for the driver and the recorded passes; on the host, for other programs.
+size_t headroom_bytes(const DeviceInfo& device, const ModelInfo& model, const RoundLimits& limits) {
+  constexpr size_t kRecordingBytesPerLayer = size_t{64} << 10;
+  if (device.is_host) return device.free_bytes / 4;
+  return 256 * kMebibyte + recorded_shapes(limits.rows, limits.lanes).size() * model.layers * kRecordingBytesPerLayer;
+}
+
+size_t cache_cap(const EngineOptions& options, const DeviceInfo& device, size_t room) {
+  if (options.prompt_cache_gib) return std::min(room, static_cast<size_t>(*options.prompt_cache_gib * kGibibyte));
+  return device.is_host ? std::min(room / 4, 4 * kGibibyte) : std::min(room / 4 * 3, 32 * kGibibyte);
+}
+
+// Snapshots have memory of their own; cached pages stay in the pool, where lanes can take them back. `spare` is the
+// room that one whole context leaves.
+int count_snapshots(const LayerBytes& bytes, size_t cap, size_t room, size_t spare, bool context_is_fixed) {
+  if (bytes.slot == 0 || cap < bytes.slot + bytes.page) return 0;
+  const size_t most = std::min(room / 2, context_is_fixed ? spare : std::max(spare, room / 4));
+  const size_t wanted = std::clamp<size_t>(cap / 4 * 3 / bytes.slot, 1, kMostSnapshots);
+  return static_cast<int>(std::min(wanted, most / bytes.slot));
+}
+
+std::vector<std::string> describe_plan(const MemoryPlan& plan, const ModelInfo& model, const DeviceInfo& device,
+                                       const RoundLimits& limits, size_t round_bytes) {
+  const LayerBytes& bytes = model.lane_bytes;
+  const StoreSizes& store = plan.store;
+  const size_t log = bytes.log_row * store.log_rows;
+  const size_t used = bytes.slot * store.slots + bytes.page * store.pages + log;
+  const auto line = [](const char* name, size_t size, const std::string& note) {
+    return fmt::format("{:<10}{:>10}  {}", name, bytes_text(size), note);
+  };
+  std::string weights = "on " + device.name;
+  if (model.host_table_bytes > 0) weights += ", and a table of " + bytes_text(model.host_table_bytes) + " on the host";
+  const std::string cache = plan.cache_cap_bytes == 0
+                                ? "the prompt cache is off"
+                                : fmt::format("{}; with its pages, the prompt cache keeps up to {}", plan.snapshots(),
+                                              bytes_text(plan.cache_cap_bytes));
+  return {
+      line("weights", model.weight_bytes, weights),
+      line("passes", round_bytes + log, fmt::format("up to {} rows", limits.rows)),
+      line("lanes", bytes.slot * store.lanes, fmt::format("{} of {}", store.lanes, bytes_text(bytes.slot))),
+      line("pages", bytes.page * store.pages,
+           fmt::format("{} tokens in all, and up to {} a stream", int64_t{store.pages} * kPageTokens, plan.context)),
+      line("snapshots", bytes.slot * plan.snapshots(), cache),
+      line("left", device.free_bytes - std::min(used, device.free_bytes), "of " + bytes_text(device.total_bytes))};
+}
+
+}  // namespace
+
+int window_drafts(const EngineOptions& options) { return options.drafts.value_or(kAutoWindowDrafts); }
+
+RoundLimits round_limits(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device) {
+  if (options.parallel < 1) fail("--parallel must be at least 1, not {}", options.parallel);
+  if (window_drafts(options) < 0 || window_drafts(options) > kMaxDrafts) {
+    fail("--drafts must be from 0 to {}, not {}", kMaxDrafts, window_drafts(options));
+  }
+  if (options.context > model.max_positions) {
+    fail("--context {} is more than the model's {} positions", options.context, model.max_positions);
+  }
+  const int lanes = options.parallel;
+  const int context = options.context > 0 ? options.context : model.max_positions;
+  const int drafts = options.drafts ? *options.drafts * lanes : std::max(kAutoWindowDrafts, kAutoDraftsPerLane * lanes);
+  const int suited = device.is_host ? 256 : 8192;
+  const auto chunk = static_cast<int>(
+      std::min<int64_t>(options.prompt_chunk > 0 ? options.prompt_chunk : suited, int64_t{context} * lanes));
+  // One row more than the windows can take, so that prompts always move.
+  return {lanes, std::max(chunk, lanes + drafts + 1), drafts, pages_for(context)};
+}
+
+MemoryPlan plan_memory(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device,
+                       const RoundLimits& limits, size_t round_bytes) {
+  const LayerBytes& bytes = model.lane_bytes;
+  const size_t page_bytes = std::max<size_t>(bytes.page, 1);
+  MemoryPlan plan;
+  plan.store = {.lanes = limits.lanes, .log_rows = 2 * limits.draft_rows, .pages_per_lane = limits.pages_per_lane};
+
+  const size_t usable = device.free_bytes - std::min(device.free_bytes, headroom_bytes(device, model, limits));
+  const size_t fixed = bytes.slot * limits.lanes + bytes.log_row * plan.store.log_rows + page_bytes;
+  if (usable < fixed + page_bytes) {
+    fail("--parallel {} needs {} for its lanes, but the weights leave {} on {}", limits.lanes,
+         bytes_text(fixed + page_bytes), bytes_text(usable), device.name);
+  }
+  const size_t room = usable - fixed;
+  const size_t context_bytes = page_bytes * (options.pages > 0 ? options.pages : limits.pages_per_lane);
+  const bool context_is_fixed = options.context > 0 || options.pages > 0;
+  if (context_is_fixed && context_bytes > room) {
+    fail("--context {} needs {} of pages, but the weights and {} lanes leave {} on {}: enough for {} tokens",
+         options.context, bytes_text(context_bytes), limits.lanes, bytes_text(room), device.name,
+         room / page_bytes * kPageTokens);
+  }
+
+  plan.cache_cap_bytes = cache_cap(options, device, room);
+  const size_t spare = room - std::min(room, context_bytes);
+  const int snapshots = count_snapshots(bytes, plan.cache_cap_bytes, room, spare, context_is_fixed);
+  if (bytes.slot > 0 && snapshots == 0) plan.cache_cap_bytes = 0;
+  plan.store.slots = limits.lanes + snapshots;
+
+  const size_t useful = static_cast<size_t>(limits.lanes) * limits.pages_per_lane + plan.cache_cap_bytes / page_bytes;
+  const size_t fitting = std::min({useful, (room - bytes.slot * snapshots) / page_bytes, kMostPages});
+  plan.store.pages = options.pages > 0 ? options.pages : static_cast<int>(fitting);
+  const int held = std::min(plan.store.pages, limits.pages_per_lane) * kPageTokens;
+  if (options.context > held) fail("--context {} is more than the pool's {} tokens", options.context, held);
+  plan.context = options.context > 0 ? options.context : std::min(model.max_positions, held);
+  plan.lines = describe_plan(plan, model, device, limits, round_bytes);
+  return plan;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,34 @@
+// The arithmetic that divides a device's memory.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "engine/engine.h"
+#include "engine/lane_store.h"
+#include "engine/round.h"
+
+namespace lockstep {
+
+struct MemoryPlan {
+  int context = 0;
+  StoreSizes store;  // its slots are the lanes', then the snapshots'
+  size_t cache_cap_bytes = 0;
+  std::vector<std::string> lines;  // for people
+
+  [[nodiscard]] int snapshots() const { return store.slots - store.lanes; }
+};
+
+// The most drafts in a window.
+int window_drafts(const EngineOptions& options);
+
+// The round that `options` asks for. Where memory is short, its rows may be halved down to kLeastPassRows.
+RoundLimits round_limits(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device);
+inline constexpr int kLeastPassRows = 512;
+
+// Divides what `device` has free, once a round of `round_bytes` is in place. Throws an Error that says what does not
+// fit.
+MemoryPlan plan_memory(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device,
+                       const RoundLimits& limits, size_t round_bytes);
+
+}  // namespace lockstep
