@@ -1,0 +1,137 @@
+#include "engine/engine.h"
+
+#include <condition_variable>
+#include <mutex>
+#include <thread>
+
+#include "base/log.h"
+#include "engine/scheduler.h"
+
+namespace lockstep {
+
+// The scheduler's thread, and all that other threads share with it.
+class Engine::Loop {
+ public:
+  Loop(Backend& ops, Model& model, const EngineOptions& options)
+      : vocabulary_(model.info().vocabulary),
+        scheduler_(ops, model, options),
+        stats_(scheduler_.stats()),
+        thread_([this] { run(); }) {}
+  Loop(const Loop&) = delete;
+  Loop& operator=(const Loop&) = delete;
+
+  ~Loop() {
+    {
+      const std::lock_guard lock(mutex_);
+      stopping_ = true;
+    }
+    wake_.notify_one();
+    thread_.join();
+  }
+
+  [[nodiscard]] const MemoryPlan& plan() const { return scheduler_.memory_plan(); }
+
+  // Streams are made on the caller's thread, since a long prompt takes a while to check and hash.
+  void submit(std::vector<Request> requests) {
+    std::vector<StreamPtr> streams;
+    streams.reserve(requests.size());
+    for (Request& request : requests) {
+      streams.push_back(std::make_shared<Stream>(std::move(request), vocabulary_, plan().context));
+    }
+    {
+      const std::lock_guard lock(mutex_);
+      arrivals_.insert(arrivals_.end(), streams.begin(), streams.end());
+    }
+    wake_.notify_one();
+  }
+
+  [[nodiscard]] EngineStats stats() const {
+    const std::lock_guard lock(mutex_);
+    EngineStats stats = stats_;
+    stats.waiting += static_cast<int>(arrivals_.size());
+    return stats;
+  }
+
+ private:
+  void run() {
+    for (bool busy = false; receive(busy);) {
+      busy = step();
+      publish();
+    }
+    scheduler_.end_all(Finish::kCancelled, "", ended_);
+    publish();
+  }
+
+  // Takes in what has arrived, and sleeps first if there is nothing to do. False once the engine is to stop.
+  bool receive(bool busy) {
+    constexpr std::chrono::milliseconds kPausedPoll(2);
+    std::unique_lock lock(mutex_);
+    const auto woken = [&] { return stopping_ || !arrivals_.empty(); };
+    if (!scheduler_.has_streams()) {
+      wake_.wait(lock, woken);
+    } else if (!busy) {
+      wake_.wait_for(lock, kPausedPoll, woken);
+    }
+    stats_.waiting += static_cast<int>(arrivals_.size());
+    for (StreamPtr& stream : arrivals_) scheduler_.add(std::move(stream));
+    arrivals_.clear();
+    return !stopping_;
+  }
+
+  bool step() {
+    try {
+      if (fatal_error_.empty()) return scheduler_.step(ended_);
+    } catch (const std::exception& error) {
+      fatal_error_ = std::string("the engine has stopped: ") + error.what();
+      log_line(fatal_error_);
+    }
+    scheduler_.end_all(Finish::kError, fatal_error_, ended_);
+    return false;
+  }
+
+  // The counts come first, so that whoever hears of an end finds it in them.
+  void publish() {
+    {
+      const std::lock_guard lock(mutex_);
+      stats_ = scheduler_.stats();
+      stats_.fatal_error = fatal_error_;
+    }
+    for (const StreamPtr& stream : ended_) {
+      try {
+        if (stream->request.watcher) stream->request.watcher->on_finish(stream->outcome);
+      } catch (const std::exception& error) {
+        log_info("a reply could not be finished: {}", error.what());
+      }
+      stream->request.watcher.reset();
+    }
+    ended_.clear();
+  }
+
+  const int vocabulary_;
+  Scheduler scheduler_;
+  std::vector<StreamPtr> ended_;
+  std::string fatal_error_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable wake_;
+  std::vector<StreamPtr> arrivals_;
+  EngineStats stats_;
+  bool stopping_ = false;
+
+  std::thread thread_;
+};
+
+Engine::Engine(Backend& ops, Model& model, const EngineOptions& options)
+    : loop_(std::make_unique<Loop>(ops, model, options)) {}
+
+Engine::~Engine() = default;
+
+void Engine::submit(std::vector<Request> requests) { loop_->submit(std::move(requests)); }
+
+int Engine::context() const { return loop_->plan().context; }
+
+EngineStats Engine::stats() const { return loop_->stats(); }
+
+std::vector<std::string> Engine::memory_plan() const { return loop_->plan().lines; }
+
+}  // namespace lockstep

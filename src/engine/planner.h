@@ -1,0 +1,60 @@
+#pragma once
+
+#include <vector>
+
+#include "engine/draft_policy.h"
+#include "engine/prompt_pace.h"
+#include "engine/seating.h"
+
+namespace lockstep {
+
+// The next round: the work of each lane in it, and whose it is.
+struct Plan {
+  std::vector<LaneWork> work;
+  std::vector<Stream*> streams;
+  int rows = 0;
+  int prompt_rows = 0;
+  int lanes_with_rows = 0;
+  int head_depth = 0;
+};
+
+// Chooses each round's rows: a window for every decoding lane, then prompt chunks in what is left.
+class Planner {
+ public:
+  Planner(Workspace& workspace, Seating& seating, DraftPolicy& policy, const EngineOptions& options);
+
+  // The positions past a lane's last token that a round may use.
+  [[nodiscard]] int lookahead() const { return 2 * window_drafts_; }
+
+  // Empty if no lane has anything to do. The windows' drafts are left at the end of their streams' tokens, and the
+  // snapshots' slots are taken from the cache.
+  const Plan& plan();
+  void observe(const Plan& plan, double seconds);
+
+ private:
+  void sort_lanes();
+  void choose_drafts();
+  void let_watcher_edit(Stream& stream, int& spare_rows) const;
+  void add_window(Stream& stream);
+  void share_prompt_rows(int budget);
+  void add_chunk(Stream& stream, int rows);
+  void add_head_work();
+  LaneWork& add_work(Stream& stream, int rows);
+
+  Workspace& workspace_;
+  Seating& seating_;
+  DraftPolicy& policy_;
+  int window_drafts_;
+  int prompt_chunk_;
+  float confidence_;
+  PromptPace pace_;
+  size_t turn_ = 0;  // the seat that gets the first claim on the adjustment table
+
+  Plan plan_;
+  std::vector<Stream*> decoding_;
+  std::vector<Stream*> reading_;
+  std::vector<LaneDrafts*> drafting_;
+  std::vector<std::vector<Snapshot>> snapshots_;  // by lane
+};
+
+}  // namespace lockstep

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/numbers.h"
+
+namespace lockstep {
+
+// Tokens under a salt, with a running hash at each page, so that long prefixes compare in logarithmic time.
+class PrefixKey {
+ public:
+  PrefixKey(std::vector<Token> tokens, std::string salt);
+
+  [[nodiscard]] std::span<const Token> tokens() const { return tokens_; }
+  [[nodiscard]] int size() const { return static_cast<int>(tokens_.size()); }
+
+  // How many first tokens are equal, trusting the hashes; 0 under another salt.
+  [[nodiscard]] int likely_common(const PrefixKey& other) const;
+  // Whether the first `length` are, token by token. Nothing is resumed on a hash alone.
+  [[nodiscard]] bool shares(const PrefixKey& other, int length) const;
+
+ private:
+  std::vector<Token> tokens_;
+  std::string salt_;
+  std::vector<uint64_t> hashes_;  // of the tokens through each whole page
+};
+using PrefixKeyPtr = std::shared_ptr<const PrefixKey>;
+
+}  // namespace lockstep

@@ -1,0 +1,35 @@
+#pragma once
+
+#include <algorithm>
+
+namespace lockstep {
+
+// How many prompt rows a pass may take while other streams wait for their next token. It follows measured passes.
+class PromptPace {
+ public:
+  static constexpr double kGapSeconds = 0.07;
+  static constexpr int kLeastRows = 16;
+
+  explicit PromptPace(int rows) : rows_(rows) {}
+
+  [[nodiscard]] int rows() const { return rows_; }
+
+  void observe(int prompt_rows, double seconds) {
+    if (prompt_rows == 0) {
+      decode_seconds_ += (seconds - decode_seconds_) / 4;
+      return;
+    }
+    // Where a round of windows alone takes most of the gap, prompts still get most of the time.
+    const double gap = std::max(kGapSeconds, 3 * decode_seconds_);
+    // A pass has a fixed cost too, so scaling up understates what fits. A short pass says little, unless it was slow.
+    if (seconds < gap && prompt_rows < rows_ / 2) return;
+    const double fitting = prompt_rows * std::min(gap / seconds, 2.0);
+    rows_ = std::max({static_cast<int>(fitting), rows_ / 2, kLeastRows});
+  }
+
+ private:
+  int rows_;
+  double decode_seconds_ = 0;
+};
+
+}  // namespace lockstep

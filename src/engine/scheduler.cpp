@@ -1,0 +1,209 @@
+#include "engine/scheduler.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "engine/rehearsal.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kPromptTokensSeen = 2048;  // of a prompt's end, for the draft vocabulary
+
+// Records the small passes, and runs a large one so that its kernels are loaded before a request needs them.
+void warm_up(Workspace& workspace, const EngineOptions& options) {
+  const int depth = workspace.model.info().has_head ? options.drafts.value_or(DraftPolicy::kMostAutoDepth) : 0;
+  workspace.round->record_all(depth);
+  const int rows = std::min({workspace.round->limits().rows, workspace.plan.context - 1, 1024});
+  if (rows > 0) Rehearsal(workspace, 1, 0, false).time({.rows = rows, .depth = std::min(depth, 1), .prompt = true});
+}
+
+DraftPolicy prepare_policy(Workspace& workspace, const EngineOptions& options) {
+  if (options.warm_up && !workspace.on_host) warm_up(workspace, options);
+  return {options.drafts, workspace.model.info().has_head, workspace.round->limits().draft_rows,
+          options.drafts ? RoundCost() : RoundCost::measure(workspace)};
+}
+
+ScoredToken scored_token(const LaneWork& work, const LaneReport& report, int draw, Drawn drawn) {
+  std::span<const Drawn> top(report.top + ptrdiff_t{draw} * kMaxTopLogprobs, work.top_logprobs);
+  while (!top.empty() && top.back().token == kNone) top = top.first(top.size() - 1);
+  return {drawn.token, drawn.logprob, top};
+}
+
+// Forbids the stop tokens in each row that allows something else.
+void mask_stop_tokens(std::span<const Token> stop_tokens, std::span<uint32_t> masks, size_t words) {
+  for (size_t first = 0; first < masks.size(); first += words) {
+    const std::span<uint32_t> row = masks.subspan(first, words);
+    const std::vector<uint32_t> before(row.begin(), row.end());
+    for (const Token token : stop_tokens) row[token / 32] &= ~(uint32_t{1} << (token % 32));
+    if (std::ranges::all_of(row, [](uint32_t word) { return word == 0; })) std::ranges::copy(before, row.begin());
+  }
+}
+
+}  // namespace
+
+Scheduler::Scheduler(Backend& ops, Model& model, const EngineOptions& options)
+    : workspace_(ops, model, options),
+      policy_(prepare_policy(workspace_, options)),
+      seating_(workspace_),
+      planner_(workspace_, seating_, policy_, options) {}
+
+bool Scheduler::step(std::vector<StreamPtr>& ended) {
+  poll_streams();
+  seating_.retire(ended);
+  seating_.admit();
+  seating_.grow(planner_.lookahead());
+
+  const Instant start = now();
+  const Plan& plan = planner_.plan();
+  if (plan.work.empty()) return false;
+  Round& round = *workspace_.round;
+  round.start_trunk(plan.work);
+  fill_masks(plan);
+  round.start_tail();
+  work_ahead(plan);
+  round.wait();
+  collect(plan);
+  planner_.observe(plan, seconds_since(start));
+
+  seating_.retire(ended);
+  return true;
+}
+
+EngineStats Scheduler::stats() const {
+  EngineStats stats = totals_;
+  seating_.describe(stats);
+  return stats;
+}
+
+void Scheduler::add(StreamPtr stream) {
+  stream->id = ++next_id_;
+  seating_.enqueue(std::move(stream));
+}
+
+void Scheduler::end_all(Finish finish, const std::string& error, std::vector<StreamPtr>& ended) {
+  for (StreamPtr& stream : seating_.abandon()) {
+    stream->end(finish, error);
+    if (!std::exchange(stream->told_end, true)) ended.push_back(std::move(stream));
+  }
+}
+
+void Scheduler::poll_streams() {
+  const Instant instant = now();
+  for (const StreamPtr& stream : seating_.queue()) stream->poll(instant);
+  for (const StreamPtr& stream : seating_.seated()) stream->poll(instant);
+}
+
+void Scheduler::fill_masks(const Plan& plan) {
+  for (int index = 0; index < std::ssize(plan.work); ++index) {
+    const LaneWork& work = plan.work[index];
+    if (!work.masked) continue;
+    Stream& stream = *plan.streams[index];
+    const std::span<uint32_t> masks = workspace_.round->masks(index);
+    if (!stream.ended) stream.tell([&](Watcher& watcher) { watcher.fill_masks(work.tokens.last(work.drafts), masks); });
+    if (stream.reply_size() - work.drafts < stream.request.min_tokens) {
+      mask_stop_tokens(stream.request.stop_tokens, masks, masks.size() / work.window());
+    }
+  }
+}
+
+// What the host can do for later rounds while the device runs this one.
+void Scheduler::work_ahead(const Plan& plan) {
+  upcoming_.clear();
+  int first_row = 0;
+  for (size_t index = 0; index < plan.work.size() && plan.prompt_rows > 0; ++index) {
+    const LaneWork& work = plan.work[index];
+    Stream& stream = *plan.streams[index];
+    if (stream.seat.decoding || work.rows == 0) continue;
+    const int unread = stream.size() - static_cast<int>(work.tokens.size());
+    if (const int rows = std::min(unread, plan.prompt_rows - first_row); rows > 0) {
+      upcoming_.push_back({std::span(stream.tokens).first(work.tokens.size() + rows), first_row, rows});
+      first_row += rows;
+    }
+    if (!work.draws || !stream.request.draft) continue;
+    stream.drafts.finder.index(work.tokens);
+    workspace_.vocabulary.see(work.tokens.last(std::min(stream.size(), kPromptTokensSeen)));
+  }
+  if (!upcoming_.empty()) workspace_.model.prepare_ahead(upcoming_);
+}
+
+void Scheduler::collect(const Plan& plan) {
+  ++totals_.rounds;
+  if (plan.prompt_rows > 0) seating_.note_progress();
+  for (int index = 0; index < std::ssize(plan.work); ++index) {
+    const LaneWork& work = plan.work[index];
+    Stream& stream = *plan.streams[index];
+    Seat& seat = stream.seat;
+    seat.pending_rows = 0;
+    if (work.rows == 0) continue;
+
+    if (plan.lanes_with_rows > 1) ++stream.outcome.shared_rounds;
+    if (seat.decoding) {
+      ++stream.outcome.rounds;
+    } else if (stream.outcome.prompt_passes++ == 0) {
+      totals_.prompt_tokens += stream.prompt_size;
+      totals_.cached_tokens += stream.outcome.cached_tokens;
+    }
+    stream.tokens.resize(stream.size() - work.drafts);
+    seat.position += work.rows - work.drafts;
+    const LaneReport report = workspace_.round->report(index);
+    collect_scores(stream, work, report);
+    if (work.draws) collect_tokens(stream, work, report);
+    if (seat.position == stream.final_size) stream.end(Finish::kLength);
+    if (work.draws || work.scored_rows > 0) stream.tell([](Watcher& watcher) { watcher.on_round(); });
+
+    // If the stream has failed, retiring it takes these out again.
+    for (const Snapshot& snapshot : work.snapshots) {
+      seating_.cache().insert(stream.key, snapshot.length, snapshot.slot, seat.pages, stream.id);
+    }
+  }
+}
+
+void Scheduler::collect_scores(Stream& stream, const LaneWork& work, const LaneReport& report) {
+  // A stream that was set aside reads some rows twice.
+  for (int row = stream.scored - work.position(); row < work.scored_rows && work.scored_rows > 0; ++row) {
+    if (report.scored[row].token == kNone) {
+      stream.end(Finish::kError, fmt::format("the logits at position {} are not finite", work.position() + row));
+    }
+    if (stream.ended) return;
+    ++stream.scored;
+    stream.tell(
+        [&](Watcher& watcher) { watcher.on_prompt_token(scored_token(work, report, row, report.scored[row])); });
+  }
+}
+
+void Scheduler::collect_tokens(Stream& stream, const LaneWork& work, const LaneReport& report) {
+  int gained = 0;
+  int accepted = 0;
+  for (; gained < std::ssize(report.drawn) && !stream.ended; ++gained) {
+    if (report.drawn[gained].token == kNone) {
+      stream.end(Finish::kError,
+                 fmt::format("the logits at position {} are not finite, or allow no token", stream.size() - 1));
+      break;
+    }
+    ScoredToken token = scored_token(work, report, work.scored_rows + gained, report.drawn[gained]);
+    token.from_draft = gained + 1 < std::ssize(report.drawn);
+    accepted += token.from_draft ? 1 : 0;
+    stream.append(token);
+  }
+  stream.outcome.drafted += work.drafts;
+  stream.outcome.accepted += accepted;
+  totals_.drafted += work.drafts;
+  totals_.accepted += accepted;
+  totals_.generated_tokens += gained;
+
+  // The rows of the tokens before the last stand. A cut inside the window leaves the others unapplied.
+  Seat& seat = stream.seat;
+  seat.decoding = true;
+  seat.position = stream.size() - 1;
+  seat.pending_rows = seating_.cache().recurrent() ? std::max(gained - 1, 0) : 0;
+  if (!stream.request.draft || stream.ended) return;
+  const std::span<const Token> tokens = std::span(stream.tokens).last(gained);
+  workspace_.vocabulary.see(tokens);
+  policy_.learn(stream.drafts, tokens);
+  policy_.take_chain(stream.drafts, work.max_drafts, report.drafts, report.draft_logprobs);
+}
+
+}  // namespace lockstep
