@@ -17,6 +17,15 @@ struct Utf8Character {
 Utf8Character first_character(std::string_view text);
 void append_utf8(std::string& text, char32_t code);
 
+template <typename Take>
+void for_each_character(std::string_view text, Take take) {
+  while (!text.empty()) {
+    const size_t size = first_character(text).size_bytes;
+    take(text.substr(0, size));
+    text.remove_prefix(size);
+  }
+}
+
 // `bytes` with U+FFFD for each stretch that is not UTF-8, as Python and Rust replace them.
 std::string valid_utf8(std::string_view bytes);
 std::string_view without_byte_order_mark(std::string_view text);
