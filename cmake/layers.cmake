@@ -1,5 +1,9 @@
 # No contraction is left to the compiler: a fused multiply-add is written where it is meant.
 set(LOCKSTEP_HOST_FLAGS -Wall -Wextra -Wshadow -Werror -Wno-missing-field-initializers -ffp-contract=off)
+if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  # GCC takes the .cpp files of a unity build for headers, where anonymous namespaces would be a fault.
+  list(APPEND LOCKSTEP_HOST_FLAGS -Wno-subobject-linkage)
+endif()
 
 # A static library lockstep_NAME of every .cpp file under the calling folder.
 function(lockstep_layer name)
