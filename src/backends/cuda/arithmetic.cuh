@@ -46,6 +46,13 @@ struct Octet {
   }
   __device__ void store(Bf16* to) const { *reinterpret_cast<uint4*>(to) = pack(); }
 
+  [[nodiscard]] __device__ Octet plus(float factor, const Octet& other) const {
+    Octet sum;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sum.at[i] = fmaf(factor, other.at[i], at[i]);
+    return sum;
+  }
+
   // Continues `sum` with each value's square, in order.
   [[nodiscard]] __device__ float add_squares(float sum) const {
 #pragma unroll

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/tune.h"
 #include "base/error.h"
 
 namespace lockstep::cuda {
@@ -25,8 +26,13 @@ Context::Context(const cudaDeviceProp& properties)
   scratch_.push_back(allocate_device(kLeastScratchBytes));
   for (const KernelEntry& kernel : registered_kernels()) {
     if (kernel.hopper_only && !hopper_) continue;
-    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize, kernel.max_shared_bytes),
+    check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                               kernel.shared_limit(hopper_)),
           kernel.name);
+    // Kernels can share a multiprocessor only if they agree on how much of its cache is shared memory.
+    if (overlaps_launches_ && !kernel.loads_weights)
+      check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout, tune("T_CARVE", 100)),
+            kernel.name);
   }
 }
 

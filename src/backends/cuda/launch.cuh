@@ -17,6 +17,7 @@ namespace lockstep::cuda {
 struct Kernel {
   static constexpr int kBlocksPerMultiprocessor = 1;  // the least that registers must allow
   static constexpr int kMaxSharedBytes = 0;           // dynamic
+  static constexpr int kHopperSharedBytes = 0;        // if launches ask for more than that on Hopper
   static constexpr bool kHopperOnly = false;
   static constexpr bool kLoadsWeights = false;
 };
@@ -42,15 +43,15 @@ __global__ void __launch_bounds__(K::kThreads, K::kBlocksPerMultiprocessor)
 template <typename K>
 inline const KernelEntry* const kRegistered = register_kernel({readable_name(typeid(K).name()),
                                                                reinterpret_cast<const void*>(&entry<K>), K::kThreads,
-                                                               K::kMaxSharedBytes, K::kHopperOnly, K::kLoadsWeights});
+                                                               K::kMaxSharedBytes, K::kHopperSharedBytes,
+                                                               K::kHopperOnly, K::kLoadsWeights});
 
 template <typename K>
 void launch(Context& context, const K& kernel, dim3 grid, size_t shared_bytes = K::kMaxSharedBytes) {
   static_assert(K::kHopperOnly || K::kMaxSharedBytes <= kPortableSharedBytes);
   const KernelEntry& registered = *kRegistered<K>;
-  if (shared_bytes > size_t{K::kMaxSharedBytes}) {
-    fail("{}: needs {} bytes of shared memory, over its limit of {}", registered.name, shared_bytes,
-         registered.max_shared_bytes);
+  if (const int limit = registered.shared_limit(context.hopper()); shared_bytes > static_cast<size_t>(limit)) {
+    fail("{}: needs {} bytes of shared memory, over its limit of {}", registered.name, shared_bytes, limit);
   }
   if (context.sizing() || grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   cudaLaunchAttribute overlap{};

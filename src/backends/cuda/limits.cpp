@@ -43,8 +43,9 @@ std::vector<KernelLimits> cuda_kernel_limits() {
     if (line.find("Compiling entry function") != std::string::npos) {
       const size_t start = line.find('\'') + 1;
       const cuda::KernelEntry& kernel = kernel_of_symbol(line.substr(start, line.find('\'', start) - start));
-      limits = {.kernel = kernel.name, .dynamic_shared_bytes = kernel.max_shared_bytes, .threads = kernel.threads};
+      limits = {.kernel = kernel.name, .threads = kernel.threads};
       limits.architecture = std::stoi(line.substr(line.rfind("'sm_") + 4));
+      limits.dynamic_shared_bytes = kernel.shared_limit(limits.architecture == 90);
       launched = !kernel.hopper_only || limits.architecture == 90;
     }
     limits.spill_bytes += number_before(line, " bytes spill stores");

@@ -12,8 +12,13 @@ struct KernelEntry {
   const void* function = nullptr;
   int threads = 0;
   int max_shared_bytes = 0;  // dynamic
+  int hopper_shared_bytes = 0;
   bool hopper_only = false;
   bool loads_weights = false;  // launched by the backend itself, never by an op
+
+  [[nodiscard]] int shared_limit(bool hopper) const {
+    return hopper && hopper_shared_bytes > 0 ? hopper_shared_bytes : max_shared_bytes;
+  }
 };
 
 // A mangled type or symbol as people write it, without namespaces.

@@ -1,0 +1,208 @@
+// The Backend interface on one GPU: memory, graphs, and a call of each op.
+#include <chrono>
+#include <cstring>
+#include <unordered_map>
+
+#include "backends/cuda/context.h"
+#include "backends/cuda/cuda.h"
+#include "backends/cuda/loader.h"
+#include "backends/cuda/ops.h"
+#include "backends/cuda/probes.h"
+#include "base/error.h"
+
+namespace lockstep {
+namespace cuda {
+namespace {
+
+cudaDeviceProp device_properties() {
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, 0), "reading the GPU's properties");
+  return properties;
+}
+
+class CudaBackend final : public Backend {
+ public:
+  CudaBackend() : properties_(device_properties()), context_(properties_), loader_(context_) {}
+
+  [[nodiscard]] DeviceInfo info() const override {
+    DeviceInfo info{"cuda", properties_.name, fmt::format("sm_{}{}", properties_.major, properties_.minor)};
+    check(cudaMemGetInfo(&info.free_bytes, &info.total_bytes), "reading the GPU's free memory");
+    return info;
+  }
+
+  Buffer allocate(size_t size_bytes) override { return allocate_device(size_bytes); }
+  Buffer allocate_staging(size_t size_bytes) override { return allocate_pinned(size_bytes); }
+
+  void upload(void* device, const void* host, size_t size_bytes) override {
+    queue_copy(device, host, size_bytes, cudaMemcpyHostToDevice);
+  }
+  void download(void* host, const void* device, size_t size_bytes) override {
+    queue_copy(host, device, size_bytes, cudaMemcpyDeviceToHost);
+  }
+  void copy(void* to, const void* from, size_t size_bytes) override {
+    queue_copy(to, from, size_bytes, cudaMemcpyDeviceToDevice);
+  }
+  void wait() override { check(cudaStreamSynchronize(context_.stream()), "running queued work"); }
+
+  using Backend::load;
+  MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) override {
+    return loader_.load(parts, layout);
+  }
+  MatrixPtr make_subset(const Matrix& full, int rows) override { return cuda::make_subset(context_, full, rows); }
+  void fill_subset(Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count) override {
+    cuda::fill_subset(context_, subset, full, first, rows, count);
+  }
+
+  [[nodiscard]] LayerBytes layer_bytes(const DeltaNet& layer) const override { return cuda::layer_bytes(layer); }
+  [[nodiscard]] LayerBytes layer_bytes(const Attention& layer) const override { return cuda::layer_bytes(layer); }
+  [[nodiscard]] LayerBytes layer_bytes(const Ngram& layer) const override { return cuda::layer_bytes(layer); }
+
+  size_t reserve_scratch(const std::function<void()>& largest) override { return context_.reserve_scratch(largest); }
+
+  void record(uint64_t key, const std::function<void()>& work) override {
+    if (!graphs_.contains(key)) graphs_.emplace(key, capture(work));
+  }
+  void replay(uint64_t key, const std::function<void()>& work) override {
+    if (capturing_ || context_.sizing()) return work();
+    record(key, work);
+    check(cudaGraphLaunch(graphs_.at(key).get(), context_.stream()), "launching a graph");
+  }
+
+  std::vector<LaunchTime> profile(const std::function<void()>& work) override {
+    context_.begin_timeline();
+    try {
+      const GraphExec graph = capture([&] {
+        work();
+        mark_end(context_);
+      });
+      check(cudaGraphLaunch(graph.get(), context_.stream()), "launching a graph");
+      wait();
+    } catch (...) {
+      context_.end_timeline();
+      throw;
+    }
+    return context_.end_timeline();
+  }
+
+  [[nodiscard]] std::vector<std::string> kernel_names() const override {
+    std::vector<std::string> names;
+    for (const KernelEntry& kernel : registered_kernels()) {
+      if (!kernel.loads_weights && (context_.hopper() || !kernel.hopper_only)) names.push_back(kernel.name);
+    }
+    return names;
+  }
+
+  double measure_bandwidth() override {
+    constexpr int kPasses = 4;
+    const Buffer memory = allocate(std::min<size_t>(size_t{2} << 30, info().free_bytes / 2));
+    read_memory(context_, memory);
+    wait();
+    const auto start = std::chrono::steady_clock::now();
+    for (int pass = 0; pass < kPasses; ++pass) read_memory(context_, memory);
+    wait();
+    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+    return static_cast<double>(kPasses * memory.size_bytes()) / seconds.count();
+  }
+
+ private:
+  void queue_copy(void* to, const void* from, size_t size_bytes, cudaMemcpyKind kind) {
+    if (size_bytes == 0 || context_.sizing()) return;
+    check(cudaMemcpyAsync(to, from, size_bytes, kind, context_.stream()), "copying memory");
+  }
+
+  Graph end_capture() {
+    capturing_ = false;
+    cudaGraph_t graph = nullptr;
+    cudaStreamEndCapture(context_.stream(), &graph);
+    return Graph(graph);
+  }
+
+  GraphExec capture(const std::function<void()>& work) {
+    check(cudaStreamBeginCapture(context_.stream(), cudaStreamCaptureModeRelaxed), "recording a graph");
+    capturing_ = true;
+    try {
+      work();
+    } catch (...) {
+      end_capture();
+      cudaGetLastError();
+      throw;
+    }
+    const Graph graph = end_capture();
+    check(cudaGetLastError(), "recording a graph");
+    cudaGraphExec_t built = nullptr;
+    check(cudaGraphInstantiate(&built, graph.get(), 0), "building a graph");
+    GraphExec exec(built);
+    check(cudaGraphUpload(built, context_.stream()), "uploading a graph");
+    return exec;
+  }
+
+  Context& op(const char* name) {
+    context_.begin_op(name);
+    return context_;
+  }
+
+  void do_embed(const Matrix& table, const Batch& batch, TokenField field, Rows out) override {
+    cuda::embed(op("embed"), table, batch, field, out);
+  }
+  void do_gather(Rows in, const int32_t* rows, int step, Rows out) override {
+    cuda::gather(op("gather"), in, rows, step, out);
+  }
+  void do_norm(const Norm& norm, Rows residual, Rows pending, Rows out) override {
+    cuda::norm(op("norm"), norm, residual, pending, out);
+  }
+  void do_linear(const Matrix& matrix, Rows in, Rows out) override { cuda::linear(op("linear"), matrix, in, out); }
+  void do_mlp(const Mlp& mlp, Rows in, Rows out) override { cuda::mlp(op("mlp"), mlp, in, out); }
+  void do_experts(const Experts& experts, const Batch& batch, Rows in, Rows out) override {
+    cuda::experts(op("experts"), experts, batch, in, out);
+  }
+  void do_hc_write(const Streams& streams) override { cuda::hc_write(op("hc_write"), streams); }
+  void do_hc_read(const HyperConnection& connection, const Streams& streams, Rows out) override {
+    cuda::hc_read(op("hc_read"), connection, streams, out);
+  }
+  void do_ngram(const Ngram& layer, const Batch& batch, Rows projected, Rows streams) override {
+    cuda::ngram(op("ngram"), layer, batch, projected, streams);
+  }
+  void do_deltanet(const DeltaNet& layer, const Batch& batch, Rows projected, Rows out) override {
+    cuda::deltanet(op("deltanet"), layer, batch, projected, out);
+  }
+  void do_attend(const Attention& layer, const Batch& batch, Rows projected, Rows out) override {
+    cuda::attend(op("attend"), layer, batch, projected, out);
+  }
+  void do_sample(const Sampling& sampling, Rows logits) override { cuda::sample(op("sample"), sampling, logits); }
+  void do_accept(const Batch& batch, const Drawn* drawn, const Chain& chain) override {
+    cuda::accept(op("accept"), batch, drawn, chain);
+  }
+  void do_extend(const Drawn* drawn, const Chain& chain) override { cuda::extend(op("extend"), drawn, chain); }
+
+  cudaDeviceProp properties_;
+  Context context_;
+  Loader loader_;
+  std::unordered_map<uint64_t, GraphExec> graphs_;
+  bool capturing_ = false;
+};
+
+}  // namespace
+}  // namespace cuda
+
+std::string cuda_unavailable_reason() {
+  int devices = 0;
+  const cudaError_t status = cudaGetDeviceCount(&devices);
+  if (status == cudaErrorInsufficientDriver) return "no NVIDIA driver was found, or it is too old for this build";
+  if (status == cudaErrorNoDevice || (status == cudaSuccess && devices == 0)) return "no NVIDIA GPU was found";
+  if (status != cudaSuccess) return fmt::format("CUDA does not start: {}", cudaGetErrorString(status));
+  cudaFuncAttributes attributes{};
+  const cudaError_t loaded = cudaFuncGetAttributes(&attributes, cuda::registered_kernels().front().function);
+  if (loaded == cudaSuccess) return {};
+  cudaGetLastError();
+  const cudaDeviceProp properties = cuda::device_properties();
+  return fmt::format("this build's kernels do not load on the {} (sm_{}{}): {}; see LOCKSTEP_CUDA_ARCHITECTURES",
+                     static_cast<const char*>(properties.name), properties.major, properties.minor,
+                     cudaGetErrorString(loaded));
+}
+
+std::unique_ptr<Backend> make_cuda_backend() {
+  if (const std::string reason = cuda_unavailable_reason(); !reason.empty()) fail("{}", reason);
+  return std::make_unique<cuda::CudaBackend>();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,254 @@
+// The wide product. A block takes eight tiles, one a warp, and 16 to 128 tokens, and walks the units through a ring in
+// shared memory. It either adds all slices itself or leaves one slice's sums for another kernel. The tensor cores limit
+// it from about 64 tokens on, and unpacking or memory below that.
+#pragma once
+
+#include "backends/cuda/launch.cuh"
+#include "backends/cuda/output.cuh"
+#include "backends/cuda/warpgroup.cuh"
+
+namespace lockstep::cuda {
+
+constexpr int kWideTiles = 8;
+constexpr int kWideRows = kWideTiles * kTileRows;
+// This many blocks of tokens run side by side on the same weights, so that both operands come from the L2 cache.
+constexpr int kWideNeighbours = 8;
+
+// The grid is (neighbours * blocks of tiles, blocks of tokens / neighbours, banks * slices that are left apart).
+struct WideTask {
+  Product product;
+  Groups groups;  // no list: consecutive rows
+  int neighbours = 1;
+  int slices_apart = 1;  // 1 or all
+  Rows normed;           // for a mix
+  int streams = 1;
+};
+
+// What one block works on.
+struct WideShare {
+  int first_tile;
+  int bank;
+  int first_unit;
+  int end_unit;
+  int first;  // token, or entry of the pairs
+  int count;
+};
+
+constexpr int kSumsStride = kWideRows + 4;
+
+// Sums are laid out by token, and so that what one output needs lies `kWideRows / parts` apart.
+__device__ inline int output_parts(const WideTask& task) {
+  const Output::Kind kind = task.product.out.kind;
+  return kind == Output::Kind::kGated ? 2 : kind == Output::Kind::kMix ? padded_streams(task.streams) : 1;
+}
+
+__device__ inline int place_of_row(const WideTask& task, int row) {
+  if (task.product.out.kind == Output::Kind::kGated) return row / 8 % 2 * (kWideRows / 2) + row / 16 * 8 + row % 8;
+  const int parts = output_parts(task);
+  return row % parts * (kWideRows / parts) + row / parts;
+}
+
+__device__ inline Octet mix_octet(const WideTask& task, const float* sums, int part_stride, int row, int column) {
+  Octet mixed{};
+#pragma unroll 4
+  for (int stream = 0; stream < task.streams; ++stream) {
+    const Octet normed = Octet::load(task.normed.row(row) + stream * task.product.out.columns + column);
+    const Octet own = Octet::load(sums + stream * part_stride);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) mixed.at[i] += mix_term(own.at[i], normed.at[i]);
+  }
+#pragma unroll
+  for (float& value : mixed.at) value *= 1.0F / static_cast<float>(task.streams);
+  return mixed;
+}
+
+__device__ inline void store_octet(const Output& out, int64_t row, int column, const Octet& values) {
+  const int count = out.columns - column;
+  if (out.kind == Output::Kind::kFloat || out.kind == Output::Kind::kPartial) {
+    float* to = static_cast<float*>(out.data) + row * out.stride + column;
+    if (out.kind == Output::Kind::kPartial) {
+      reinterpret_cast<float4*>(to)[0] = {values.at[0], values.at[1], values.at[2], values.at[3]};
+      reinterpret_cast<float4*>(to)[1] = {values.at[4], values.at[5], values.at[6], values.at[7]};
+      return;
+    }
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i < count) to[i] = values.at[i];
+    }
+    return;
+  }
+  Bf16* to = static_cast<Bf16*>(out.data) + row * out.stride + column;
+  if (count >= 8 && reinterpret_cast<uintptr_t>(to) % 16 == 0) return values.store(to);
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    if (i < count) to[i] = to_bf16(values.at[i]);
+  }
+}
+
+// A thread writes eight columns of a token at a time. `rows` has each token's row of the output.
+__device__ inline void write_wide_output(const WideTask& task, const WideShare& share, const float* sums,
+                                         const int* rows) {
+  const Output& out = task.product.out;
+  const int width = kWideRows / output_parts(task);
+  const int octets = width / 8;
+  const int place = thread_index() % octets * 8;
+  const int column = share.first_tile / kWideTiles * width + place;
+  if (column >= out.columns) return;
+#pragma unroll 1
+  for (int token = thread_index() / octets; token < share.count; token += 32 * kWideTiles / octets) {
+    const float* mine = sums + token * kSumsStride + place;
+    Octet values =
+        out.kind == Output::Kind::kMix ? mix_octet(task, mine, width, rows[token], column) : Octet::load(mine);
+    if (out.kind == Output::Kind::kGated) {
+      const Octet up = Octet::load(mine + width);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) values.at[i] = gated(values.at[i], up.at[i]);
+    }
+    store_octet(out, int64_t{blockIdx.z} * task.product.in.count + rows[token], column, values);
+  }
+}
+
+// `Sliced`: it can add slices, which takes a second set of sums.
+template <Format F, int Tokens, bool Sliced>
+struct Wide : Kernel {
+  static constexpr int kThreads = 32 * kWideTiles;
+  static constexpr int kBlocksPerMultiprocessor = Tokens == 128 && Sliced ? 1 : Tokens >= 64 ? 2 : 3;
+  static constexpr int kInputBytes = Tokens * 2 * kUnitColumns;
+  static constexpr int kStageBytes = kInputBytes + kWideTiles * unit_bytes(F);
+  static constexpr int kStages = std::min(8, (Tokens >= 64 || F == Format::kBf16 ? 98 : 72) * 1024 / kStageBytes);
+  static constexpr int kRingBytes = kStages * kStageBytes;
+  static constexpr int kMaxSharedBytes = kRingBytes + Tokens * static_cast<int>(sizeof(int));
+  static constexpr int kInputCopies = ceil_div(Tokens * 8, kThreads);  // a thread and unit
+  static constexpr uint32_t kNoToken = 0xFFFFFFFFU;
+  static_assert(Tokens * kSumsStride * sizeof(float) <= kRingBytes);
+  WideTask task;
+
+  __device__ static unsigned char* input_stage(int stage) { return dynamic_shared() + stage * kInputBytes; }
+  __device__ static unsigned char* weight_stage(int stage) {
+    return dynamic_shared() + kStages * kInputBytes + (stage * kWideTiles + warp_index()) * unit_bytes(F);
+  }
+
+  __device__ static void fetch_weights(int stage, const std::byte* unit) {
+#pragma unroll
+    for (int offset = 0; offset < unit_bytes(F); offset += 512) {
+      if (offset + 512 <= unit_bytes(F) || offset + thread_in_warp() * 16 < unit_bytes(F)) {
+        copy_async(weight_stage(stage) + thread_in_warp() * 16 + offset, unit + offset);
+      }
+    }
+  }
+
+  // `chunks` has where this thread's tokens start, in steps of 16 bytes. Places with no token keep what they held.
+  __device__ void fetch_input(int stage, int unit, const uint32_t (&chunks)[kInputCopies]) const {
+    const int token = thread_index() / 8;
+    const int chunk = unit * 8 + thread_index() % 8;
+    const bool present = chunk * 8 < task.product.weights.columns;
+    unsigned char* to = input_stage(stage) + token * 128 + (thread_index() ^ token) % 8 * 16;
+    const uint4* from = reinterpret_cast<const uint4*>(task.product.in.data) + (present ? chunk : 0);
+#pragma unroll
+    for (int i = 0; i < kInputCopies; ++i) {
+      if (chunks[i] != kNoToken) copy_async(to + i * kThreads * 16, from + chunks[i], present);
+    }
+  }
+
+  __device__ WideShare find_share() const {
+    const Packed& weights = task.product.weights;
+    const auto block = static_cast<int>(blockIdx.y * task.neighbours + blockIdx.x % task.neighbours);
+    const auto slice = static_cast<int>(blockIdx.z % task.slices_apart);
+    const int units = task.slices_apart > 1 ? weights.slice_units : weights.units;
+    WideShare share{static_cast<int>(blockIdx.x / task.neighbours * kWideTiles),
+                    static_cast<int>(blockIdx.z / task.slices_apart),
+                    slice * units,
+                    min(weights.units, (slice + 1) * units),
+                    block * Tokens,
+                    min(Tokens, task.product.in.count - block * Tokens)};
+    if (task.groups.list == nullptr) return share;
+    const Group group = block < task.groups.most ? task.groups.list[block] : Group{};
+    share.bank = group.expert;
+    share.first = group.first;
+    share.count = group.count;
+    return share;
+  }
+
+  __device__ void run(Turn turn) const {
+    const Packed& weights = task.product.weights;
+    const bool grouped = task.groups.list != nullptr;
+    if (grouped) turn.wait();
+    const WideShare share = find_share();
+    if (share.count <= 0) return grouped ? void() : turn.wait();
+    const int tile = min(share.first_tile + warp_index(), weights.tiles - 1);
+    const std::byte* source = weights.unit_at(share.bank, tile, 0) + thread_in_warp() * 16;
+    const int primed = min(kStages - 1, share.end_unit - share.first_unit);
+    for (int stage = 0; stage < primed; ++stage)
+      fetch_weights(stage, source + (share.first_unit + stage) * unit_bytes(F));
+
+    int* rows = reinterpret_cast<int*>(dynamic_shared() + kRingBytes);
+    uint32_t chunks[kInputCopies];
+#pragma unroll
+    for (int i = 0; i < kInputCopies; ++i) {
+      const int token = (thread_index() + i * kThreads) / 8;
+      chunks[i] = kNoToken;
+      if (token >= share.count) continue;
+      const int row = grouped ? task.groups.pairs[share.first + token] : share.first + token;
+      rows[token] = row;
+      chunks[i] = static_cast<uint32_t>(row / task.groups.pairs_per_row) * (task.product.in.stride / 8) +
+                  (grouped ? 0 : share.bank * weights.columns / 8);
+    }
+    if (!grouped) turn.wait();
+    for (int stage = 0; stage < kStages - 1; ++stage) {
+      if (stage < primed) fetch_input(stage, share.first_unit + stage, chunks);
+      commit_copies();
+    }
+
+    WideSums<Tokens> total{};
+    int stage = 0;
+    const auto sum_units = [&](WideSums<Tokens>& sums, int first, int end) {
+#pragma unroll 1
+      for (int unit = first; unit < end; ++unit) {
+        wait_for_copies<kStages - 2>();
+        publish_input();
+        __syncwarp();
+        Fragments fragments = unpack_unit<F>(weight_stage(stage));
+        await_unit(sums);
+        __syncthreads();
+        start_unit(sums, fragments, input_stage(stage));
+        if (const int ahead = unit + kStages - 1; ahead < share.end_unit) {
+          const int freed = stage == 0 ? kStages - 1 : stage - 1;
+          fetch_weights(freed, source + ahead * unit_bytes(F));
+          fetch_input(freed, ahead, chunks);
+        }
+        commit_copies();
+        stage = stage + 1 == kStages ? 0 : stage + 1;
+      }
+      await_unit(sums);
+    };
+    if constexpr (Sliced) {
+#pragma unroll 1
+      for (int first = share.first_unit; first < share.end_unit; first += weights.slice_units) {
+        WideSums<Tokens> sums{};
+        sum_units(sums, first, min(first + weights.slice_units, share.end_unit));
+#pragma unroll
+        for (int i = 0; i < Tokens / 2; ++i) total.at[i / 4][i % 4] += sums.at[i / 4][i % 4];
+      }
+    } else {
+      sum_units(total, share.first_unit, share.end_unit);
+    }
+
+    __syncthreads();
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int row = 8 * half + thread_in_warp() / 4;
+      const bool partial = task.product.out.kind == Output::Kind::kPartial;
+      const float scale = partial ? 1 : weights.row_scale(share.bank, tile * kTileRows + row);
+      float* to = dynamic_shared<float>() + thread_in_warp() % 4 * 2 * kSumsStride +
+                  place_of_row(task, warp_index() * kTileRows + row);
+#pragma unroll
+      for (int i = 0; i < Tokens / 4; ++i) {
+        to[(i / 2 * 8 + i % 2) * kSumsStride] = scaled(total.at[i / 2][2 * half + i % 2], scale);
+      }
+    }
+    __syncthreads();
+    write_wide_output(task, share, dynamic_shared<float>(), rows);
+  }
+};
+
+}  // namespace lockstep::cuda
