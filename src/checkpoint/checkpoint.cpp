@@ -7,6 +7,8 @@
 #include "base/error.h"
 #include "checkpoint/config.h"
 #include "checkpoint/contents.h"
+#include "checkpoint/hub.h"
+#include "checkpoint/hub_cache.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/synthetic.h"
 
@@ -44,6 +46,7 @@ CheckpointContents find_contents(const std::string& model) {
   }
   if (model.ends_with(".gguf")) fail("{} is a GGUF file; only safetensors checkpoints are served", model);
   if (std::filesystem::exists(model, ignored)) fail("{} is a file; name the folder that holds config.json", model);
+  if (parse_hub_name(model)) return read_folder(find_or_pull_model(model), model);
   fail("{}: no such folder, and not a hub name (OWNER/NAME)", model);
 }
 

@@ -28,6 +28,10 @@ Mapping map_memory(size_t size_bytes);
 std::optional<std::string> read_text_if_present(const std::filesystem::path& path);
 std::string read_text(const std::filesystem::path& path);
 
+// Empty if it is not set.
+std::string environment(const char* variable);
+std::string_view trim_space(std::string_view text);
+
 // Whether a path that a file or a server supplied stays inside the folder it is joined to.
 bool stays_inside(std::string_view relative_path);
 

@@ -202,7 +202,8 @@ std::vector<bool> attention_layers(const Config& config) {
     return is_attention;
   }
   for (const std::string& type : config.texts("layer_types")) {
-    is_attention.push_back(type == "full_attention" || type == "qwen_sparse_attention" || type == "sparse_attention");
+    is_attention.push_back(type == "full_attention" || type == "indexed_attention" || type == "qwen_sparse_attention" ||
+                           type == "sparse_attention");
     if (!is_attention.back() && type != "linear_attention") {
       fail("config.json: layer_types: expected full_attention or linear_attention, found \"{}\"", type);
     }

@@ -1,0 +1,16 @@
+// Models from the Hugging Face hub. HF_HOME, HF_HUB_CACHE, HF_TOKEN, HF_ENDPOINT and HF_HUB_OFFLINE mean what they mean
+// to huggingface_hub. Names are OWNER/NAME[@REVISION], and both functions return the snapshot's folder.
+#pragma once
+
+#include <filesystem>
+#include <string>
+
+namespace lockstep {
+
+// Asks the hub what the revision stands for now, and downloads what the cache lacks of it.
+std::filesystem::path pull_model(const std::string& name);
+
+// Takes the cached snapshot if it is whole, so that a restart never changes the weights. Else it pulls.
+std::filesystem::path find_or_pull_model(const std::string& name);
+
+}  // namespace lockstep

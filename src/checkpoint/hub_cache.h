@@ -1,0 +1,60 @@
+// The Hugging Face cache, laid out as huggingface_hub lays it out, so that each can use the other's downloads.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace lockstep {
+
+struct HubName {
+  std::string repository;  // OWNER/NAME
+  std::string revision;    // "main" unless given
+};
+
+// Nothing unless `text` has the form OWNER/NAME[@REVISION].
+std::optional<HubName> parse_hub_name(std::string_view text);
+
+bool is_hexadecimal(std::string_view text, size_t digits);
+inline constexpr size_t kSha1Digits = 40;
+inline constexpr size_t kSha256Digits = 64;
+
+std::filesystem::path hub_home();
+std::filesystem::path hub_cache_folder();
+
+// One repository's part of the cache.
+class CachedRepository {
+ public:
+  explicit CachedRepository(const std::string& repository);
+
+  [[nodiscard]] const std::filesystem::path& folder() const { return folder_; }
+  [[nodiscard]] std::filesystem::path snapshot(const std::string& commit) const {
+    return folder_ / "snapshots" / commit;
+  }
+  [[nodiscard]] std::filesystem::path blob(const std::string& hash) const { return folder_ / "blobs" / hash; }
+  [[nodiscard]] std::filesystem::path lock_file(const std::string& hash) const;
+
+  // The commit that a branch or tag last stood for.
+  [[nodiscard]] std::optional<std::string> commit_of(const std::string& revision) const;
+  void remember_commit(const std::string& revision, const std::string& commit) const;
+
+  [[nodiscard]] bool is_known_absent(const std::string& commit, const std::string& file) const;
+  void remember_absent(const std::string& commit, const std::string& file) const;
+  void link(const std::string& commit, const std::string& file, const std::string& hash) const;
+
+ private:
+  std::filesystem::path folder_;
+};
+
+struct CachedModel {
+  std::string name;  // as `serve` takes it
+  std::filesystem::path snapshot;
+};
+
+// Every snapshot in the cache that has a config.json, by name.
+std::vector<CachedModel> cached_models();
+
+}  // namespace lockstep

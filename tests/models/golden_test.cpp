@@ -1,0 +1,95 @@
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "models/scorer.h"
+#include "models/toy_copy.h"
+#include "text/chat_format.h"
+
+namespace lockstep {
+namespace {
+
+class Golden : public BackendTest, public testing::WithParamInterface<const char*> {
+ protected:
+  static nlohmann::json golden() { return read_json(toy_folder(GetParam()) + "/golden.json"); }
+};
+class TrainedGolden : public Golden {};
+class ChainGolden : public Golden {};
+
+void expect_within_limit(const std::string& what, const std::vector<double>& found, const std::vector<double>& wanted,
+                         double limit) {
+  const double difference = mean_difference(found, wanted);
+  fmt::print("{}: mean difference {:.4f}, limit {:.4f}\n", what, difference, limit);
+  EXPECT_LE(difference, limit) << what;
+}
+
+TEST_P(Golden, LogprobsAreWithinTheLimits) {
+  const nlohmann::json cases = golden()["scores"];
+  ASSERT_FALSE(cases.empty());
+  for (const nlohmann::json& entry : cases) {
+    const ToyCopy toy(GetParam());
+    toy.override_text_config(entry["text_config"]);
+    const Scores scores = Scorer(toy.path(), *ops_).score(entry["ids"].get<std::vector<Token>>());
+    const std::string name = entry["name"];
+    expect_within_limit(name + ", trunk", scores.trunk, entry["logprobs"], entry["limit"]);
+    ASSERT_EQ(!scores.head.empty(), entry.contains("draft_logprobs"));
+    if (!scores.head.empty())
+      expect_within_limit(name + ", head", scores.head, entry["draft_logprobs"], entry["draft_limit"]);
+  }
+}
+
+TEST_P(TrainedGolden, GreedyRepliesAreEqual) {
+  const nlohmann::json chats = golden()["chats"];
+  Scorer scorer(toy_folder(GetParam()), *ops_);
+  ASSERT_FALSE(chats.empty());
+  for (const nlohmann::json& chat : chats) {
+    EXPECT_EQ(scorer.greedy_reply(chat["prompt_ids"], 300), chat["reply_ids"].get<std::vector<Token>>())
+        << chat["reply"];
+  }
+}
+
+TEST_P(ChainGolden, DraftsPastTheFirstAreWithinTheLimit) {
+  const nlohmann::json file = golden();
+  const nlohmann::json& chains = file["chains"];
+  const std::vector<Token> ids = file["scores"][0]["ids"];
+  Scorer scorer(toy_folder(GetParam()), *ops_);
+  std::vector<double> found;
+  for (const size_t length : chains["lengths"]) {
+    const std::vector<double> chain =
+        scorer.score_chain(std::span(ids).first(length), std::span(ids).subspan(length, 3));
+    found.insert(found.end(), chain.begin(), chain.end());
+  }
+  expect_within_limit("chains", found, chains["logprobs"], chains["limit"]);
+}
+
+std::string toy_test_name(const testing::TestParamInfo<const char*>& info) {
+  std::string name = info.param;
+  std::ranges::replace_if(
+      name, [](char letter) { return letter == '-' || letter == '.'; }, '_');
+  return name;
+}
+
+INSTANTIATE_TEST_SUITE_P(Toys, Golden,
+                         testing::Values("flash-next", "qwen3.5", "tiny-flash-next", "tiny-llama", "tiny-qwen3",
+                                         "tiny-qwen3.5-moe"),
+                         toy_test_name);
+INSTANTIATE_TEST_SUITE_P(Toys, TrainedGolden, testing::Values("flash-next", "qwen3.5"), toy_test_name);
+INSTANTIATE_TEST_SUITE_P(Toys, ChainGolden, testing::Values("tiny-flash-next", "tiny-qwen3.5-moe"), toy_test_name);
+
+using NgramGuess = BackendTest;
+
+TEST_F(NgramGuess, ChangesNoScoreWhetherRightOrWrong) {
+  const std::vector<Token> ids = read_json(toy_folder("tiny-flash-next") + "/golden.json")["scores"][0]["ids"];
+  Scorer scorer(toy_folder("tiny-flash-next"), *ops_);
+  const std::vector<double> plain = scorer.score(ids).trunk;
+  EXPECT_EQ(scorer.score(ids, ids).trunk, plain);
+  EXPECT_EQ(scorer.score(ids, std::span(ids).first(250)).trunk, plain);
+  EXPECT_EQ(scorer.score(std::span(ids).first(251), ids).trunk, std::vector(plain.begin(), plain.begin() + 250));
+  for (const int spoiled : {0, Scorer::kChunkRows - 2, Scorer::kChunkRows - 1, Scorer::kChunkRows, 333}) {
+    std::vector<Token> guess = ids;
+    guess[spoiled] ^= 1;
+    EXPECT_EQ(scorer.score(ids, guess).trunk, plain) << "a wrong guess at " << spoiled;
+  }
+}
+
+}  // namespace
+}  // namespace lockstep

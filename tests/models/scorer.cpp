@@ -1,0 +1,163 @@
+#include "models/scorer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstdlib>
+#include <numeric>
+
+#include "backends/cpu/cpu.h"
+#include "backends/cuda/cuda.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kScorerPages = 40;
+
+}  // namespace
+
+void BackendTest::SetUp() {
+  const char* name = std::getenv("LOCKSTEP_BACKEND");
+  if (name == nullptr || std::string(name) != "cuda") {
+    ops_ = make_cpu_backend(0);
+    return;
+  }
+  if (const std::string reason = cuda_unavailable_reason(); !reason.empty()) GTEST_SKIP() << reason;
+  ops_ = make_cuda_backend();
+}
+
+Scorer::Scorer(const std::string& model, Backend& ops)
+    : ops_(ops), checkpoint_(model), model_(load_model(checkpoint_, ops)) {
+  const ModelInfo& info = model_->info();
+  model_->reserve(ops, kChunkRows, 1);
+  slots_ = ops.allocate(info.lane_bytes.slot + 1);
+  log_ = ops.allocate(info.lane_bytes.log_row + 1);
+  pages_ = ops.allocate(kScorerPages * info.lane_bytes.page + 1);
+  rows_ = ops.allocate(kChunkRows * sizeof(Row));
+  segment_ = ops.allocate(sizeof(Segment));
+  logits_ = ops.allocate(sizeof(Bf16) * kChunkRows * round_up(info.vocabulary, kRowAlignment));
+  std::vector<int32_t> table(kScorerPages);
+  std::iota(table.rbegin(), table.rend(), 0);
+  page_table_ = ops.allocate(table.size() * sizeof(int32_t));
+  ops.upload(page_table_.data(), table.data(), page_table_.size_bytes());
+
+  const Batch largest = upload_batch(std::vector<Token>(kChunkRows), 0, kChunkRows);
+  ops.reserve_scratch([&] {
+    const Rows hidden = model_->forward(ops, largest);
+    ops.linear(model_->lm_head(), hidden,
+               {logits_.data<Bf16>(), kChunkRows, info.vocabulary, round_up(info.vocabulary, kRowAlignment)});
+    if (info.has_head) model_->absorb(ops, largest, false);
+  });
+}
+
+Batch Scorer::upload_batch(std::span<const Token> tokens, int first, int count) {
+  std::vector<Row> rows;
+  for (int position = first; position < first + count; ++position) {
+    rows.push_back({0, position, tokens[position], position + 1 < std::ssize(tokens) ? tokens[position + 1] : 0});
+  }
+  const Segment segment{.rows = count, .position = first, .committed_rows = count};
+  ops_.upload(rows_.data(), rows.data(), rows.size() * sizeof(Row));
+  ops_.upload(segment_.data(), &segment, sizeof segment);
+  const LayerBytes bytes = model_->info().lane_bytes;
+  return {rows_.data<Row>(),
+          segment_.data<Segment>(),
+          count,
+          1,
+          {slots_.data(), bytes.slot, log_.data(), bytes.log_row, pages_.data(), bytes.page,
+           page_table_.data<int32_t>(), kScorerPages}};
+}
+
+Rows Scorer::read(std::span<const Token> tokens, int first, int count, Batch& batch) {
+  ops_.wait();
+  batch = upload_batch(tokens, first, count);
+  const SegmentTokens segment{tokens.first(first + count), 0, count};
+  model_->prepare(ops_, {&segment, 1});
+  return model_->forward(ops_, batch);
+}
+
+std::vector<std::vector<double>> Scorer::logprobs(Rows hidden) {
+  const int vocabulary = model_->info().vocabulary;
+  const Rows logits{logits_.data<Bf16>(), hidden.count, vocabulary, round_up(vocabulary, kRowAlignment)};
+  ops_.linear(model_->lm_head(), hidden, logits);
+  std::vector<Bf16> values(static_cast<size_t>(logits.count) * logits.stride);
+  ops_.download(values.data(), logits.data, values.size() * sizeof(Bf16));
+  ops_.wait();
+  std::vector<std::vector<double>> rows(logits.count, std::vector<double>(vocabulary));
+  const Bf16* stored = values.data();
+  for (std::vector<double>& row : rows) {
+    double sum = 0;
+    for (int token = 0; token < vocabulary; ++token) sum += std::exp(row[token] = to_float(stored[token]));
+    const double normalizer = std::log(sum);
+    for (double& value : row) value -= normalizer;
+    stored += logits.stride;
+  }
+  return rows;
+}
+
+Scores Scorer::score(std::span<const Token> tokens, std::span<const Token> guess) {
+  const auto length = static_cast<int>(tokens.size());
+  const auto pick = [&](Rows hidden, int position, std::vector<double>& picked) {
+    for (const std::vector<double>& row : logprobs(hidden)) {
+      if (position < length) picked.push_back(row[tokens[position++]]);
+    }
+  };
+  Scores scores;
+  for (int first = 0; first < length; first += kChunkRows) {
+    if (const int count = std::min(kChunkRows, static_cast<int>(guess.size()) - first); count > 0) {
+      const SegmentTokens segment{guess.first(first + count), 0, count};
+      model_->prepare_ahead({&segment, 1});
+    }
+    Batch batch;
+    pick(read(tokens, first, std::min(kChunkRows, length - first), batch), first + 1, scores.trunk);
+    if (model_->info().has_head) pick(model_->absorb(ops_, batch, false), first + 2, scores.head);
+  }
+  return scores;
+}
+
+std::vector<Token> Scorer::greedy_reply(std::vector<Token> prompt, int max_tokens) {
+  std::vector<Token> reply;
+  for (int first = 0; std::ssize(reply) < max_tokens;) {
+    const int count = std::min(kChunkRows, static_cast<int>(prompt.size()) - first);
+    Batch batch;
+    const Rows hidden = read(prompt, first, count, batch);
+    first += count;
+    if (first < std::ssize(prompt)) continue;
+    const std::vector<double> last = logprobs({hidden.row(count - 1), 1, hidden.width, hidden.stride}).front();
+    reply.push_back(static_cast<Token>(std::ranges::max_element(last) - last.begin()));
+    prompt.push_back(reply.back());
+    if (std::ranges::count(checkpoint_.stop_ids(), reply.back()) > 0) break;
+  }
+  return reply;
+}
+
+std::vector<double> Scorer::score_chain(std::span<const Token> tokens, std::span<const Token> drafts) {
+  const int rows = static_cast<int>(tokens.size()) - 1;
+  // The first half only fills the head's pages, as a prompt chunk does.
+  Batch batch;
+  read(tokens, 0, rows / 2, batch);
+  model_->absorb(ops_, batch, true);
+  read(tokens, rows / 2, rows - rows / 2, batch);
+  model_->absorb(ops_, batch, false);
+
+  const int32_t last_row = batch.row_count - 1;
+  const Buffer source = ops_.allocate(sizeof last_row);
+  ops_.upload(source.data(), &last_row, sizeof last_row);
+  Chain chain{.batch = batch, .source_rows = source.data<int32_t>()};
+  chain.batch.row_count = 1;
+  std::vector<double> picked = {logprobs(model_->start_chain(ops_, batch, chain)).front()[drafts.front()]};
+  std::vector<Token> all(tokens.begin(), tokens.end());
+  for (size_t depth = 1; depth < drafts.size(); ++depth) {
+    all.push_back(drafts[depth - 1]);
+    chain.batch = upload_batch(all, static_cast<int>(all.size()) - 2, 1);
+    picked.push_back(logprobs(model_->step_chain(ops_, chain)).front()[drafts[depth]]);
+  }
+  return picked;
+}
+
+double mean_difference(std::span<const double> a, std::span<const double> b) {
+  if (a.size() != b.size() || a.empty()) return NAN;
+  double sum = 0;
+  for (size_t i = 0; i < a.size(); ++i) sum += std::abs(a[i] - b[i]);
+  return sum / static_cast<double>(a.size());
+}
+
+}  // namespace lockstep

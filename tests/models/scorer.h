@@ -1,0 +1,58 @@
+// Runs a model on one lane through the ops alone, so that its numbers are judged apart from the engine's.
+#pragma once
+
+#include <gtest/gtest.h>
+
+#include <memory>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "checkpoint/checkpoint.h"
+#include "models/model.h"
+
+namespace lockstep {
+
+// Opens the backend that LOCKSTEP_BACKEND names, or skips.
+class BackendTest : public testing::Test {
+ protected:
+  void SetUp() override;
+
+  std::unique_ptr<Backend> ops_;
+};
+
+struct Scores {
+  std::vector<double> trunk;  // [t]: the log-probability of token t + 1
+  std::vector<double> head;   // [t]: of token t + 2; empty without a head
+};
+
+class Scorer {
+ public:
+  static constexpr int kChunkRows = 200;
+
+  Scorer(const std::string& model, Backend& ops);
+
+  [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
+  [[nodiscard]] Model& model() { return *model_; }
+
+  // With `guess`, the model is told before each chunk that those tokens will come.
+  Scores score(std::span<const Token> tokens, std::span<const Token> guess = {});
+  std::vector<Token> greedy_reply(std::vector<Token> prompt, int max_tokens);
+  // The head's log-probabilities of `drafts`, chained from the end of `tokens`, the last of which is already drawn.
+  std::vector<double> score_chain(std::span<const Token> tokens, std::span<const Token> drafts);
+
+ private:
+  // Rows first to first + count of `tokens`, as one committed segment.
+  Batch upload_batch(std::span<const Token> tokens, int first, int count);
+  Rows read(std::span<const Token> tokens, int first, int count, Batch& batch);
+  std::vector<std::vector<double>> logprobs(Rows hidden);
+
+  Backend& ops_;
+  Checkpoint checkpoint_;
+  std::unique_ptr<Model> model_;
+  Buffer slots_, log_, pages_, page_table_, rows_, segment_, logits_;
+};
+
+double mean_difference(std::span<const double> a, std::span<const double> b);
+
+}  // namespace lockstep
