@@ -47,6 +47,23 @@ TEST_P(TrainedGolden, GreedyRepliesAreEqual) {
   }
 }
 
+TEST_P(TrainedGolden, PromptIdsAreEqual) {
+  const Checkpoint checkpoint(toy_folder(GetParam()));
+  const Tokenizer tokenizer(checkpoint.tokenizer_json(), checkpoint.tokenizer_config_json());
+  const ChatFormat format(tokenizer, checkpoint.chat_template());
+  // A schema's keys are rendered in their order.
+  const auto file = nlohmann::ordered_json::parse(read_text(toy_folder(GetParam()) + "/golden.json"));
+  for (const auto& chat : file["chats"]) {
+    Conversation conversation{.messages = {{.content = chat["messages"][0]["content"]}},
+                              .thinking = chat["enable_thinking"].get<bool>()};
+    for (const auto& tool : chat["tools"]) {
+      const auto& function = tool["function"];
+      conversation.tools.push_back({function["name"], function["description"], function["parameters"].dump()});
+    }
+    EXPECT_EQ(format.prompt(conversation).tokens, chat["prompt_ids"].get<std::vector<Token>>());
+  }
+}
+
 TEST_P(ChainGolden, DraftsPastTheFirstAreWithinTheLimit) {
   const nlohmann::json file = golden();
   const nlohmann::json& chains = file["chains"];
