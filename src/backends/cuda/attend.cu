@@ -112,7 +112,7 @@ void attend_spans(Context& context, const Arguments& args) {
   const auto shares_for = [&](int blocks, int resident) {
     return std::clamp(resident * context.multiprocessors() / (blocks * args.kv_heads), 1, spans);
   };
-  int row_shares = shares_for(row_teams, 3);
+  int row_shares = shares_for(row_teams, 2);
   int tile_shares = 1;
   if (shares_tiles) {
     tile_shares = shares_for(std::max(batch.segment_count, ceil_div(batch.row_count, tiling.tile_rows)), 1);

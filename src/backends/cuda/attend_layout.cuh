@@ -1,10 +1,12 @@
 // What the attention kernels share: the layer's shape, its part of a page, and which keys a row sees.
 #pragma once
 
+#include <bit>
 #include <climits>
 
 #include "backends/cuda/float4.cuh"
 #include "backends/cuda/launch.cuh"
+#include "backends/cuda/row_tiles.cuh"
 #include "ops/batch.h"
 
 namespace lockstep::cuda::attention {
@@ -72,9 +74,11 @@ struct Arguments {
 // The keys that a row sees, in rising order, are cut into spans: of 128 up to 4,096 keys, and then sixteen to each
 // doubling, so that a long dense context has few partial results.
 LOCKSTEP_HOST_DEVICE inline int span_shift(int key) {
-  int shift = 7;
-  while ((key >> shift) >= 32) ++shift;
-  return shift;
+#ifdef __CUDA_ARCH__
+  return 27 - __clz(key | 2048);
+#else
+  return 27 - std::countl_zero(static_cast<uint32_t>(key) | 2048U);
+#endif
 }
 
 LOCKSTEP_HOST_DEVICE inline int span_of(int key) { return 16 * (span_shift(key) - 7) + (key >> span_shift(key)); }
@@ -83,48 +87,6 @@ LOCKSTEP_HOST_DEVICE inline int span_of(int key) { return 16 * (span_shift(key) 
 LOCKSTEP_HOST_DEVICE inline int span_edge(int key) {
   const int mask = (1 << span_shift(key)) - 1;
   return (key + mask) & ~mask;
-}
-
-// Up to a fixed count of consecutive rows of one segment.
-struct RowTile {
-  int first_row = 0;
-  int rows = 0;  // 0: there is no such tile
-  int position = 0;
-  int lane = 0;
-};
-
-// A range of the batch's rows, cut into tiles. Segment s starts at tile (its first row in the range) / tile_rows + s,
-// so no two overlap, and a block can find its tile with no table but the segments.
-struct Tiling {
-  int first_row;
-  int end_row;
-  int tile_rows;
-
-  [[nodiscard]] int tiles(const Batch& batch) const {
-    return (end_row - first_row - 1) / tile_rows + batch.segment_count;
-  }
-};
-
-// All threads of a warp call this together.
-__device__ inline RowTile find_tile(const Batch& batch, const Tiling& tiling, int tile) {
-  for (int base = 0; base < batch.segment_count; base += 32) {
-    const int index = base + thread_in_warp();
-    RowTile own;
-    if (index < batch.segment_count) {
-      const Segment& segment = batch.segments[index];
-      const int start = max(segment.first_row, tiling.first_row);
-      const int first = start + (tile - index - (start - tiling.first_row) / tiling.tile_rows) * tiling.tile_rows;
-      const int end = min(segment.first_row + segment.rows, tiling.end_row);
-      own = {first, first < start ? 0 : min(tiling.tile_rows, end - first),
-             segment.position + first - segment.first_row, segment.lane};
-    }
-    const uint32_t found = __ballot_sync(kWholeWarp, own.rows > 0);
-    if (found == 0) continue;
-    const int from = __ffs(static_cast<int>(found)) - 1;
-    return {__shfl_sync(kWholeWarp, own.first_row, from), __shfl_sync(kWholeWarp, own.rows, from),
-            __shfl_sync(kWholeWarp, own.position, from), __shfl_sync(kWholeWarp, own.lane, from)};
-  }
-  return {};
 }
 
 }  // namespace lockstep::cuda::attention

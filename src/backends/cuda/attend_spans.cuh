@@ -8,11 +8,10 @@
 // of their own, and are bound by reading them.
 #pragma once
 
-#include "backends/cuda/attend_layout.cuh"
+#include "backends/cuda/attend_stream.cuh"
 
 namespace lockstep::cuda::attention {
 
-inline constexpr int kTileKeys = 32;
 inline constexpr int kTeamPairs = 16;
 inline constexpr int kSharingTeams = 3;
 
@@ -43,147 +42,65 @@ struct Partials {
   int spans = 0;
 };
 
-__device__ inline uint32_t load_gates(const Arguments& args, int row, int head, int column) {
-  if (!args.gated || column >= args.head_width) return 0;
-  return *reinterpret_cast<const uint32_t*>(args.projected.row(row) + args.query_column(head) + args.head_width +
-                                            column);
-}
-
-// Two neighbouring columns. Adding zero drops the sign of a zero, which hidden keys could have changed.
-__device__ inline void write_output(const Arguments& args, int row, int head, int column, float2 sums, float weight,
-                                    uint32_t gates) {
-  if (column >= args.head_width) return;
-  const float share = hardware_reciprocal(weight);
-  float2 out = {fmaf(sums.x, share, 0), fmaf(sums.y, share, 0)};
-  if (args.gated) out = {out.x * sigmoid(low_float(gates)), out.y * sigmoid(high_float(gates))};
-  *reinterpret_cast<uint32_t*>(args.out.row(row) + head * args.head_width + column) = pack_bf16(out.x, out.y);
-}
-
-// What one block does.
-struct Assignment {
-  RowTile tile;
-  int first_pair = 0;  // pairs count the group's heads of the tile's first row, then of its second, and so on
-  int first_key = 0;
-  int end_key = 0;
-};
-
-// Streams tiles of keys and of values, in turn, through a ring of shared memory.
-template <int Width, int Teams>
-class TileStream {
+// One head of one row, two neighbouring columns at a time.
+class HeadOutput {
  public:
-  static constexpr int kRing = Teams == 1 ? 4 : 5;
-  static constexpr int kRowBytes = Width * 2 + 16;  // the padding spreads eight rows over all banks
-  static constexpr int kTileBytes = kTileKeys * kRowBytes;
-  static constexpr int kBytes = kRing * kTileBytes;
+  __device__ HeadOutput(const Arguments& args, int row, int head, int column)
+      : gates_(args.projected.row(row) + args.query_column(head) + args.head_width + column),
+        out_(args.out.row(row) + head * args.head_width + column),
+        columns_left_(args.head_width - column),
+        gated_(args.gated) {}
 
-  __device__ TileStream(const Arguments& args, const Assignment& work)
-      : args_(args), next_key_(work.first_key), end_key_(work.end_key) {
-    const bool sparse = Teams == 1 && work.tile.position >= args.first_sparse;
-    table_ = sparse ? args.chosen_by(work.tile.first_row) : args.pages_of(work.tile.lane);
-    shift_ = sparse ? args.block_shift : kPageShift;
-    sparse_ = sparse;
+  // Without a gate, two infinities.
+  [[nodiscard]] __device__ uint32_t gates(int offset) const {
+    return gated_ && offset < columns_left_ ? *reinterpret_cast<const uint32_t*>(gates_ + offset) : 0x7F807F80U;
   }
 
-  // Before the wait, only the page table may be read.
-  __device__ void start(Turn turn) {
-    if (!sparse_) {
-      look_up();
-      const int key = next_key_ + thread_index();
-      if (key < end_key_) {
-        const Bf16* ahead = key_at(key, table_[key >> shift_]);
-#pragma unroll
-        for (int line = 0; line < 2 * Width; line += 64) prefetch_to_l2(ahead + line);
-      }
-    }
-    turn.wait();
-    if (sparse_) look_up();
-#pragma unroll
-    for (int i = 0; i < kRing - 1; ++i) request(i, i % 2 == 0);
+  // Adding zero drops the sign of a zero, which hidden keys could have changed.
+  __device__ void write(int offset, float2 sums, float weight, uint32_t gates) const {
+    const float share = hardware_reciprocal(weight);
+    const uint32_t pair = pack_bf16(fmaf(sums.x, share, 0) * sigmoid(low_float(gates)),
+                                    fmaf(sums.y, share, 0) * sigmoid(high_float(gates)));
+    if (offset < columns_left_) *reinterpret_cast<uint32_t*>(out_ + offset) = pair;
   }
-
-  // Both are barriers for the block. Keys and values are taken in turn, and each stays until the next is taken.
-  __device__ const unsigned char* take_keys() { return take(kRing % 2 == 1); }
-  __device__ const unsigned char* take_values() { return take(kRing % 2 == 0); }
 
  private:
-  static constexpr int kOwnKeys = Teams == 1 ? 2 : 1;  // eight threads copy a key
-  static constexpr int kLoaders = kTileKeys * 8 / kOwnKeys;
+  const Bf16* gates_;
+  Bf16* out_;
+  int columns_left_;
+  bool gated_;
+};
 
-  __device__ static int own_key(int i) { return thread_index() / 8 + i * (kTileKeys / kOwnKeys); }
-
-  [[nodiscard]] __device__ const Bf16* key_at(int key, int entry) const {
-    return args_.key_at((sparse_ ? entry : entry * kPageTokens) + (key & ((1 << shift_) - 1)),
-                        static_cast<int>(blockIdx.z));
-  }
-
-  // A tile ahead of its use, so that the copies never wait for it.
-  __device__ void look_up() {
-#pragma unroll
-    for (int i = 0; i < kOwnKeys; ++i) entries_[i] = table_[min(next_key_ + own_key(i), end_key_ - 1) >> shift_];
-  }
-
-  __device__ void request(int ring_index, bool keys) {
-    if (keys) {
-#pragma unroll
-      for (int i = 0; i < kOwnKeys; ++i) {
-        sources_[i] = key_at(min(next_key_ + own_key(i), end_key_ - 1), entries_[i]) + threadIdx.x % 8 * 8;
-      }
-      next_key_ += kTileKeys;
-      look_up();
-    }
-    const int left = end_key_ - (next_key_ - kTileKeys);
-    if (left > 0 && threadIdx.x < kLoaders) {
-#pragma unroll
-      for (int i = 0; i < kOwnKeys; ++i) {
-        unsigned char* to = dynamic_shared() + ring_index * kTileBytes + own_key(i) * kRowBytes + threadIdx.x % 8 * 16;
-#pragma unroll
-        for (int column = 0; column < Width; column += 64) {
-          copy_async(to + column * 2, sources_[i] + (keys ? 0 : Width) + column, own_key(i) < left);
-        }
-      }
-    }
-    commit_copies();
-  }
-
-  __device__ const unsigned char* take(bool request_keys) {
-    wait_for_copies<kRing - 2>();
-    __syncthreads();
-    request(taken_, request_keys);
-    taken_ = taken_ == kRing - 1 ? 0 : taken_ + 1;
-    return dynamic_shared() + taken_ * kTileBytes;
-  }
-
-  const Arguments& args_;
-  const int32_t* table_;
-  int shift_;
-  bool sparse_;
-  int next_key_;
-  int end_key_;
-  int taken_ = kRing - 1;
-  int entries_[kOwnKeys];
-  const Bf16* sources_[kOwnKeys];
+// Registers are short, so what is seldom needed stays here too.
+struct TeamShared {
+  float4 scores[4][2][32];        // [warp][pair of the thread][thread]
+  Softmax totals[4][kTeamPairs];  // a copy for each warp
+  int heads[kTeamPairs];          // counted over the batch's rows
 };
 
 // One thread's part of a team's work. As in an mma tile it has two pairs, eight apart.
 template <int Width, bool Folds>
 class Team {
  public:
-  __device__ Team(const Arguments& args, const Assignment& work) : args_(args), work_(work) {
+  // A barrier must come before the first use.
+  __device__ Team(const Arguments& args, const Assignment& work, TeamShared& shared) : args_(args), shared_(shared) {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int row = pair(i) / args.group;
+      const int in_tile = work.first_pair + warp_index() / 4 * kTeamPairs + pair(i);
+      const int row = in_tile / args.group;
       keys_seen_[i] = row < work.tile.rows ? args.keys_seen(work.tile.position + row) : 0;
+      if (threadIdx.x % 4 == 0) shared.totals[quarter()][pair(i)] = {};
+      if (column(0) != 0) continue;
+      shared.heads[pair(i)] =
+          (work.tile.first_row + row) * args.query_heads + (static_cast<int>(blockIdx.z) - row) * args.group + in_tile;
     }
-  }
-
-  [[nodiscard]] __device__ bool has_pairs() const {
-    return work_.first_pair + warp_index() / 4 * kTeamPairs < work_.tile.rows * args_.group;
   }
 
   __device__ void load_queries() {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const uint4* from = reinterpret_cast<const uint4*>(args_.queries + head_index(i) * Width + half() * (Width / 2)) +
+      const uint4* from = reinterpret_cast<const uint4*>(args_.queries + int64_t{shared_.heads[pair(i)]} * Width +
+                                                         half() * (Width / 2)) +
                           threadIdx.x % 4;
 #pragma unroll
       for (int part = 0; part < Width / 64; ++part) {
@@ -196,8 +113,8 @@ class Team {
     }
   }
 
-  // This warp's sixteen keys, over its half of the dimensions. `scores` is [half][eight keys][thread].
-  __device__ void score(float4* scores, const unsigned char* keys, int row_bytes, int first_key) const {
+  // This warp's sixteen keys, over its half of the dimensions.
+  __device__ void score(const unsigned char* keys, int row_bytes, int first_key) const {
     const int own_key = quarter() % 2 * 16;
     const unsigned char* row =
         keys + (own_key + thread_in_warp() % 8) * row_bytes + half() * Width + thread_in_warp() / 8 * 16;
@@ -213,25 +130,23 @@ class Team {
       }
     }
 #pragma unroll
-    for (int j = 0; j < 2; ++j) {
-      const int key = first_key + own_key + j * 8 + thread_in_warp() % 4 * 2;
-      const auto at = [&](int i) {
-        return key + i % 2 < keys_seen_[i / 2] ? sums[j][i] * args_.score_scale : -INFINITY;
+    for (int i = 0; i < 2; ++i) {
+      const int seen = keys_seen_[i] - first_key - own_key - thread_in_warp() % 4 * 2;
+      const auto at = [&](int key) {
+        return key < seen ? sums[key / 8][2 * i + key % 2] * args_.score_scale : -INFINITY;
       };
-      scores[(quarter() * 2 + j) * 32] = {at(0), at(1), at(2), at(3)};
+      shared_.scores[quarter()][i][thread_in_warp()] = {at(0), at(1), at(8), at(9)};
     }
   }
 
-  __device__ void add_tile(const float4* scores, const unsigned char* values, int row_bytes) {
-    float4 tile[4];
-#pragma unroll
-    for (int j = 0; j < 4; ++j) tile[j] = plus(scores[j * 32], scores[(4 + j) * 32]);
+  __device__ void add_tile(const unsigned char* values, int row_bytes) {
     uint32_t weights[2][4];
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const auto two = [&](int j) { return i == 0 ? float2{tile[j].x, tile[j].y} : float2{tile[j].z, tile[j].w}; };
-      const auto greater = [&](int j) { return fmaxf(two(j).x, two(j).y); };
-      float peak = fmaxf(fmaxf(greater(0), greater(1)), fmaxf(greater(2), greater(3)));
+      const auto of_warp = [&](int warp) { return shared_.scores[warp][i][thread_in_warp()]; };
+      const float4 tile[2] = {plus(of_warp(0), of_warp(2)), plus(of_warp(1), of_warp(3))};
+      const auto greatest = [](float4 x) { return fmaxf(fmaxf(x.x, x.y), fmaxf(x.z, x.w)); };
+      float peak = fmaxf(greatest(tile[0]), greatest(tile[1]));
       peak = fmaxf(peak, exchange(peak, 1));
       const float before = span_[i].peak;
       span_[i].peak = fmaxf(fmaxf(peak, before), exchange(peak, 2));
@@ -239,10 +154,12 @@ class Team {
       const float factor = hardware_exp2(before - base);
       span_[i].weight *= factor;
 #pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const float2 weight = {hardware_exp2(two(j).x - base), hardware_exp2(two(j).y - base)};
-        span_[i].weight += weight.x + weight.y;
-        weights[j / 2][j % 2 * 2 + i] = pack_bf16(weight.x, weight.y);
+      for (int j = 0; j < 2; ++j) {
+        const float4 weight = {hardware_exp2(tile[j].x - base), hardware_exp2(tile[j].y - base),
+                               hardware_exp2(tile[j].z - base), hardware_exp2(tile[j].w - base)};
+        span_[i].weight += (weight.x + weight.y) + (weight.z + weight.w);
+        weights[j][i] = pack_bf16(weight.x, weight.y);
+        weights[j][i + 2] = pack_bf16(weight.z, weight.w);
       }
 #pragma unroll
       for (auto& sums : sums_) {
@@ -265,23 +182,12 @@ class Team {
     for (int i = 0; i < 2; ++i) {
       span_[i].weight = warp_sum<4>(span_[i].weight);
       if constexpr (Folds) {
-        const float2 factors = total_[i].fold(span_[i]);
-#pragma unroll
-        for (int n = 0; n < 2 * kColumnTiles; ++n) {
-          float& total = totals_[n / 2][2 * i + n % 2];
-          total = Softmax::folded(total, sums_[n / 2][2 * i + n % 2], factors);
-        }
-      } else if (keys_seen_[i] > 0) {
-        const int64_t index = head_index(i) * partials.spans + span_of(last_tile_key);
-        if (column(0) == 0) partials.softmaxes[index] = span_[i];
-#pragma unroll
-        for (int n = 0; n < kColumnTiles; ++n) {
-          *reinterpret_cast<float2*>(partials.sums + index * Width + column(n)) = {sums_[n][2 * i],
-                                                                                   sums_[n][2 * i + 1]};
-        }
+        fold_span(i);
+      } else {
+        store_span(partials, i, span_of(last_tile_key));
       }
-      span_[i] = {};
     }
+    span_[0] = span_[1] = {};
 #pragma unroll
     for (int n = 0; n < 4 * kColumnTiles; ++n) sums_[n / 4][n % 4] = 0;
   }
@@ -289,14 +195,16 @@ class Team {
   __device__ void write_outputs() const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
+      const int head = shared_.heads[pair(i)];
+      const float weight = shared_.totals[quarter()][pair(i)].weight;
       if (keys_seen_[i] == 0) continue;
+      const HeadOutput output(args_, head / args_.query_heads, head % args_.query_heads, column(0));
       uint32_t gates[kColumnTiles];
 #pragma unroll
-      for (int n = 0; n < kColumnTiles; ++n) gates[n] = load_gates(args_, row(i), head(i), column(n));
+      for (int n = 0; n < kColumnTiles; ++n) gates[n] = output.gates(n * 8);
 #pragma unroll
       for (int n = 0; n < kColumnTiles; ++n) {
-        write_output(args_, row(i), head(i), column(n), {totals_[n][2 * i], totals_[n][2 * i + 1]}, total_[i].weight,
-                     gates[n]);
+        output.write(n * 8, {totals_[n][2 * i], totals_[n][2 * i + 1]}, weight, gates[n]);
       }
     }
   }
@@ -307,21 +215,37 @@ class Team {
   __device__ static int quarter() { return warp_index() % 4; }
   __device__ static int half() { return quarter() / 2; }
   __device__ static int column(int tile) { return quarter() * (Width / 4) + tile * 8 + thread_in_warp() % 4 * 2; }
-  [[nodiscard]] __device__ int pair(int i) const {
-    return work_.first_pair + warp_index() / 4 * kTeamPairs + i * 8 + thread_in_warp() / 4;
+
+  __device__ static int pair(int i) { return i * 8 + thread_in_warp() / 4; }
+
+  __device__ void fold_span(int i) {
+    Softmax total = shared_.totals[quarter()][pair(i)];
+    const float2 factors = total.fold(span_[i]);
+    __syncwarp();
+    if (threadIdx.x % 4 == 0) shared_.totals[quarter()][pair(i)] = total;
+    __syncwarp();
+#pragma unroll
+    for (int n = 0; n < 2 * kColumnTiles; ++n) {
+      float& sum = totals_[n / 2][2 * i + n % 2];
+      sum = Softmax::folded(sum, sums_[n / 2][2 * i + n % 2], factors);
+    }
   }
-  [[nodiscard]] __device__ int row(int i) const { return work_.tile.first_row + pair(i) / args_.group; }
-  [[nodiscard]] __device__ int head(int i) const {
-    return static_cast<int>(blockIdx.z) * args_.group + pair(i) % args_.group;
+
+  __device__ void store_span(const Partials& partials, int i, int span) const {
+    const int64_t index = int64_t{shared_.heads[pair(i)]} * partials.spans + span;
+    if (keys_seen_[i] == 0) return;
+    if (column(0) == 0) partials.softmaxes[index] = span_[i];
+#pragma unroll
+    for (int n = 0; n < kColumnTiles; ++n) {
+      *reinterpret_cast<float2*>(partials.sums + index * Width + column(n)) = {sums_[n][2 * i], sums_[n][2 * i + 1]};
+    }
   }
-  [[nodiscard]] __device__ int64_t head_index(int i) const { return int64_t{row(i)} * args_.query_heads + head(i); }
 
   const Arguments& args_;
-  const Assignment& work_;
+  TeamShared& shared_;
   int keys_seen_[2];  // 0: there is no such pair
   uint32_t queries_[Width / 32][4];
   Softmax span_[2];  // until the span ends, the weight is this thread's share
-  Softmax total_[2];
   float sums_[kColumnTiles][4] = {};
   float totals_[kColumnTiles][4] = {};
 };
@@ -331,8 +255,8 @@ template <int Width, int Teams>
 struct Spans : Kernel {
   using Stream = TileStream<Width, Teams>;
   static constexpr int kThreads = Teams * 128;
-  static constexpr int kBlocksPerMultiprocessor = Teams == 1 ? 3 : 1;
-  static constexpr int kMaxSharedBytes = Stream::kBytes + 2 * kThreads * sizeof(float4);
+  static constexpr int kBlocksPerMultiprocessor = Teams == 1 ? 2 : 1;
+  static constexpr int kMaxSharedBytes = Stream::kBytes + Teams * sizeof(TeamShared);
   Arguments args;
   Partials partials;
   Tiling tiling;       // with several teams
@@ -347,23 +271,26 @@ struct Spans : Kernel {
 
   template <bool Folds>
   __device__ void walk(Turn turn, const Assignment& work) const {
-    Team<Width, Folds> team(args, work);
-    const bool active = Teams == 1 || team.has_pairs();
+    Team<Width, Folds> team(args, work,
+                            reinterpret_cast<TeamShared*>(dynamic_shared() + Stream::kBytes)[warp_index() / 4]);
+    const bool active =
+        Teams == 1 || __any_sync(kWholeWarp, warp_index() / 4 * kTeamPairs < work.tile.rows * args.group);
     Stream stream(args, work);
-    stream.start(turn);
+    stream.look_ahead();
+    turn.wait();
     team.load_queries();
-    float4* scores =
-        reinterpret_cast<float4*>(dynamic_shared() + Stream::kBytes) + warp_index() / 4 * 256 + thread_in_warp();
+    stream.start();
     for (int key = work.first_key; key < work.end_key;) {
-      const int span_end = min(span_edge(key + 1), work.end_key);
+      stream.keep_up();
+      const int end = min(key + kShortestSpan, work.end_key);
 #pragma unroll 1
-      for (; key < span_end; key += kTileKeys) {
+      for (; key < end; key += kTileKeys) {
         const unsigned char* keys = stream.take_keys();
-        if (active) team.score(scores, keys, Stream::kRowBytes, key);
+        if (active) team.score(keys, Stream::kRowBytes, key);
         const unsigned char* values = stream.take_values();
-        if (active) team.add_tile(scores, values, Stream::kRowBytes);
+        if (active) team.add_tile(values, Stream::kRowBytes);
       }
-      if (active) team.end_span(partials, key - kTileKeys);
+      if (active && (key >= work.end_key || key == span_edge(key))) team.end_span(partials, key - kTileKeys);
     }
     if constexpr (Folds) team.write_outputs();
   }
@@ -402,7 +329,8 @@ struct Merge : Kernel {
     const int head = static_cast<int>(blockIdx.y);
     const int column = 2 * thread_index();
     const Row entry = args.batch.rows[row];
-    const uint32_t gates = load_gates(args, row, head, column);
+    const HeadOutput output(args, row, head, column);
+    const uint32_t gates = output.gates(0);
     if (entry.segment == kNone || column >= args.head_width) return turn.wait();
     const int spans = span_of(args.keys_seen(entry.position) - 1) + 1;
     const int64_t index = (int64_t{row} * args.query_heads + head) * partials.spans;
@@ -424,7 +352,7 @@ struct Merge : Kernel {
         totals = {Softmax::folded(totals.x, sums[i].x, factors), Softmax::folded(totals.y, sums[i].y, factors)};
       }
     }
-    write_output(args, row, head, column, totals, total.weight, gates);
+    output.write(0, totals, total.weight, gates);
   }
 };
 

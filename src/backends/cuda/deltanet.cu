@@ -27,7 +27,9 @@ void read_prompts(Context& context, const Arguments& args) {
          dim3(ceil_div(rows - kHistory, kPrepareRows), ceil_div(tasks, kPrepareWarps)));
   launch(context, Scan{{}, args, prepared},
          dim3(args.value_heads * kScanBlocksPerHead, std::min(args.batch.segment_count, kMostScanLayers)));
-  launch(context, Finish{{}, args, prepared}, dim3(rows, ceil_div(args.value_heads, kFinishWarps * kFinishHeads)));
+  const Tiling tiling{0, rows, kFinishRows};
+  launch(context, Finish{{}, args, prepared, tiling},
+         dim3(tiling.tiles(args.batch), ceil_div(args.value_heads, kFinishWarps)));
 }
 
 }  // namespace
@@ -62,7 +64,7 @@ void deltanet(Context& context, const DeltaNet& layer, const Batch& batch, Rows 
                                   .value_width = layer.value_width,
                                   .sigmoid_gate = layer.sigmoid_gate,
                                   // Rounds that only decode stay under this, and do not pay for three empty launches.
-                                  .splits_prompts = batch.row_count > 48 + 8 * batch.segment_count};
+                                  .splits_prompts = batch.row_count > 56 + 8 * batch.segment_count};
   launch(context, delta_net::Window{{}, args}, dim3(layer.value_heads, batch.segment_count));
   // The largest pass may have so many segments that it is not split, while a smaller one is.
   if (args.splits_prompts || context.sizing()) delta_net::read_prompts(context, args);

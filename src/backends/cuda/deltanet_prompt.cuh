@@ -4,6 +4,7 @@
 #pragma once
 
 #include "backends/cuda/deltanet_step.cuh"
+#include "backends/cuda/row_tiles.cuh"
 
 namespace lockstep::cuda::delta_net {
 
@@ -182,7 +183,7 @@ struct Scan : Kernel {
 };
 
 inline constexpr int kFinishWarps = 4;
-inline constexpr int kFinishHeads = 4;  // of a warp
+inline constexpr int kFinishRows = 8;
 
 __device__ inline void save_history(const Arguments& args, int slot, int row, int head) {
   const int thread = thread_in_warp();
@@ -195,42 +196,48 @@ __device__ inline void save_history(const Arguments& args, int slot, int row, in
   }
 }
 
-// Grid: rows, groups of value heads. It also writes the raw rows that go with each state the recurrence stored.
+// Grid: tiles of rows, and a warp for each value head. It also writes the raw rows that go with each state the
+// recurrence stored.
 struct Finish : Kernel {
   static constexpr int kThreads = kFinishWarps * 32;
   Arguments args;
   Prepared prepared;
+  Tiling tiling;
 
   __device__ void run(Turn turn) const {
-    const int row = static_cast<int>(blockIdx.x);
     const int thread = thread_in_warp();
-    const int first_head = static_cast<int>(blockIdx.y * kFinishWarps + threadIdx.x / 32) * kFinishHeads;
+    const int head = static_cast<int>(blockIdx.y) * kFinishWarps + warp_index();
     const bool present = thread * 4 < args.value_width;
     const float4 weight = present ? reinterpret_cast<const float4*>(args.norm)[thread] : float4{};
-    const Row entry = args.batch.rows[row];
+    const RowTile tile = find_tile(args.batch, tiling, static_cast<int>(blockIdx.x));
+    const Segment segment = args.batch.segments[tile.segment];
     turn.wait();
-    if (entry.segment == kNone) return;
-    float4 outputs[kFinishHeads];
-    float4 gates[kFinishHeads];
+    if (tile.rows == 0 || head >= args.value_heads) return;
+    float4 outputs[kFinishRows];
+    float4 gates[kFinishRows];
 #pragma unroll
-    for (int i = 0; i < kFinishHeads; ++i) {
-      const int head = min(first_head + i, args.value_heads - 1);
+    for (int i = 0; i < kFinishRows; ++i) {
+      const int row = tile.first_row + min(i, tile.rows - 1);
       outputs[i] =
           reinterpret_cast<const float4*>(prepared.values)[(int64_t{row} * args.value_heads + head) * 32 + thread];
       gates[i] = present ? load_four(args.projected.row(row) + args.column_of(kGate, 0, head) + thread * 4) : float4{};
     }
-    const Segment segment = args.batch.segments[entry.segment];
-    if (!is_prompt(segment) || row < segment.first_row + kHistory) return;
+    const int skipped = segment.first_row + kHistory - tile.first_row;
+    const bool own_row = thread >= skipped && thread < tile.rows;
+    const int snapshot_slot = own_row ? args.batch.rows[tile.first_row + thread].snapshot_slot : kNone;
+    if (!is_prompt(segment)) return;
 #pragma unroll
-    for (int i = 0; i < kFinishHeads; ++i) {
+    for (int i = 0; i < kFinishRows; ++i) {
       const uint2 gated = gated_output(args, outputs[i], weight, gates[i]);
-      if (present && first_head + i < args.value_heads) {
-        reinterpret_cast<uint2*>(args.out.row(row) + (first_head + i) * args.value_width)[thread] = gated;
+      if (present && i >= skipped && i < tile.rows) {
+        reinterpret_cast<uint2*>(args.out.row(tile.first_row + i) + head * args.value_width)[thread] = gated;
       }
     }
-    for (int head = first_head; head < min(first_head + kFinishHeads, args.value_heads); ++head) {
-      if (row + 1 == segment.first_row + segment.rows) save_history(args, segment.slot, row, head);
-      if (entry.snapshot_slot != kNone) save_history(args, entry.snapshot_slot, row, head);
+    const int end = segment.first_row + segment.rows;
+    if (tile.first_row + tile.rows == end) save_history(args, segment.slot, end - 1, head);
+    for (uint32_t left = __ballot_sync(kWholeWarp, snapshot_slot != kNone); left != 0; left &= left - 1) {
+      const int i = __ffs(static_cast<int>(left)) - 1;
+      save_history(args, __shfl_sync(kWholeWarp, snapshot_slot, i), tile.first_row + i, head);
     }
   }
 };
