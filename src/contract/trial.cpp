@@ -15,8 +15,12 @@ Trial::Trial(Backend& device, ThreadPool& threads, const Settings& chosen)
 
 Trial::~Trial() = default;
 
-void Trial::launch(const std::function<void()>& work) {
+void Trial::launch(const std::function<void()>& work, bool profiled) {
   backend.reserve_scratch(work);
+  if (!profiled) {
+    work();
+    return backend.wait();
+  }
   for (const LaunchTime& time : backend.profile(work)) kernels.insert(time.kernel);
 }
 

@@ -40,8 +40,8 @@ class Trial {
   ~Trial();
 
   // Reserves scratch for `work`, runs it, waits, and notes the kernels that it launched. `work` is called more than
-  // once, and holds only ops. A kernel counts as covered only if it ran through here.
-  void launch(const std::function<void()>& work);
+  // once, and holds only ops. A kernel counts as covered only if it ran through here, `profiled`.
+  void launch(const std::function<void()>& work, bool profiled = true);
 
   // Fails the case, which may go on. The message follows the current `shape`.
   template <typename... Args>
