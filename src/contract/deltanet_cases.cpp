@@ -179,6 +179,11 @@ void check_deltanet(Trial& trial, const DeltaNetShape& shape, DeltaNetFault faul
             trial.backend.layer_bytes(host.layer)};
   op.longest_text = shape.longest_text;
   op.launch = [&](const Batch& batch, Rows in, Rows out) { trial.backend.deltanet(host.layer, batch, in, out); };
+  op.variant = [&](const Batch& batch, Rows in, Rows out) {
+    for (int segment = 0; segment < batch.segment_count; ++segment) {
+      op.launch({batch.rows, batch.segments + segment, batch.row_count, 1, batch.memory}, in, out);
+    }
+  };
   op.reference = [&](const Reading& reading) { return host.reference(trial.pool, reading); };
   if (fault != nullptr) {
     op.most_lanes = 2;

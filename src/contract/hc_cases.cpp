@@ -46,7 +46,7 @@ Approxes written_streams(const HcShape& shape, const RowInputs& in) {
 void check_hc_write(Trial& trial, const HcShape& shape) {
   RowOp op = streams_op(shape);
   op.launch = [&](const RowPass& pass) { trial.backend.hc_write(streams_of(shape, pass)); };
-  op.reference = [&](const RowInputs& in) { return std::vector{written_streams(shape, in)}; };
+  op.reference = [&](const RowInputs& in) { return std::vector<Approxes>{written_streams(shape, in)}; };
   check_row_op(trial, op);
 }
 

@@ -187,8 +187,8 @@ void LaneBench::run(std::vector<Piece> pieces, const PassStyle& style) {
                     {slots_.part(0), slots_.part_bytes, log_.part(0), log_.part_bytes, pages_.part(0),
                      pages_.part_bytes, table.data<int32_t>(), pages_per_lane}};
   if (op_.tamper) op_.tamper(batch, in.view());
-  trial_.launch([&] { op_.launch(batch, in.view(), style.pages_only ? Rows{} : out.view()); },
-                style.gate != Gate::kRepeat);
+  const auto& launch = style.variant ? op_.variant : op_.launch;
+  trial_.launch([&] { launch(batch, in.view(), style.pages_only ? Rows{} : out.view()); }, style.gate != Gate::kRepeat);
   for (const GuardedBytes* input : {&rows, &segments, &table}) input->expect_unchanged();
   in.collect();
   out.collect();

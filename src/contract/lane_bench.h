@@ -25,6 +25,7 @@ struct PassStyle {
   int padding = 0;    // dead rows and empty segments at the end
   bool gaps = false;  // a dead row after each segment
   bool pages_only = false;
+  bool variant = false;
 };
 
 class LaneBench {

@@ -107,6 +107,15 @@ class LaneCheck {
     bench_.run(windows(lanes, 3), {});
   }
 
+  void check_variant() {
+    trial_.shape = "3 lanes of the variant";
+    open_lanes(3);
+    const PassStyle style{.gate = Gate::kReference, .variant = true};
+    bench_.run(windows(3, 6), style);
+    bench_.run({window(0, 2, 2), chunk(2, std::min(most_rows_ - 4, 90)), window(1, 2, 1)}, style);
+    bench_.run(windows(3, 6), style);
+  }
+
   // The head reads kept rows between dead ones, then drafts row by row, and the next round overwrites those.
   void check_head_passes() {
     const int lanes = std::min(5, most_lanes_);
@@ -234,6 +243,7 @@ void check_lane_op(Trial& trial, const LaneOp& op) {
   check.check_windows();
   check.check_crowds();
   check.check_mixed_passes();
+  if (op.variant) check.check_variant();
   if (op.paged) check.check_head_passes();
   check.check_repeat();
   check.check_containment();

@@ -33,6 +33,8 @@ struct LaneOp {
 
   // Changes a row's input, which starts as standard normal noise.
   std::function<void(int position, std::span<Bf16>)> shape_input;
+  // Another way to the same bits.
+  std::function<void(const Batch&, Rows in, Rows out)> variant;
   // A control's fault: runs on the host before each launch.
   std::function<void(const Batch&, Rows in)> tamper;
 

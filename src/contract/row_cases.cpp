@@ -19,7 +19,7 @@ void check_embed(Trial& trial, Stored stored, int vocabulary, int width, int cop
     const float scale = table.source().global_scale;
     Approxes out(copies * width);
     for (size_t at = 0; at < out.size(); ++at) out[at] = {weights[at % width] * scale};
-    return std::vector{out};
+    return std::vector<Approxes>{out};
   };
   check_row_op(trial, op);
 }
@@ -36,7 +36,7 @@ void check_gather(Trial& trial, int width) {
   op.reference = [&](const RowInputs& in) {
     std::vector<Bf16> row(width);
     fill_with_noise(in.row.token, row);
-    return std::vector{exactly(to_floats(row))};
+    return std::vector<Approxes>{exactly(to_floats(row))};
   };
   check_row_op(trial, op);
   source.collect();

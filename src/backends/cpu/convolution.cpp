@@ -19,8 +19,7 @@ const Bf16* Convolution::input_at(const Segment& segment, int position) const {
   return reinterpret_cast<const Bf16*>(log_part(batch_.memory, offset_, segment.pending_log_row + pending));
 }
 
-void Convolution::apply(const float* weights, int row, float* out) const {
-  const Segment& segment = batch_.segments[batch_.rows[row].segment];
+void Convolution::apply(const float* weights, const Segment& segment, int row, float* out) const {
   const int64_t channels = inputs_.width;
   std::fill_n(out, channels, 0.0F);
   for (int tap = 0; tap < kConvolutionTaps; ++tap) {

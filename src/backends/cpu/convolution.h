@@ -25,8 +25,8 @@ class Convolution {
   Convolution(const Batch& batch, const LayerBytes& offset, Rows inputs, int dilation)
       : batch_(batch), offset_(offset), inputs_(inputs), dilation_(dilation) {}
 
-  // out = silu(the convolution at a live row).
-  void apply(const float* weights, int row, float* out) const;
+  // out = silu(the convolution at one of the segment's rows).
+  void apply(const float* weights, const Segment& segment, int row, float* out) const;
   // Writes a segment's snapshots, log rows and slot. Call it once every row has been applied.
   void commit(const Segment& segment) const;
 

@@ -50,9 +50,9 @@ class DeltaPass {
         steps_(steps),
         reads_(reads) {}
 
-  void make_step(int row) const {
+  void make_step(const Segment& segment, int row) const {
     float* step = steps_[row];
-    convolution_.apply(layer_.convolution.data<float>(), row, step);
+    convolution_.apply(layer_.convolution.data<float>(), segment, row, step);
     const int width = layer_.key_width;
     for (int at = 0; at < 2 * shape_.keys; at += width) {
       const float length = std::sqrt(simd().dot(step + at, step + at, width) + 1e-6F);
@@ -163,11 +163,17 @@ void cpu_deltanet(Workspace& work, const DeltaNet& layer, const Batch& batch, Ro
   const Grid<float> steps = work.take<float>(batch.row_count, shape.step_floats);
   const Grid<float> reads = work.take<float>(batch.row_count, tiles * kStateTileColumns);
   const Grid<float> scratch = work.take_per_thread<float>(std::max(shape.tile_floats, shape.values));
+  const Segment** owners = work.take<const Segment*>(1, batch.row_count).data;
   if (work.reserving) return;
 
+  // The batch may list only some of its rows' segments, and the other rows are then left alone.
+  std::fill_n(owners, batch.row_count, nullptr);
+  for (const Segment& segment : std::span(batch.segments, batch.segment_count)) {
+    std::fill_n(owners + segment.first_row, segment.rows, &segment);
+  }
   const DeltaPass pass(layer, batch, projected, steps, reads);
   work.pool.run(batch.row_count, int64_t{8} * shape.channels, [&](int row, int /*thread*/) {
-    if (batch.rows[row].segment != kNone) pass.make_step(row);
+    if (owners[row] != nullptr) pass.make_step(*owners[row], row);
   });
   const int64_t walk_cycles = int64_t{shape.tile_floats} * (1 + batch.row_count / std::max(batch.segment_count, 1)) / 2;
   work.pool.run(batch.segment_count * tiles, walk_cycles,
@@ -175,7 +181,7 @@ void cpu_deltanet(Workspace& work, const DeltaNet& layer, const Batch& batch, Ro
   work.pool.run(batch.segment_count, shape.channels,
                 [&](int segment, int /*thread*/) { pass.commit(batch.segments[segment]); });
   work.pool.run(batch.row_count, int64_t{4} * shape.values, [&](int row, int thread) {
-    if (batch.rows[row].segment != kNone) pass.gate_output(row, scratch[thread], out.row(row));
+    if (owners[row] != nullptr) pass.gate_output(row, scratch[thread], out.row(row));
   });
 }
 

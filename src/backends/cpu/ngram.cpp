@@ -56,7 +56,7 @@ void cpu_ngram(Workspace& work, const Ngram& layer, const Batch& batch, Rows pro
   work.pool.run(batch.row_count, int64_t{8} * channels, [&](int row, int thread) {
     if (batch.rows[row].segment == kNone) return;
     float* sums = scratch[thread];
-    convolution.apply(layer.convolution.data<float>(), row, sums);
+    convolution.apply(layer.convolution.data<float>(), batch.segments[batch.rows[row].segment], row, sums);
     Bf16* values = streams.row(row);
     for (int at = 0; at < channels; ++at) sums[at] = to_float(values[at]) + (gated[row][at] + sums[at]);
     narrow(sums, channels, values);
