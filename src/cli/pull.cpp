@@ -1,0 +1,25 @@
+#include <fmt/core.h>
+
+#include "checkpoint/hub.h"
+#include "cli/command.h"
+
+namespace lockstep {
+namespace {
+
+class PullCommand final : public Command {
+ public:
+  void declare(Options& options) override { options.required("MODEL", model_, "OWNER/NAME[@REVISION] on the hub"); }
+
+  int run() override {
+    fmt::print("{}\n", pull_model(model_).string());
+    return 0;
+  }
+
+ private:
+  std::string model_;
+};
+
+const CommandEntry kPullEntry("pull", "Download a model into the Hugging Face cache", make_command<PullCommand>);
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,21 @@
+// What `serve` and `batch` share.
+#pragma once
+
+#include "cli/flags.h"
+#include "cli/loading.h"
+#include "server/service.h"
+
+namespace lockstep {
+
+// The model that the flags name, loaded and ready for requests.
+struct ServedModel {
+  ServedModel(const ServeFlags& flags, bool log_requests);
+
+  LoadedModel loaded;
+  Service service;
+};
+
+// From this call on, SIGINT and SIGTERM ring the bell. A second one ends the program at once.
+const Bell& stop_signal();
+
+}  // namespace lockstep

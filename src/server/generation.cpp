@@ -1,0 +1,230 @@
+#include "server/generation.h"
+
+#include <algorithm>
+
+#include "base/fingerprint.h"
+#include "base/log.h"
+#include "server/reply_watcher.h"
+
+namespace lockstep {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+constexpr std::chrono::seconds kBeatInterval(10);
+constexpr size_t kCallIdDigits = 24;
+
+void check_prompts(const Job& job, const Service& service) {
+  const auto context = static_cast<size_t>(service.engine.context());
+  for (const ChatPrompt& prompt : job.prompts) {
+    if (prompt.tokens.empty()) throw ApiError(400, job.prompt_field + " holds no tokens", job.prompt_field);
+    if (prompt.tokens.size() > context) {
+      // Agents match these words to start compacting.
+      throw ApiError(400,
+                     fmt::format("prompt is too long: {0} tokens > {1} maximum. "
+                                 "This model's maximum context length is {1} tokens.",
+                                 prompt.tokens.size(), context),
+                     job.prompt_field, kContextLengthExceeded);
+    }
+    if (const Token highest = std::ranges::max(prompt.tokens); highest >= service.vocabulary) {
+      throw ApiError(400, fmt::format("{} holds token {}, which the model lacks", job.prompt_field, highest),
+                     job.prompt_field);
+    }
+  }
+}
+
+Ending ending_of(const Choice& choice, bool at_stop_string) {
+  if (at_stop_string) return Ending::kStopString;
+  if (choice.outcome.finish == Finish::kLength || std::ranges::any_of(choice.parts, &Part::cut)) return Ending::kLength;
+  const bool called = std::ranges::find(choice.parts, Part::Kind::kCall, &Part::kind) != choice.parts.end();
+  return called ? Ending::kToolCalls : Ending::kEndToken;
+}
+
+// A job from its submission to its end.
+class Generation {
+ public:
+  Generation(const Call& call, Dialect& dialect)
+      : call_(call), dialect_(dialect), job_(dialect.job()), mailbox_(std::make_shared<Mailbox>(call.service.ringer)) {}
+  Generation(const Generation&) = delete;
+  Generation& operator=(const Generation&) = delete;
+  ~Generation() { *cancelled_ = true; }
+
+  void submit() {
+    check_prompts(job_, call_.service);
+    std::vector<Request> requests;
+    for (size_t prompt = 0; prompt < job_.prompts.size(); ++prompt) {
+      for (int i = 0; i < job_.choices; ++i) {
+        choices_.push_back({.index = choices_.size(),
+                            .prompt = prompt,
+                            .seed = job_.settings.sampling.seed + static_cast<uint64_t>(i)});
+        requests.push_back(request_for(choices_.back()));
+      }
+    }
+    part_open_.resize(choices_.size());
+    unfinished_ = choices_.size();
+    call_.service.engine.submit(std::move(requests));
+  }
+
+  // Throws an ApiError if the engine fails a choice.
+  void follow(Responder& responder) {
+    Clock::time_point beat_at = Clock::now() + kBeatInterval;
+    while (unfinished_ > 0) {
+      const auto left = std::chrono::ceil<std::chrono::milliseconds>(beat_at - Clock::now());
+      responder.wait(mailbox_->bell(), std::max(left, std::chrono::milliseconds(0)));
+      for (Update& update : mailbox_->take()) apply(update);
+      if (job_.stream && unfinished_ == 0) dialect_.close(choices_);
+      std::string events = dialect_.take_events();
+      if (events.empty() && Clock::now() < beat_at) continue;
+      if (events.empty() && job_.stream) {
+        dialect_.beat();
+        events = dialect_.take_events();
+      }
+      if (job_.stream) responder.write(events);
+      beat_at = Clock::now() + kBeatInterval;
+    }
+  }
+
+  [[nodiscard]] const std::vector<Choice>& choices() const { return choices_; }
+
+  void log(std::string_view result) const {
+    if (!call_.service.options.log_requests) return;
+    const Usage usage = usage_of(job_, choices_);
+    log_info("{}: {} after {:.3f} s; {} prompt tokens ({} cached), {} generated", call_.request.path, result,
+             seconds_until(Clock::now()), usage.prompt_tokens, usage.cached_tokens, usage.reply_tokens);
+  }
+
+ private:
+  [[nodiscard]] double seconds_until(Clock::time_point time) const {
+    return std::chrono::duration<double>(time - call_.request.arrival).count();
+  }
+
+  [[nodiscard]] Request request_for(const Choice& choice) const {
+    auto watcher = std::make_shared<ReplyWatcher>(call_.service, job_, choice.index, mailbox_);
+    Request request = job_.settings;
+    request.prompt = job_.prompts[choice.prompt].tokens;
+    request.boundaries = job_.prompts[choice.prompt].boundaries;
+    request.sampling.seed = choice.seed;
+    request.constrained = watcher->guided();
+    if (job_.grammar) request.min_tokens = 0;  // the guide keeps it, and knows when the answer cannot go on
+    request.watcher = std::move(watcher);
+    request.cancelled = cancelled_;
+    return request;
+  }
+
+  void apply(Update& update) {
+    Choice& choice = choices_[update.choice];
+    if (update.cached_tokens) {
+      choice.cached_tokens = *update.cached_tokens;
+      if (job_.stream) dialect_.start(choice);
+    }
+    if (update.outcome && update.outcome->finish == Finish::kError) throw ApiError(500, update.outcome->error);
+    if (update.outcome && update.outcome->finish == Finish::kCancelled) throw ApiError(503, "the server is stopping");
+    std::ranges::move(update.prompt_scores, std::back_inserter(choice.prompt_scores));
+    std::ranges::move(update.tokens, std::back_inserter(choice.tokens));
+    apply(choice, update.events);
+    if (job_.stream && !update.tokens.empty()) dialect_.end_round(choice);
+    if (!update.outcome) return;
+
+    if (part_open_[choice.index] && update.outcome->finish == Finish::kLength) choice.parts.back().cut = true;
+    close_part(choice);
+    choice.outcome = *update.outcome;
+    choice.ending = ending_of(choice, update.stop_string.has_value());
+    choice.stop_string = update.stop_string.value_or("");
+    choice.reasoning_tokens = update.reasoning_tokens;
+    choice.first_token_seconds = seconds_until(update.first_token_at);
+    --unfinished_;
+    if (job_.stream) dialect_.finish(choice);
+  }
+
+  // Neighbours of one kind make one delta.
+  void apply(Choice& choice, std::span<const TokenEvent> events) {
+    using Kind = ReplyEvent::Kind;
+    for (size_t i = 0; i < events.size(); ++i) {
+      const ReplyEvent& event = events[i].event;
+      if (event.kind == Kind::kCallStart) {
+        open_part(choice, {.kind = Part::Kind::kCall,
+                           .cut = true,
+                           .name = event.text,
+                           .id = call_id(choice, event.call),
+                           .call = event.call});
+      } else if (event.kind == Kind::kCallEnd) {
+        choice.parts.back().cut = false;
+        close_part(choice);
+      } else {
+        if (event.kind != Kind::kCallArguments) {
+          const Part::Kind kind = event.kind == Kind::kReasoning ? Part::Kind::kReasoning : Part::Kind::kContent;
+          if (choice.parts.empty() || choice.parts.back().kind != kind) {
+            open_part(choice, {.kind = kind, .first_token = events[i].first_token});
+          }
+        }
+        std::string text = event.text;
+        while (i + 1 < events.size() && events[i + 1].event.kind == event.kind) text += events[++i].event.text;
+        choice.parts.back().text += text;
+        choice.parts.back().end_token = events[i].end_token;
+        if (job_.stream) dialect_.extend_part(choice, text);
+      }
+    }
+  }
+
+  void open_part(Choice& choice, Part part) {
+    close_part(choice);
+    choice.parts.push_back(std::move(part));
+    part_open_[choice.index] = true;
+    if (job_.stream) dialect_.open_part(choice);
+  }
+
+  void close_part(const Choice& choice) {
+    if (job_.stream && part_open_[choice.index]) dialect_.close_part(choice);
+    part_open_[choice.index] = false;
+  }
+
+  // Like the rest of a reply it follows from the prompt and the seed, and no two turns of a chat share a prompt.
+  [[nodiscard]] std::string call_id(const Choice& choice, int call) const {
+    const std::vector<Token>& prompt = job_.prompts[choice.prompt].tokens;
+    const std::string digest =
+        sha256_hex({reinterpret_cast<const char*>(prompt.data()), prompt.size() * sizeof(Token)});
+    return sha256_hex(fmt::format("{} {} {}", digest, choice.seed, call)).substr(0, kCallIdDigits);
+  }
+
+  const Call& call_;
+  Dialect& dialect_;
+  const Job& job_;
+  std::shared_ptr<Mailbox> mailbox_;
+  std::shared_ptr<std::atomic<bool>> cancelled_ = std::make_shared<std::atomic<bool>>(false);
+  std::vector<Choice> choices_;
+  std::vector<bool> part_open_;
+  size_t unfinished_ = 0;
+};
+
+}  // namespace
+
+void generate(const Call& call, Dialect& dialect, Responder& responder) {
+  bool streaming = false;
+  const auto open_stream = [&] {
+    responder.open_stream();
+    streaming = true;
+    dialect.open();
+    responder.write(dialect.take_events());
+  };
+
+  Generation generation(call, dialect);
+  try {
+    if (dialect.job().stream && !responder.can_stream()) call.body["stream"].refuse("is not served in a batch");
+    generation.submit();
+    if (dialect.job().stream) open_stream();
+    generation.follow(responder);
+    if (!streaming) responder.respond(200, kJsonType, dialect.whole(generation.choices()).text());
+    generation.log("done");
+  } catch (const ClientGone&) {
+    generation.log("cancelled");
+    throw;
+  } catch (const ApiError& error) {
+    if (!streaming && dialect.job().stream && dialect.streams(error)) open_stream();
+    if (!streaming) throw;
+    dialect.abort(error);
+    responder.write(dialect.take_events());
+    log_info("{}: a stream failed: {}", call.request.path, error.what());
+  }
+}
+
+}  // namespace lockstep

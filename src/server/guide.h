@@ -1,0 +1,72 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "base/numbers.h"
+#include "text/grammar.h"
+#include "text/tokenizer.h"
+
+namespace lockstep {
+
+struct GuideRules {
+  std::shared_ptr<const Grammar> grammar;  // of the answer; may be null
+  std::optional<int> thinking_budget;
+  bool in_reasoning = false;
+  bool may_open_reasoning = false;
+  std::vector<Token> stop_tokens;
+  int min_tokens = 0;  // under it, a grammar's answer ends only if nothing can be added
+};
+
+// Says which tokens may come next in a reply with a thinking budget or a grammar. The answer depends only on the
+// tokens before, drafts or not, which is why a guided reply is the same with drafts and without.
+class Guide {
+ public:
+  // The tokenizer must outlive the guide.
+  Guide(const Tokenizer& tokenizer, GuideRules rules);
+
+  // Takes each token of the reply but a stop token. False if it was not allowed.
+  bool advance(Token token);
+  // As Watcher's functions of the same names.
+  size_t allowed_drafts(std::span<const Token> drafts);
+  void fill_masks(std::span<const Token> drafts, std::span<uint32_t> masks);
+
+ private:
+  enum class Phase {
+    kUndecided,  // the first token may open the reasoning
+    kReasoning,
+    kClosing,  // the rest of `closing_` is forced
+    kAnswer,
+  };
+  struct State {
+    Phase phase = Phase::kAnswer;
+    int tokens = 0;
+    int reasoning_tokens = 0;
+    size_t closing_at = 0;
+    int matched = 0;  // tokens that the matcher has taken
+  };
+
+  bool step(State& state, Token token);
+  bool step_reasoning(State& state, Token token) const;
+  void reason_on(State& state, bool at_line_start) const;
+  void force_from(State& state, size_t closing_at) const;
+  void fill_mask(const State& state, std::span<uint32_t> mask);
+  void fill_answer_mask(const State& state, std::span<uint32_t> mask);
+  void take_back(const State& ahead);
+
+  const Tokenizer& tokenizer_;
+  GuideRules rules_;
+  std::optional<GrammarMatcher> matcher_;
+  std::optional<Token> open_tag_;
+  std::optional<Token> close_tag_;
+  std::optional<Token> call_tag_;
+  std::vector<Token> closing_;  // what templates put between reasoning and answer
+  size_t close_tag_at_ = 0;     // in `closing_`
+  State state_;
+};
+
+}  // namespace lockstep

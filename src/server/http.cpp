@@ -1,0 +1,116 @@
+#include "server/http.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/resource.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <atomic>
+#include <cerrno>
+#include <list>
+#include <system_error>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "server/http_connection.h"
+
+namespace lockstep {
+namespace {
+
+std::string last_system_error() { return std::generic_category().message(errno); }
+
+void turn_on(int socket, int level, int option) {
+  const int on = 1;
+  setsockopt(socket, level, option, &on, sizeof on);
+}
+
+std::string url_of(int socket) {
+  sockaddr_storage storage{};
+  auto* address = reinterpret_cast<sockaddr*>(&storage);
+  socklen_t length = sizeof storage;
+  std::array<char, NI_MAXHOST> host{};
+  std::array<char, NI_MAXSERV> port{};
+  if (getsockname(socket, address, &length) != 0 || getnameinfo(address, length, host.data(), host.size(), port.data(),
+                                                                port.size(), NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
+    fail("cannot tell which address is listened on: {}", last_system_error());
+  }
+  const std::string name = host.data();
+  if (storage.ss_family == AF_INET6) return fmt::format("http://[{}]:{}", name == "::" ? "::1" : name, port.data());
+  return fmt::format("http://{}:{}", name == "0.0.0.0" ? "127.0.0.1" : name, port.data());
+}
+
+// A queued request holds two descriptors, and rollouts come by the thousand.
+void raise_descriptor_limit() {
+  rlimit limit{};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+struct ConnectionThread {
+  std::atomic<bool> done = false;
+  std::jthread thread;
+};
+
+}  // namespace
+
+HttpServer::HttpServer(const std::string& host, int port) {
+  const addrinfo hints{.ai_flags = AI_PASSIVE | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int status = getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found); status != 0) {
+    fail("cannot listen on '{}': {}", host, gai_strerror(status));
+  }
+  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> addresses(found, freeaddrinfo);
+  // For a name with both, such as localhost, IPv4 is the one that every client tries.
+  const addrinfo* chosen = found;
+  while (chosen != nullptr && chosen->ai_family != AF_INET) chosen = chosen->ai_next;
+  if (chosen == nullptr) chosen = found;
+
+  socket_ = Descriptor(socket(chosen->ai_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (socket_.get() >= 0) turn_on(socket_.get(), SOL_SOCKET, SO_REUSEADDR);
+  if (socket_.get() < 0 || bind(socket_.get(), chosen->ai_addr, chosen->ai_addrlen) != 0) {
+    fail("cannot listen on {} port {}: {}", host, port, last_system_error());
+  }
+  url_ = url_of(socket_.get());
+}
+
+void HttpServer::listen() {
+  raise_descriptor_limit();
+  if (::listen(socket_.get(), SOMAXCONN) != 0) fail("cannot listen on {}: {}", url_, last_system_error());
+}
+
+void HttpServer::serve(const Handler& handler, const Bell& stop) {
+  std::list<ConnectionThread> connections;
+  while (true) {
+    std::array<pollfd, 2> watched{{{.fd = socket_.get(), .events = POLLIN}, {.fd = stop.fd(), .events = POLLIN}}};
+    poll(watched.data(), watched.size(), 1000);
+    if (watched[1].revents != 0) break;
+    connections.remove_if([](const ConnectionThread& connection) { return connection.done.load(); });
+    if (watched[0].revents == 0) continue;
+
+    Descriptor client(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    if (client.get() < 0) {
+      // Out of descriptors, the connection stays in the backlog until another closes.
+      if (errno == EMFILE || errno == ENFILE) stop.wait(std::chrono::milliseconds(50));
+      continue;
+    }
+    turn_on(client.get(), IPPROTO_TCP, TCP_NODELAY);
+    turn_on(client.get(), SOL_SOCKET, SO_KEEPALIVE);
+    ConnectionThread& connection = connections.emplace_back();
+    try {
+      connection.thread = std::jthread([&handler, &stop, &done = connection.done, client = std::move(client)] {
+        serve_connection(client.get(), handler, stop);
+        done = true;
+      });
+    } catch (const std::system_error& error) {
+      connections.pop_back();
+      log_info("dropped a connection, with no thread to serve it: {}", error.what());
+    }
+  }
+  socket_ = Descriptor();
+}
+
+}  // namespace lockstep

@@ -1,0 +1,119 @@
+#include "server/lookups.h"
+
+#include <array>
+#include <ctime>
+
+namespace lockstep {
+namespace {
+
+std::string iso_time(int64_t unix_time) {
+  const auto time = static_cast<std::time_t>(unix_time);
+  std::tm fields{};
+  gmtime_r(&time, &fields);
+  std::array<char, 32> text{};
+  return {text.data(), std::strftime(text.data(), text.size(), "%FT%TZ", &fields)};
+}
+
+std::string metric_label(std::string_view value) {
+  std::string escaped;
+  for (const char c : value) {
+    if (c == '"' || c == '\\' || c == '\n') escaped += '\\';
+    escaped += c == '\n' ? 'n' : c;
+  }
+  return escaped;
+}
+
+}  // namespace
+
+Json tokenize(const Call& call) {
+  const Field& body = call.body;
+  const std::vector<Token> tokens =
+      body["messages"]
+          ? chat_completion_prompt(call)
+          : call.service.tokenizer.encode(body["prompt"].text(), body["add_special_tokens"].boolean_or(true));
+  return Json::object(
+      {{"tokens", Json::list_of(tokens)}, {"count", tokens.size()}, {"max_model_len", call.service.engine.context()}});
+}
+
+Json detokenize(const Call& call) {
+  const std::vector<Token> tokens = call.body["tokens"].integers(0, call.service.vocabulary - 1);
+  const bool skip_special = call.body["skip_special_tokens"].boolean_or(false);
+  return Json::object({{"prompt", call.service.tokenizer.decode(tokens, skip_special)}});
+}
+
+Json tokenizer_info(const Call& call) {
+  Json info = Json::object({{"vocab_size", call.service.vocabulary},
+                            {"model_max_length", call.service.engine.context()},
+                            {"chat_template", Json::text_or_null(valid_utf8(call.service.chat_template))}});
+  for (const auto& [name, text] : call.service.tokenizer.named_tokens()) info.set(name, text);
+  return info;
+}
+
+Json count_anthropic_tokens(const Call& call) {
+  return Json::object({{"input_tokens", anthropic_prompt(call).size()}});
+}
+
+Json count_response_tokens(const Call& call) {
+  return Json::object({{"object", "response.input_tokens"}, {"input_tokens", response_prompt(call).size()}});
+}
+
+// One object with the fields of both OpenAI and Anthropic. Any name gives it, as in a request.
+Json describe_model(const Call& call) {
+  const Service& service = call.service;
+  return Json::object({{"id", service.name},
+                       {"object", "model"},
+                       {"created", service.started_at},
+                       {"owned_by", "lockstep"},
+                       {"max_model_len", service.engine.context()},
+                       {"system_fingerprint", service.fingerprint},
+                       {"type", "model"},
+                       {"display_name", service.name},
+                       {"created_at", iso_time(service.started_at)},
+                       {"lifecycle", "active"},
+                       {"max_input_tokens", service.engine.context()}});
+}
+
+Json list_models(const Call& call) {
+  return Json::object({{"object", "list"},
+                       {"data", Json::list().push(describe_model(call))},
+                       {"has_more", false},
+                       {"first_id", call.service.name},
+                       {"last_id", call.service.name}});
+}
+
+void report_health(const Call& call, Responder& responder) {
+  const EngineStats stats = call.service.engine.stats();
+  const bool healthy = stats.fatal_error.empty();
+  Json health = Json::object({{"status", healthy ? "ok" : "failed"},
+                              {"running", stats.running},
+                              {"waiting", stats.waiting},
+                              {"pages_used", stats.pages_used},
+                              {"pages_total", stats.pages_total}});
+  if (!healthy) health.set("error", valid_utf8(stats.fatal_error));
+  responder.respond(healthy ? 200 : 503, kJsonType, health.text());
+}
+
+void report_metrics(const Call& call, Responder& responder) {
+  const EngineStats stats = call.service.engine.stats();
+  const std::string model = metric_label(call.service.name);
+  std::string text;
+  const auto add = [&](std::string_view name, std::string_view help, auto value) {
+    text += fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n{0}{{model_name=\"{3}\"}} {4}\n", name, help,
+                        name.ends_with("_total") ? "counter" : "gauge", model, value);
+  };
+  // Routers read these three under vLLM's names.
+  add("vllm:num_requests_running", "Requests that hold a lane.", stats.running);
+  add("vllm:num_requests_waiting", "Requests that wait for a lane.", stats.waiting);
+  add("vllm:kv_cache_usage_perc", "Share of the pages in use, from 0 to 1.",
+      stats.pages_total > 0 ? static_cast<double>(stats.pages_used) / stats.pages_total : 0);
+  add("lockstep_prompt_cache_bytes", "Memory that the prompt cache holds.", stats.cache_bytes);
+  add("lockstep_rounds_total", "Rounds run.", stats.rounds);
+  add("lockstep_prompt_tokens_total", "Tokens of prompts.", stats.prompt_tokens);
+  add("lockstep_cached_tokens_total", "Tokens of prompts that were found in the cache.", stats.cached_tokens);
+  add("lockstep_generated_tokens_total", "Tokens of replies.", stats.generated_tokens);
+  add("lockstep_drafted_tokens_total", "Drafts verified.", stats.drafted);
+  add("lockstep_accepted_tokens_total", "Drafts accepted.", stats.accepted);
+  responder.respond(200, "text/plain; version=0.0.4; charset=utf-8", text);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,94 @@
+// Carries a reply from the engine's thread to the thread that answers the client.
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "engine/request.h"
+#include "server/bell.h"
+#include "server/guide.h"
+#include "server/job.h"
+#include "server/service.h"
+
+namespace lockstep {
+
+struct TokenEvent {
+  ReplyEvent event;
+  size_t first_token = 0;  // of those that gave it
+  size_t end_token = 0;
+};
+
+// What happened to one choice in a round; or, if the job is not streamed, in all of them.
+struct Update {
+  size_t choice = 0;
+  std::optional<int> cached_tokens;  // it has started
+  std::vector<Scored> prompt_scores;
+  std::vector<Scored> tokens;
+  std::vector<TokenEvent> events;
+
+  std::optional<Outcome> outcome;  // it has finished, and the rest are set
+  std::optional<std::string> stop_string;
+  int reasoning_tokens = 0;
+  std::chrono::steady_clock::time_point first_token_at;
+};
+
+// Shared by the choices of a job.
+class Mailbox {
+ public:
+  explicit Mailbox(BellRinger& ringer) : ringer_(ringer) {}
+
+  void post(Update update);
+  // Silences the bell, which the next post rings.
+  std::vector<Update> take();
+  [[nodiscard]] const Bell& bell() const { return *bell_; }
+  [[nodiscard]] bool full() const;
+
+ private:
+  BellRinger& ringer_;
+  std::shared_ptr<Bell> bell_ = std::make_shared<Bell>();
+  std::mutex mutex_;
+  std::vector<Update> updates_;
+  std::atomic<size_t> unread_tokens_ = 0;
+};
+
+// Parses a reply as it is drawn, since a stop string must end it before the next round. JSON is the other thread's
+// work.
+class ReplyWatcher final : public Watcher {
+ public:
+  ReplyWatcher(const Service& service, const Job& job, size_t choice, std::shared_ptr<Mailbox> mailbox);
+
+  [[nodiscard]] bool guided() const { return guide_.has_value(); }
+
+  void on_start(int cached_tokens) override;
+  void on_prompt_token(const ScoredToken& token) override;
+  bool on_token(const ScoredToken& token) override;
+  void on_round() override;
+  void on_finish(const Outcome& outcome) override;
+  [[nodiscard]] bool paused() const override { return stream_ && mailbox_->full(); }
+  size_t allowed_drafts(std::span<const Token> drafts) override;
+  void fill_masks(std::span<const Token> drafts, std::span<uint32_t> masks) override;
+
+ private:
+  void collect_events();
+  void post();
+
+  const Tokenizer& tokenizer_;
+  size_t choice_;
+  bool stream_;
+  std::vector<Token> stop_tokens_;
+  std::shared_ptr<Mailbox> mailbox_;
+  ReplyParser parser_;
+  size_t parsed_ = 0;
+  size_t held_from_ = 0;  // the first token whose text may still be to come
+  bool after_reasoning_ = false;
+  std::optional<Guide> guide_;
+  std::optional<std::chrono::steady_clock::time_point> first_token_at_;
+  Update update_;
+};
+
+}  // namespace lockstep
