@@ -137,7 +137,7 @@ __device__ inline void scan_segment(const Arguments& args, const Prepared& prepa
   State state;
   state.load(args.head_in(segment.slot, head), warp, false);
   int first = segment.first_row + kHistory;
-  fetch_scan_tile(args, prepared, head, first, end - first, tiles);
+  fetch_scan_tile(args, prepared, head, first, min(kScanTile, end - first), tiles);
   for (int stage = 0; first < end; first += kScanTile, stage ^= 1) {
     wait_for_copies<0>();
     __syncthreads();
