@@ -1,0 +1,1 @@
+lockstep_tests(text LINK lockstep_text GTest::gmock)
