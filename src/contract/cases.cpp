@@ -13,6 +13,7 @@ std::vector<Case> list_cases(bool published) {
   add_attend_cases(cases);
   add_chain_cases(cases);
   add_limit_controls(cases);
+  add_sample_cases(cases);
   return std::move(cases.all);
 }
 
