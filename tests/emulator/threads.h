@@ -24,7 +24,7 @@ void note_wait();
 // `threads` 0 means all that have not returned. Gives the sum of their votes.
 int sync_block(int barrier, int threads, int vote);
 
-struct alignas(8) Offer {
+struct alignas(16) Offer {
   unsigned char bytes[32];
 };
 // Gives what each thread of the warp offered, valid until this thread's next exchange. A thread that has returned
