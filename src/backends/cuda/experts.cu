@@ -60,6 +60,7 @@ struct FewExperts : NarrowKernel {
       atomicOr(&choices.touched[chosen / 32], 1U << chosen % 32);
     }
     finish_staging();
+    if (!Down && routes && block == routed_blocks - 1) routing.weigh(row, chosen);
 
     const uint32_t word = choices.touched[thread_in_warp()];
     const int through = running_total(__popc(word));
@@ -80,9 +81,7 @@ struct FewExperts : NarrowKernel {
     if (Down) {
       turn.wait();
       stage_pairs(product, plan, pair, 1);
-    } else if (block == 0 && routes) {
-      routing.weigh(row, chosen);
-    }
+    } 
     narrow.run(pair_sink(product.out, pair));
   }
 };

@@ -139,6 +139,7 @@ struct MixSink {
 };
 
 struct HcUp : NarrowKernel {
+  static constexpr int kThreads = 320;
   Bottleneck bottleneck;
   Packed weights;
   NarrowPlan plan;
@@ -222,7 +223,7 @@ void hc_read(Context& context, const HyperConnection& connection, const Streams&
   const int sums_bytes = kNarrowTokens * norm.groups() * static_cast<int>(sizeof(float));
   const int down_blocks = std::max(1, context.multiprocessors() / connection.streams) * (rows > kNarrowTokens ? 2 : 1);
   const NarrowPlan down_plan = plan_narrow(context, down, {rows, down_blocks, sums_bytes, HcDown::kThreads / 32});
-  const NarrowPlan up_plan = plan_narrow(context, up, {rows, context.multiprocessors()});
+  const NarrowPlan up_plan = plan_narrow(context, up, {rows, context.multiprocessors(), 0, HcUp::kThreads / 32});
   if (narrow_pays(down_plan, down) && up_plan.tokens > 0) {
     const int stride = down.tiles * kTileRows;
     auto* sums = context.scratch<float>(static_cast<size_t>(connection.streams) * rows * stride);

@@ -113,6 +113,14 @@ __device__ inline uint32_t multiply_bf16(uint32_t a, uint32_t b) {
   return product;
 }
 
+// The low (0) or high (1) half in both halves. Written so, it costs nothing as an operand of `multiply_bf16`.
+__device__ inline uint32_t both_halves(uint32_t pair, int half) {
+  uint32_t twice;
+  if (half == 0) asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}" : "=r"(twice) : "r"(pair));
+  else asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(twice) : "r"(pair));
+  return twice;
+}
+
 // Within 2 and 1 units in the last place; subnormals count as zero.
 __device__ inline float hardware_exp2(float x) {
   float y;

@@ -46,10 +46,6 @@ __device__ inline uint32_t take_scales(uint32_t word, int odd) {
   return (odd != 0 ? word >> 1 : word << 7) & 0x7F807F80U;
 }
 
-__device__ inline uint32_t both_halves(uint32_t pair, int half) {
-  return __byte_perm(pair, pair, half != 0 ? 0x3232 : 0x1010);
-}
-
 // One thread's A operands for the four steps of a unit.
 struct Fragments {
   uint32_t at[4][4];

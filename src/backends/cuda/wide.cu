@@ -43,6 +43,7 @@ void launch_format(Context& context, const WideTask& task, int tokens, dim3 grid
 
 void launch_wide(Context& context, WideTask task, int tokens) {
   const Packed& weights = task.product.weights;
+  task.fence = tune("T_FENCE", 1);
   const bool grouped = task.groups.list != nullptr;
   const int token_blocks = grouped ? task.groups.most : ceil_div(task.product.in.count, tokens);
   task.neighbours = std::min(token_blocks, grouped ? 1 : kWideNeighbours);

@@ -22,6 +22,7 @@ struct WideTask {
   int slices_apart = 1;  // 1 or all
   Rows normed;           // for a mix
   int streams = 1;
+  int fence = 1;
 };
 
 // What one block works on.
@@ -112,14 +113,16 @@ __device__ inline void write_wide_output(const WideTask& task, const WideShare& 
 template <Format F, int Tokens, bool Sliced>
 struct Wide : Kernel {
   static constexpr int kThreads = 32 * kWideTiles;
-  static constexpr int kBlocksPerMultiprocessor = Tokens == 128 && Sliced ? 1 : Tokens >= 64 ? 2 : 3;
+  // With no second block to keep the tensor cores busy, it unpacks a unit while they work on the one before.
+  static constexpr bool kAlone = Tokens == 128 && Sliced;
+  static constexpr int kBlocksPerMultiprocessor = kAlone ? 1 : Tokens >= 64 ? 2 : 3;
   static constexpr int kInputBytes = Tokens * 2 * kUnitColumns;
   static constexpr int kStageBytes = kInputBytes + kWideTiles * unit_bytes(F);
   static constexpr int kStages = std::min(8, (Tokens >= 64 || F == Format::kBf16 ? 98 : 72) * 1024 / kStageBytes);
   static constexpr int kRingBytes = kStages * kStageBytes;
   static constexpr int kMaxSharedBytes = kRingBytes + Tokens * static_cast<int>(sizeof(int));
   static constexpr int kInputCopies = ceil_div(Tokens * 8, kThreads);  // a thread and unit
-  static constexpr uint32_t kNoToken = 0xFFFFFFFFU;
+  
   static_assert(Tokens * kSumsStride * sizeof(float) <= kRingBytes);
   WideTask task;
 
@@ -128,27 +131,32 @@ struct Wide : Kernel {
     return dynamic_shared() + kStages * kInputBytes + (stage * kWideTiles + warp_index()) * unit_bytes(F);
   }
 
-  __device__ static void fetch_weights(int stage, const std::byte* unit) {
-#pragma unroll
-    for (int offset = 0; offset < unit_bytes(F); offset += 512) {
-      if (offset + 512 <= unit_bytes(F) || offset + thread_in_warp() * 16 < unit_bytes(F)) {
-        copy_async(weight_stage(stage) + thread_in_warp() * 16 + offset, unit + offset);
-      }
-    }
-  }
+  // Copies one unit after another into the ring.
+  struct Fetcher {
+    const std::byte* weights;          // this thread's first chunk of the next unit
+    const Bf16* inputs[kInputCopies];  // of its tokens, in the first unit
+    int tokens;                        // how many of those it has; other places keep what they held
+    int column = 0;                    // of the next unit, from there
+    int columns;                       // past these the input is zeros
 
-  // `chunks` has where this thread's tokens start, in steps of 16 bytes. Places with no token keep what they held.
-  __device__ void fetch_input(int stage, int unit, const uint32_t (&chunks)[kInputCopies]) const {
-    const int token = thread_index() / 8;
-    const int chunk = unit * 8 + thread_index() % 8;
-    const bool present = chunk * 8 < task.product.weights.columns;
-    unsigned char* to = input_stage(stage) + token * 128 + (thread_index() ^ token) % 8 * 16;
-    const uint4* from = reinterpret_cast<const uint4*>(task.product.in.data) + (present ? chunk : 0);
+    __device__ void fetch_weights(int stage) {
+      unsigned char* to = weight_stage(stage) + thread_in_warp() * 16;
 #pragma unroll
-    for (int i = 0; i < kInputCopies; ++i) {
-      if (chunks[i] != kNoToken) copy_async(to + i * kThreads * 16, from + chunks[i], present);
+      for (int offset = 0; offset < code_bytes(F); offset += 512) copy_async(to + offset, weights + offset);
+      if (thread_in_warp() < row_scale_bytes(F)) copy_async(to + code_bytes(F), weights + code_bytes(F));
+      weights += unit_bytes(F);
     }
-  }
+
+    __device__ void fetch_input(int stage) {
+      const int token = thread_index() / 8;
+      unsigned char* to = input_stage(stage) + token * 128 + ((thread_index() ^ token) & 7) * 16;
+#pragma unroll
+      for (int i = 0; i < kInputCopies; ++i) {
+        if (i < tokens) copy_async(to + i * kThreads * 16, inputs[i] + column, column < columns);
+      }
+      column += kUnitColumns;
+    }
+  };
 
   __device__ WideShare find_share() const {
     const Packed& weights = task.product.weights;
@@ -176,51 +184,59 @@ struct Wide : Kernel {
     const WideShare share = find_share();
     if (share.count <= 0) return grouped ? void() : turn.wait();
     const int tile = min(share.first_tile + warp_index(), weights.tiles - 1);
-    const std::byte* source = weights.unit_at(share.bank, tile, 0) + thread_in_warp() * 16;
+    const int first_column = share.first_unit * kUnitColumns + thread_index() % 8 * 8;
+    Fetcher fetcher{.weights = weights.unit_at(share.bank, tile, share.first_unit) + thread_in_warp() * 16,
+                    .tokens = ceil_div(share.count - thread_index() / 8, kThreads / 8),
+                    .columns = weights.columns - first_column};
     const int primed = min(kStages - 1, share.end_unit - share.first_unit);
-    for (int stage = 0; stage < primed; ++stage)
-      fetch_weights(stage, source + (share.first_unit + stage) * unit_bytes(F));
+    for (int stage = 0; stage < primed; ++stage) fetcher.fetch_weights(stage);
 
     int* rows = reinterpret_cast<int*>(dynamic_shared() + kRingBytes);
-    uint32_t chunks[kInputCopies];
 #pragma unroll
     for (int i = 0; i < kInputCopies; ++i) {
-      const int token = (thread_index() + i * kThreads) / 8;
-      chunks[i] = kNoToken;
-      if (token >= share.count) continue;
+      const int token = min((thread_index() + i * kThreads) / 8, share.count - 1);
       const int row = grouped ? task.groups.pairs[share.first + token] : share.first + token;
-      rows[token] = row;
-      chunks[i] = static_cast<uint32_t>(row / task.groups.pairs_per_row) * (task.product.in.stride / 8) +
-                  (grouped ? 0 : share.bank * weights.columns / 8);
+      if (i < fetcher.tokens && thread_index() % 8 == 0) rows[token] = row;
+      fetcher.inputs[i] = task.product.in.row(row / task.groups.pairs_per_row) + first_column +
+                          (grouped ? 0 : share.bank * weights.columns);
     }
     if (!grouped) turn.wait();
     for (int stage = 0; stage < kStages - 1; ++stage) {
-      if (stage < primed) fetch_input(stage, share.first_unit + stage, chunks);
+      if (stage < primed) fetcher.fetch_input(stage);
       commit_copies();
     }
 
-    WideSums<Tokens> total{};
     int stage = 0;
-    const auto sum_units = [&](WideSums<Tokens>& sums, int first, int end) {
-#pragma unroll 1
-      for (int unit = first; unit < end; ++unit) {
-        wait_for_copies<kStages - 2>();
-        publish_input();
-        __syncwarp();
-        Fragments fragments = unpack_unit<F>(weight_stage(stage));
-        await_unit(sums);
-        __syncthreads();
-        start_unit(sums, fragments, input_stage(stage));
-        if (const int ahead = unit + kStages - 1; ahead < share.end_unit) {
-          const int freed = stage == 0 ? kStages - 1 : stage - 1;
-          fetch_weights(freed, source + ahead * unit_bytes(F));
-          fetch_input(freed, ahead, chunks);
-        }
-        commit_copies();
-        stage = stage + 1 == kStages ? 0 : stage + 1;
+    int unfetched = share.end_unit - share.first_unit - primed;
+    const auto sum_unit = [&](WideSums<Tokens>& sums) {
+      wait_for_copies<kStages - 2>();
+      if (task.fence) publish_input();
+      __syncwarp();
+      if (!kAlone) await_unit(sums);
+      Fragments fragments = unpack_unit<F>(weight_stage(stage));
+      if (kAlone) await_unit(sums);
+      __syncthreads();
+      start_unit(sums, fragments, input_stage(stage));
+      if (unfetched-- > 0) {
+        const int freed = stage == 0 ? kStages - 1 : stage - 1;
+        fetcher.fetch_weights(freed);
+        fetcher.fetch_input(freed);
       }
+      commit_copies();
+      stage = stage + 1 == kStages ? 0 : stage + 1;
+    };
+    // The assembler keeps two units' fragments in different registers only if they are different variables.
+    const auto sum_units = [&](WideSums<Tokens>& sums, int first, int end) {
+      int left = end - first;
+#pragma unroll 1
+      do {
+        sum_unit(sums);
+        if (kAlone && --left == 0) break;
+        if (kAlone) sum_unit(sums);
+      } while (--left > 0);
       await_unit(sums);
     };
+    WideSums<Tokens> total{};
     if constexpr (Sliced) {
 #pragma unroll 1
       for (int first = share.first_unit; first < share.end_unit; first += weights.slice_units) {

@@ -72,6 +72,8 @@ inline uint32_t multiply_bf16(uint32_t a, uint32_t b) {
                    float_from_bits(a & 0xFFFF0000U) * float_from_bits(b & 0xFFFF0000U));
 }
 
+inline uint32_t both_halves(uint32_t pair, int half) { return (pair >> (16 * half) & 0xFFFF) * 0x10001; }
+
 inline float hardware_exp2(float x) { return exp2f(x); }
 inline float hardware_reciprocal(float x) { return 1 / x; }
 
