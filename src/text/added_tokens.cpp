@@ -1,8 +1,25 @@
 #include "text/added_tokens.h"
 
+#include <algorithm>
+
 #include "text/utf8.h"
 
 namespace lockstep {
+namespace {
+
+// Python calls these four spaces; Unicode, and so the reference, does not.
+constexpr std::string_view kSeparatorControls = "\x1C\x1D\x1E\x1F";
+
+std::string_view without_leading_space(std::string_view text) {
+  const size_t spaces = text.size() - trim_start(text).size();
+  return text.substr(std::min(spaces, text.substr(0, spaces).find_first_of(kSeparatorControls)));
+}
+
+std::string_view without_trailing_space(std::string_view text) {
+  return text.substr(0, std::max(trim_end(text).size(), text.find_last_of(kSeparatorControls) + 1));
+}
+
+}  // namespace
 
 void AddedTokenMatcher::add(const AddedToken& token) {
   if (token.text.empty()) return;
@@ -37,11 +54,11 @@ void AddedTokenMatcher::split(std::string_view text, std::vector<Token>& tokens,
       ++at;
       continue;
     }
-    const std::string_view before = token->takes_space_before ? trim_end(text.substr(0, at)) : text.substr(0, at);
+    const std::string_view before = token->takes_space_before ? without_trailing_space(text.substr(0, at)) : text.substr(0, at);
     if (!before.empty()) encode_text(before);
     tokens.push_back(token->id);
     text.remove_prefix(at + token->text.size());
-    if (token->takes_space_after) text = trim_start(text);
+    if (token->takes_space_after) text = without_leading_space(text);
     at = 0;
   }
   if (!text.empty()) encode_text(text);

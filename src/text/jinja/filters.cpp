@@ -240,8 +240,6 @@ const std::map<std::string_view, Filter>& filters() {
       {"trim",
        [](const Value& value, const Arguments& arguments) { return call_method(value.text(), "strip", arguments); }},
       {"unique", unique_filter},
-      {"wordcount",
-       [](const Value& value, const Arguments&) -> Value { return call_method(value.text(), "split").length(); }},
   };
   return table;
 }
