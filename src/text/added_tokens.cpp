@@ -54,7 +54,8 @@ void AddedTokenMatcher::split(std::string_view text, std::vector<Token>& tokens,
       ++at;
       continue;
     }
-    const std::string_view before = token->takes_space_before ? without_trailing_space(text.substr(0, at)) : text.substr(0, at);
+    const std::string_view before =
+        token->takes_space_before ? without_trailing_space(text.substr(0, at)) : text.substr(0, at);
     if (!before.empty()) encode_text(before);
     tokens.push_back(token->id);
     text.remove_prefix(at + token->text.size());

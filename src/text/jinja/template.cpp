@@ -9,8 +9,7 @@
 namespace lockstep::jinja {
 namespace {
 
-// A step is one node of the tree, or kBytesPerStep of a string that is made. A published template takes about 300 steps
-// a message.
+// A step is one node of the tree, or one item or kBytesPerStep of a value that is made.
 constexpr int64_t kMostSteps = 20'000'000;
 constexpr size_t kBytesPerStep = 256;
 constexpr int kMostRecursion = 400;
@@ -59,9 +58,9 @@ class Renderer {
     if (steps_ > kMostSteps) fail("the template takes more than {} steps", kMostSteps);
   }
 
-  // Pays for a value that was just made. A list shares its items.
+  // Pays for a value that was just made.
   Value made(Value value) {
-    spend(value.is_list() ? value.list().size() / 4 : (value.is_string() ? value.size_bytes() / kBytesPerStep : 0));
+    spend(value.is_list() ? value.list().size() : (value.is_string() ? value.size_bytes() / kBytesPerStep : 0));
     return value;
   }
 
