@@ -44,7 +44,8 @@ uint64_t pair_key(Token left, Token right) {
 
 bool is_set(const nlohmann::json& model, const char* key) {
   const auto value = model.find(key);
-  return value != model.end() && !value->is_null() && *value != false && *value != 0 && *value != std::string();
+  if (value == model.end() || value->is_null()) return false;
+  return value->is_string() ? !value->get_ref<const std::string&>().empty() : *value != false && *value != 0;
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ class Renderer {
   Renderer& operator=(const Renderer&) = delete;
   // Namespaces are the only values that can form cycles.
   ~Renderer() {
-    for (const Value& value : namespaces_) value.namespace_members() = Dict();
+    for (const Value& value : namespaces_) value.clear_if_namespace();
   }
 
   std::string run(const Node& root) {
@@ -161,7 +161,7 @@ class Renderer {
       });
       if (flow == Flow::kBreak) break;
     }
-    loop.namespace_members() = Dict();
+    loop.clear_if_namespace();
     return Flow::kNext;
   }
 

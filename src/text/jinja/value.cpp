@@ -161,6 +161,10 @@ Dict& Value::namespace_members() const {
   return held<Dict>();
 }
 
+void Value::clear_if_namespace() const {
+  if (is(Kind::kNamespace)) held<Dict>() = Dict();
+}
+
 Value Value::call(const Arguments& arguments) const {
   if (!is(Kind::kFunction)) fail_as("a function");
   return held<Function>()(arguments);

@@ -90,6 +90,8 @@ class Value {
   [[nodiscard]] Value call(const Arguments& arguments) const;
   [[noreturn]] void fail_as(std::string_view expected) const;
 
+  void clear_if_namespace() const;
+
   [[nodiscard]] bool truth() const;
   [[nodiscard]] std::string text() const;            // str()
   [[nodiscard]] std::string representation() const;  // repr()
