@@ -99,6 +99,7 @@ void add_attend_cases(Cases& cases) {
     add("published", {24, 2, 256, 64, true, true, {4, 128, 4, 2048}});
     add("published dense", {8, 2, 256, 64, true, true, {}});
     add("published budget, 70000 positions", {4, 1, 64, 32, true, true, {4, 64, 2, 2048}, 70000});
+    add("published dense, 40000 positions", {2, 1, 64, 32, false, true, {}, 40000});
   }
   cases.add_control("attend/one block too many", Gate::kReference, [](Trial& trial) {
     check_attend(trial, {2, 1, 64, 16, true, true, {2, 32, 4, 32}, 140}, 4);
