@@ -31,6 +31,10 @@ foreach(layer base checkpoint text ops backends/cpu backends/cuda models engine 
   endif()
 endforeach()
 
+if(TARGET lockstep_kernels AND NOT LOCKSTEP_EMULATE_CUDA)
+  add_subdirectory(tools/matrix_bench EXCLUDE_FROM_ALL)
+endif()
+
 # build/lockstep and build/lib together start on a Linux that lacks the packages they were built with.
 add_custom_command(
   OUTPUT lib/.bundled

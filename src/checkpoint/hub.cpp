@@ -53,11 +53,6 @@ std::vector<std::string> weight_files(const std::filesystem::path& snapshot) {
   return indexed_shards(snapshot / kShardIndexFile);
 }
 
-bool can_be_loaded(const std::filesystem::path& snapshot) {
-  const auto is_there = [&](const std::string& file) { return std::filesystem::exists(snapshot / file); };
-  return std::ranges::all_of(kRequiredFiles, is_there) && std::ranges::all_of(weight_files(snapshot), is_there);
-}
-
 // One revision's way from the hub into the cache.
 class Pull {
  public:
@@ -173,6 +168,11 @@ class Pull {
 
 }  // namespace
 
+bool is_whole_snapshot(const std::filesystem::path& snapshot) {
+  const auto is_there = [&](const std::string& file) { return std::filesystem::exists(snapshot / file); };
+  return std::ranges::all_of(kRequiredFiles, is_there) && std::ranges::all_of(weight_files(snapshot), is_there);
+}
+
 std::filesystem::path pull_model(const std::string& name) {
   if (hub_is_offline()) return find_or_pull_model(name);
   return Pull(expect_hub_name(name)).run();
@@ -182,7 +182,7 @@ std::filesystem::path find_or_pull_model(const std::string& name) {
   const HubName hub_name = expect_hub_name(name);
   const CachedRepository cache(hub_name.repository);
   const std::optional<std::string> commit = cache.commit_of(hub_name.revision);
-  if (!commit || !can_be_loaded(cache.snapshot(*commit))) {
+  if (!commit || !is_whole_snapshot(cache.snapshot(*commit))) {
     if (hub_is_offline())
       fail("{}: no such folder, it is not in {}, and HF_HUB_OFFLINE is set", name, hub_cache_folder().string());
     return Pull(hub_name).run();

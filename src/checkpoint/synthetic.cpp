@@ -47,6 +47,9 @@ constexpr int kShardRowsPerLayer = 7560;
 constexpr double kLogitGain = 24;
 constexpr int kLikelyIds = 65536;
 constexpr double kNormDeviation = 0.01;
+// At the default scale this puts the head's vector 0.115 of its length from the trunk's. Their best of 65,536 ids is
+// then the same 74 times in 100, which makes 2.7 tokens a round with three drafts.
+constexpr double kDeltaNetGain = 1.27;
 
 struct SyntheticOptions {
   double scale = 0.03;
@@ -206,7 +209,8 @@ class FlashNextRecipes {
     // Heads remember from a few tokens to a few hundred.
     out_.normal(prefix + "A_log", kBf16, {kValueHeads}, 0.5);
     out_.normal(prefix + "dt_bias", kBf16, {kValueHeads}, 1, -3);
-    out_.normal(prefix + "norm.weight", kBf16, {kDeltaWidth}, kNormDeviation * options_.scale, options_.scale);
+    const double gain = kDeltaNetGain * options_.scale;
+    out_.normal(prefix + "norm.weight", kBf16, {kDeltaWidth}, kNormDeviation * gain, gain);
   }
 
   void add_attention(const std::string& prefix) {

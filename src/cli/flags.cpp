@@ -1,5 +1,6 @@
 #include "cli/flags.h"
 
+#include <algorithm>
 #include <cstdlib>
 #include <sstream>
 
@@ -81,6 +82,14 @@ void ServeFlags::declare(Options& options) {
                [this](const std::string&) { thinking = true; }});
   options.add({"--no-thinking", "", "Answer at once, unless a request says otherwise",
                [this](const std::string&) { thinking = false; }});
+}
+
+void ServeFlags::declare_some(Options& options, const std::vector<std::string>& names) {
+  Options all;
+  declare(all);
+  for (const Options::Entry& entry : all.entries()) {
+    if (std::ranges::find(names, entry.name) != names.end()) options.add(entry);
+  }
 }
 
 }  // namespace lockstep

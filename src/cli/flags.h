@@ -3,6 +3,7 @@
 
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "cli/command.h"
 #include "engine/engine.h"
@@ -37,6 +38,8 @@ struct ServeFlags {
   std::optional<bool> thinking;
 
   void declare(Options& options);
+  // For a command that has a use for only a few.
+  void declare_some(Options& options, const std::vector<std::string>& names);
 };
 
 }  // namespace lockstep

@@ -1,0 +1,92 @@
+// `lockstep info` and `lockstep models`: what is there, without loading it.
+#include <algorithm>
+#include <filesystem>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/progress.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/hub.h"
+#include "checkpoint/hub_cache.h"
+#include "checkpoint/matrices.h"
+#include "cli/loading.h"
+
+namespace lockstep {
+namespace {
+
+class InfoCommand : public Command {
+ public:
+  void declare(Options& options) override {
+    flags_.declare_some(options, {"MODEL", "--backend", "--context", "--parallel"});
+  }
+
+  int run() override {
+    const std::unique_ptr<Backend> backend = open_backend(flags_.device);
+    Checkpoint checkpoint(flags_.model);
+    const ModelSurvey survey = survey_model(checkpoint, *backend);
+    const ModelInfo& model = survey.info;
+    line("model", checkpoint.name());
+    line("architecture", fmt::format("{}, {} layers, {}", model.architecture, model.layers,
+                                     model.has_head ? "with an MTP head" : "no MTP head"));
+    line("vocabulary", std::to_string(model.vocabulary));
+    line("positions", std::to_string(model.max_positions));
+    line("weights", format_bytes(model.weight_bytes));
+    for (const auto& [format, size_bytes] : survey.matrix_bytes)
+      line(fmt::format("  {}", format_name(format)), format_bytes(size_bytes));
+    if (model.host_table_bytes > 0) line("n-gram table", format_bytes(model.host_table_bytes) + ", on the host");
+    print_fit(model, backend->info());
+    return 0;
+  }
+
+ private:
+  static void line(const std::string& name, const std::string& value) { fmt::print("{:<14}{}\n", name, value); }
+
+  void print_fit(const ModelInfo& model, const DeviceInfo& device) const {
+    const int context = flags_.engine.context > 0 ? flags_.engine.context : model.max_positions;
+    if (context > model.max_positions)
+      fail("--context {} is more than the model's {} positions", context, model.max_positions);
+    const LayerBytes& bytes = model.lane_bytes;
+    const size_t lanes_bytes = bytes.slot * flags_.engine.parallel;
+    const size_t context_bytes = bytes.page * ceil_div(context, kPageTokens);
+    line("lanes",
+         fmt::format("{}: {} of {}", format_bytes(lanes_bytes), flags_.engine.parallel, format_bytes(bytes.slot)));
+    line("pages", fmt::format("{} for each stream of {} tokens", format_bytes(context_bytes), context));
+    line("device", fmt::format("{}, with {} free", device.name, format_bytes(device.free_bytes)));
+    const size_t least_bytes = model.weight_bytes + lanes_bytes + context_bytes;
+    if (least_bytes > device.free_bytes) {
+      line("fits", fmt::format("no: the weights, the lanes and one stream take {}", format_bytes(least_bytes)));
+    } else {
+      line("fits", fmt::format("yes: the weights, the lanes and one stream leave {} for passes and more pages",
+                               format_bytes(device.free_bytes - least_bytes)));
+    }
+  }
+
+  ServeFlags flags_;
+};
+
+class ModelsCommand : public Command {
+ public:
+  void declare(Options& /*options*/) override {}
+
+  int run() override {
+    const std::vector<CachedModel> models = cached_models();
+    if (models.empty())
+      log_info("No models in {}. `lockstep pull OWNER/NAME` downloads one.", hub_cache_folder().string());
+    for (const CachedModel& model : models) {
+      uint64_t size_bytes = 0;
+      for (const auto& file : std::filesystem::recursive_directory_iterator(model.snapshot)) {
+        if (file.is_regular_file()) size_bytes += file.file_size();
+      }
+      fmt::print("{:>10}  {}{}\n", format_bytes(size_bytes), model.name,
+                 is_whole_snapshot(model.snapshot) ? "" : "  (files missing)");
+    }
+    return 0;
+  }
+};
+
+const CommandEntry kInfoEntry("info", "Check a model, and say what it takes, without loading it",
+                              make_command<InfoCommand>);
+const CommandEntry kModelsEntry("models", "List the models in the Hugging Face cache", make_command<ModelsCommand>);
+
+}  // namespace
+}  // namespace lockstep
