@@ -116,6 +116,16 @@ void SameBits::report(Trial& trial, Gate gate, const std::string& note) const {
                compared_, rows_, largest_, note);
 }
 
+void expect_misalignment_refused(Trial& trial, const Field& field, Rows view, const std::function<void(Rows)>& launch) {
+  ++view.data;
+  try {
+    launch(view);
+  } catch (const Error&) {
+    return;
+  }
+  trial.breach(Gate::kBounds, "the op took a misaligned pointer to {}", field.name);
+}
+
 std::vector<float> read_row(Backend& backend, Rows rows, int row) {
   std::vector<Bf16> values(rows.width);
   backend.download(values.data(), rows.row(row), values.size() * sizeof(Bf16));

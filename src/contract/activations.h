@@ -72,6 +72,9 @@ class SameBits {
   float largest_ = 0;
 };
 
+// Gate 4. No backend handles a view that starts between two vectors, so `launch` must throw when given one.
+void expect_misalignment_refused(Trial& trial, const Field& field, Rows view, const std::function<void(Rows)>& launch);
+
 // For controls, which plant their faults from the host.
 std::vector<float> read_row(Backend& backend, Rows rows, int row);
 void write_row(Backend& backend, Rows rows, int row, std::span<const float> values);

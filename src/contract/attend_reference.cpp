@@ -82,11 +82,8 @@ class AttendingRow {
     const Field field{"out", static_cast<int>(found.size())};
     const Approxes own_choice = attend();
     Approxes out = own_choice;
-    for (int swaps = 0; count_strays(field, found, out) > 0; ++swaps) {
-      if (swaps == kMostSwaps || !swap_blocks(field.values_of(found), out)) return own_choice;
-      out = attend();
-    }
-    return out;
+    for (int swaps = 0; swaps < kMostSwaps && swap_blocks(field.values_of(found), out); ++swaps) out = attend();
+    return count_strays(field, found, out) == 0 ? out : own_choice;
   }
 
  private:

@@ -1,3 +1,4 @@
+#include <atomic>
 #include <numeric>
 
 #include "contract/cases.h"
@@ -52,7 +53,10 @@ class HostExperts {
     std::vector<int> ranked(shape_.count);
     std::iota(ranked.begin(), ranked.end(), 0);
     std::ranges::stable_sort(ranked, [&](int a, int b) { return logits[a].value > logits[b].value; });
-    if (too_close_to_call(logits, ranked)) return Approxes(shape_.width, kUnchecked);
+    if (too_close_to_call(logits, ranked)) {
+      ++rows_not_called;
+      return Approxes(shape_.width, kUnchecked);
+    }
 
     const auto weight_of = [&](int rank) { return exp_of(logits[ranked[rank]] - Approx{logits[ranked[0]].value}); };
     ProductSum total;
@@ -67,6 +71,8 @@ class HostExperts {
     if (shape_.shared_hidden > 0) add(shape_.count, sigmoid_of(router_[1].times(0, in)));
     return out;
   }
+
+  mutable std::atomic<int> rows_not_called = 0;
 
  private:
   void add_expert(Dice& dice, Stored stored, int hidden) {
@@ -101,6 +107,9 @@ void check_experts(Trial& trial, const ExpertsShape& shape) {
   op.launch = [&](const RowPass& pass) { trial.backend.experts(experts, pass.batch, pass.views[0], pass.views[1]); };
   op.reference = [&](const RowInputs& in) { return std::vector{Approxes{}, host.reference(in.fields[0])}; };
   check_row_op(trial, op);
+  if (host.rows_not_called > op.referenced_rows / 8) {
+    trial.breach(Gate::kReference, "{} rows were too close to a tie to be judged", host.rows_not_called.load());
+  }
 }
 
 }  // namespace

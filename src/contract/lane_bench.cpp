@@ -186,6 +186,10 @@ void LaneBench::run(std::vector<Piece> pieces, const PassStyle& style) {
                     static_cast<int>(tables.segments.size()),
                     {slots_.part(0), slots_.part_bytes, log_.part(0), log_.part_bytes, pages_.part(0),
                      pages_.part_bytes, table.data<int32_t>(), pages_per_lane}};
+  if (passes_ == 1) {
+    expect_misalignment_refused(trial_, op_.in, in.view(), [&](Rows moved) { op_.launch(batch, moved, out.view()); });
+    expect_misalignment_refused(trial_, op_.out, out.view(), [&](Rows moved) { op_.launch(batch, in.view(), moved); });
+  }
   if (op_.tamper) op_.tamper(batch, in.view());
   const auto& launch = style.variant ? op_.variant : op_.launch;
   trial_.launch([&] { launch(batch, in.view(), style.pages_only ? Rows{} : out.view()); }, style.gate != Gate::kRepeat);

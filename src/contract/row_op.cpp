@@ -93,23 +93,17 @@ class RowCheck {
     }
   }
 
-  // No backend handles a view that starts between two vectors, so each must be refused.
   void check_misalignment() {
     for (size_t field = 0; field < op_.fields.size(); ++field) {
       if (op_.fields[field].fp32) continue;
-      trial_.shape = fmt::format("{} moved by one element", op_.fields[field].name);
-      const auto launch_moved = [&](RowPass pass) {
-        ++pass.views[field].data;
-        try {
-          op_.launch(pass);
-        } catch (const Error&) {
-          return;
-        }
-        trial_.breach(Gate::kBounds, "the op took a misaligned pointer");
-      };
+      trial_.shape = "1 row";
       std::vector<GuardedRows> fields = make_fields({{0}});
       const GuardedBytes rows = guarded(trial_, "the batch's rows", std::vector{row_of({0}, 0)});
-      launch_moved({views_of(fields), {rows.data<Row>(), nullptr, 1}});
+      RowPass pass{views_of(fields), {rows.data<Row>(), nullptr, 1}};
+      expect_misalignment_refused(trial_, op_.fields[field], pass.views[field], [&](Rows moved) {
+        pass.views[field] = moved;
+        op_.launch(pass);
+      });
       for (GuardedRows& memory : fields) memory.collect();
     }
   }

@@ -1,0 +1,1 @@
+lockstep_tests(cpu LINK lockstep_contract lockstep_cpu)

@@ -1,0 +1,102 @@
+// What the contract does not say about the CPU backend: threads, instruction sets, scratch and bad weights.
+#include <gtest/gtest.h>
+#include <hwy/targets.h>
+
+#include <map>
+
+#include "backends/cpu/cpu.h"
+#include "contract/activations.h"
+#include "contract/cases.h"
+#include "contract/host_matrix.h"
+
+namespace lockstep {
+namespace {
+
+// Runs the contract's cases of the model's ops, and returns the digests of those that pass.
+std::map<std::string, uint64_t> contract_digests(Backend& backend, int max_rows, int& failures) {
+  contract::Cases cases;
+  for (const auto add :
+       {contract::add_row_cases, contract::add_linear_cases, contract::add_experts_cases, contract::add_hc_cases,
+        contract::add_ngram_cases, contract::add_deltanet_cases, contract::add_attend_cases}) {
+    add(cases);
+  }
+  ThreadPool pool(1);
+  const contract::Settings settings{.max_rows = max_rows};
+  std::map<std::string, uint64_t> digests;
+  for (const contract::Case& own : cases.all) {
+    if (own.planted) continue;
+    contract::Trial trial(backend, pool, settings);
+    own.run(trial);
+    for (const contract::Breach& breach : trial.breaches) fmt::print(stderr, "{}: {}\n", own.name, breach.message);
+    failures += trial.breaches.empty() ? 0 : 1;
+    digests[own.name] = trial.digest;
+  }
+  return digests;
+}
+
+TEST(CpuBackend, BitsDoNotDependOnThreads) {
+  int failures = 0;
+  EXPECT_EQ(contract_digests(*make_cpu_backend(1), 130, failures),
+            contract_digests(*make_cpu_backend(5), 130, failures));
+  EXPECT_EQ(failures, 0);
+}
+
+[[noreturn]] void exit_with_failures_on(int64_t target) {
+  hwy::SetSupportedTargetsForTest(target);
+  const std::unique_ptr<Backend> backend = make_cpu_backend(1);
+  int failures = backend->info().generation == hwy::TargetName(target) ? 0 : 1;
+  contract_digests(*backend, 17, failures);
+  std::_Exit(failures);
+}
+
+// A process chooses its instruction set once, so each is tried in a new one.
+TEST(CpuBackendDeathTest, EveryInstructionSetKeepsTheContract) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const int64_t compiled = HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_STATIC_TARGET;
+  for (int64_t targets = hwy::SupportedTargets() & compiled; targets != 0; targets &= targets - 1) {
+    EXPECT_EXIT(exit_with_failures_on(targets & -targets), testing::ExitedWithCode(0), "");
+  }
+}
+
+TEST(CpuBackend, ReservedScratchServesFewerRowsAndFollowsNoPointer) {
+  const std::unique_ptr<Backend> backend = make_cpu_backend(2);
+  contract::Dice dice(1);
+  const MatrixPtr matrix = contract::load_part(*backend, {dice, contract::Stored::kBf16, 16, 64});
+  std::vector<Bf16> values(3 * 80);
+  const auto multiply = [&](int rows) {
+    backend->linear(*matrix, {values.data(), rows, 64, 80}, {values.data() + 64, rows, 16, 80});
+  };
+  const size_t reserved = backend->reserve_scratch([&] { multiply(100'000); });
+  EXPECT_GE(reserved, size_t{100'000} * 64 * sizeof(Bf16));
+  multiply(3);
+  EXPECT_EQ(backend->reserve_scratch([] {}), reserved);
+}
+
+TEST(CpuBackend, AnMxfp8NanCodeSpoilsOnlyItsOwnOutput) {
+  const std::unique_ptr<Backend> backend = make_cpu_backend(1);
+  std::vector<std::byte> codes(2 * 32, std::byte{0x38});  // 1.0
+  codes[5] = std::byte{0xFF};
+  const std::vector<std::byte> scales(2, std::byte{127});
+  const MatrixSource source{"w", WeightFormat::kMxfp8, 2, 32, {codes.data(), {}, 64}, {scales.data(), {}, 2}};
+  std::vector<Bf16> values(40, to_bf16(1));
+  backend->linear(*backend->load({&source, 1}, {}), {values.data(), 1, 32, 32}, {&values[32], 1, 2, 8});
+  EXPECT_TRUE(std::isnan(to_float(values[32])));
+  EXPECT_EQ(to_float(values[33]), 32);
+}
+
+TEST(CpuBackend, RefusesWhatItCannotServe) {
+  const std::unique_ptr<Backend> backend = make_cpu_backend(1);
+  const ByteSource bytes{nullptr, Recipe{}, 1024};
+  const std::vector<MatrixSource> uneven{{"a", WeightFormat::kBf16, 4, 8, bytes},
+                                         {"b", WeightFormat::kBf16, 4, 16, bytes}};
+  EXPECT_THROW(backend->load(uneven, {}), Error);
+  const MatrixSource ragged{"c", WeightFormat::kMxfp8, 4, 48, bytes, bytes};
+  EXPECT_THROW(backend->load({&ragged, 1}, {}), Error);
+  const MatrixSource cut_off{"d", WeightFormat::kBf16, 400, 8, bytes};
+  EXPECT_THROW(backend->load({&cut_off, 1}, {}), Error);
+  EXPECT_THROW(std::ignore = backend->layer_bytes(Attention{3, 2, 64}), Error);
+  EXPECT_THROW(std::ignore = backend->layer_bytes(DeltaNet{2, 3, 128, 128}), Error);
+}
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,1 @@
+lockstep_tests(contract LINK lockstep_contract)
