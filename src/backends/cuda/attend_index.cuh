@@ -36,7 +36,7 @@ struct Score : Kernel {
     const int last_position = tile.position + tile.rows - 1;
     const int blocks = args.complete_blocks(last_position);
     const int own_start = static_cast<int>(blockIdx.y) * kThreads;
-    if (tile.rows == 0 || last_position < args.first_sparse || own_start >= blocks) return turn.wait();
+    if (tile.rows == 0 || last_position < args.first_sparse || own_start >= blocks) return turn.skip();
     const Bf16* ahead = key_of(tile, min(own_start + thread_index(), blocks - 1));
     prefetch_to_l2(ahead);
     prefetch_to_l2(ahead + kIndexWidth / 2);
@@ -148,7 +148,7 @@ struct Select : Kernel {
     release_next_kernel();
     const int row = scores.tiling.first_row + static_cast<int>(blockIdx.x);
     const Row entry = args.batch.rows[row];
-    if (entry.segment == kNone || entry.position < args.first_sparse) return turn.wait();
+    if (entry.segment == kNone || entry.position < args.first_sparse) return turn.skip();
     const int lane = args.batch.segments[entry.segment].lane;
     const int blocks = args.complete_blocks(entry.position);
     const int last_place = args.place_of(lane, entry.position >> args.block_shift << args.block_shift);

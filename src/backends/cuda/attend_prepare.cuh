@@ -150,7 +150,7 @@ struct Prepare : Kernel {
     const int row = static_cast<int>(blockIdx.x);
     const int task = static_cast<int>(blockIdx.y * kPrepareWarps + threadIdx.x / 32);
     const Row entry = args.batch.rows[row];
-    if (entry.segment == kNone || task >= how.tasks) return turn.wait();
+    if (entry.segment == kNone || task >= how.tasks) return turn.skip();
 
     const Bf16* queries = args.projected.row(row);
     const Bf16* keys = queries + args.query_column(args.query_heads);

@@ -264,7 +264,7 @@ struct Spans : Kernel {
 
   __device__ void run(Turn turn) const {
     const Assignment work = assignment();
-    if (work.first_key >= work.end_key) return turn.wait();
+    if (work.first_key >= work.end_key) return turn.skip();
     if (partials.sums == nullptr) return walk<true>(turn, work);
     walk<false>(turn, work);
   }
@@ -331,7 +331,7 @@ struct Merge : Kernel {
     const Row entry = args.batch.rows[row];
     const HeadOutput output(args, row, head, column);
     const uint32_t gates = output.gates(0);
-    if (entry.segment == kNone || column >= args.head_width) return turn.wait();
+    if (entry.segment == kNone || column >= args.head_width) return turn.skip();
     const int spans = span_of(args.keys_seen(entry.position) - 1) + 1;
     const int64_t index = (int64_t{row} * args.query_heads + head) * partials.spans;
     turn.wait();

@@ -26,7 +26,8 @@ void read_prompts(Context& context, const Arguments& args) {
   launch(context, Prepare{{}, args, prepared},
          dim3(ceil_div(rows - kHistory, kPrepareRows), ceil_div(tasks, kPrepareWarps)));
   launch(context, Scan{{}, args, prepared},
-         dim3(args.value_heads * kScanBlocksPerHead, std::min(args.batch.segment_count, kMostScanLayers)));
+         dim3(args.value_heads * kScanBlocksPerHead, std::min(args.batch.segment_count, kMostScanLayers)),
+         context.hopper() ? Scan::kHopperSharedBytes : Scan::kMaxSharedBytes);
   const Tiling tiling{0, rows, kFinishRows};
   launch(context, Finish{{}, args, prepared, tiling},
          dim3(tiling.tiles(args.batch), ceil_div(args.value_heads, kFinishWarps)));

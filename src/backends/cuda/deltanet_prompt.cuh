@@ -157,28 +157,29 @@ __device__ inline void scan_segment(const Arguments& args, const Prepared& prepa
   __syncthreads();
 }
 
-// Grid: halves of value heads, and a few layers that take the prompt segments in turn. The first layer starts first,
-// so a lone prompt among decoding lanes still gets a multiprocessor for each of its blocks.
+// Grid: halves of value heads, and a few layers that take the prompt segments in turn.
 struct Scan : Kernel {
   static constexpr int kThreads = kScanThreads;
-  static constexpr int kBlocksPerMultiprocessor = 2;
   static constexpr int kMaxSharedBytes = kScanSharedBytes;
+  // Over half of what there is: two blocks that met on a multiprocessor would double the time of the whole pass.
+  static constexpr int kHopperSharedBytes = 116 * 1024;
   Arguments args;
   Prepared prepared;
 
   __device__ void run(Turn turn) const {
-    turn.wait();
     unsigned seen = 0;
     for (int base = 0; base < args.batch.segment_count; base += 32) {
       const int index = base + thread_in_warp();
       uint32_t prompts =
           __ballot_sync(kWholeWarp, index < args.batch.segment_count && is_prompt(args.batch.segments[index]));
       for (; prompts != 0; prompts &= prompts - 1) {
+        if (seen == blockIdx.y) turn.wait();
         if (seen++ % gridDim.y != blockIdx.y) continue;
         const Segment segment = args.batch.segments[base + __ffs(static_cast<int>(prompts)) - 1];
         scan_segment(args, prepared, segment);
       }
     }
+    if (seen <= blockIdx.y) turn.skip();
   }
 };
 

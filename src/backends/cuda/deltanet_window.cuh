@@ -184,8 +184,9 @@ struct Window : Kernel {
     const Segment segment = args.batch.segments[blockIdx.y];
     const int rows = args.splits_prompts && is_prompt(segment) ? kHistory : segment.rows;
     const int committed = min(segment.committed_rows, rows);
+    if (rows + segment.pending_rows == 0) return turn.skip();
     Walk walk(args, segment, shared);
-    if (rows + segment.pending_rows > 0) walk.start();
+    walk.start();
     for (int first = -segment.pending_rows;;) {
       if (first == 0) turn.wait();
       if (first == rows) break;

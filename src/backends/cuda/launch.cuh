@@ -23,7 +23,7 @@ struct Kernel {
 };
 
 // A kernel starts while the one before it still runs; all earlier ones have ended. Until `wait` it writes no global
-// memory, and reads only what that one kernel does not write. Every thread waits before it returns.
+// memory, and reads only what that one kernel does not write. Every thread waits, or skips, before it returns.
 struct Turn {
   uint64_t* stamp;
 
@@ -31,6 +31,13 @@ struct Turn {
     wait_for_previous_kernel();
     release_next_kernel();
     if (stamp != nullptr && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0) *stamp = clock_nanoseconds();
+  }
+
+  // In place of `wait`, for a block that finds it has no work: it gives its room up at once. The grid's first block
+  // stays, so that the kernel still ends after the one before it.
+  __device__ void skip() const {
+    if ((blockIdx.x | blockIdx.y | blockIdx.z) == 0) return wait();
+    forgo_previous_kernel();
   }
 };
 

@@ -53,6 +53,12 @@ struct Arguments {
   }
 };
 
+template <typename T>
+__device__ void prefetch_weights(const T* weights, int count) {
+  constexpr int kLine = 128 / sizeof(T);
+  for (int i = thread_index() * kLine; i < count; i += kBlockThreads * kLine) prefetch_to_l2(weights + i);
+}
+
 // Grid: the rows and then `history` blocks for each segment; streams.
 struct Gate : Kernel {
   static constexpr int kThreads = kBlockThreads;
@@ -67,11 +73,14 @@ struct Gate : Kernel {
   __device__ void run(Turn turn) const {
     const int row = static_cast<int>(blockIdx.x);
     if (row >= args.batch.row_count) return copy_earlier(turn, row - args.batch.row_count);
-    const bool dead = args.batch.rows[row].segment == kNone;
-    turn.wait();
-    if (dead) return;
-
+    if (args.batch.rows[row].segment == kNone) return turn.skip();
     const int start = args.stream_start();
+    if (row == 0) {
+      prefetch_weights(key_weight + start, args.width);
+      prefetch_weights(query_weight + start, args.width);
+      prefetch_weights(input_weight + start, args.width);
+    }
+    turn.wait();
     float4 sums{};  // key . key, query . query, value . value, and the weighted key . query
 #pragma unroll 2
     for (int column = 4 * thread_index(); column < args.width; column += kBlockColumns) {
@@ -113,8 +122,8 @@ struct Gate : Kernel {
     const Segment segment = args.batch.segments[task / args.history];
     const int index = task % args.history - args.history;
     const int pending_index = index + segment.pending_rows;
+    if (segment.rows + segment.pending_rows == 0) return turn.skip();
     turn.wait();
-    if (segment.rows + segment.pending_rows == 0) return;
     const Bf16* from = nullptr;
     if (pending_index >= 0) {
       from = args.log_row(segment.pending_log_row + pending_index);
@@ -135,10 +144,11 @@ struct Convolve : Kernel {
     const int row = static_cast<int>(blockIdx.x);
     if (row >= args.batch.row_count) return commit(turn, row - args.batch.row_count);
     const Row entry = args.batch.rows[row];
-    if (entry.segment == kNone) return turn.wait();
+    if (entry.segment == kNone) return turn.skip();
     const Segment segment = args.batch.segments[entry.segment];
     const int index = row - segment.first_row;
     const auto input = [&](int back) { return args.input(entry.segment, segment.first_row, index - back); };
+    if (row == 0) prefetch_weights(taps + args.stream_start(), args.width);
     turn.wait();
 
     const float gate = *args.gate(row);
@@ -164,8 +174,8 @@ struct Convolve : Kernel {
   __device__ void commit(Turn turn, int task) const {
     const Segment segment = args.batch.segments[task / args.history];
     const int committed = min(segment.committed_rows, segment.rows);
+    if (committed + segment.pending_rows == 0) return turn.skip();
     turn.wait();
-    if (committed + segment.pending_rows == 0) return;
     args.copy_stream(
         args.slot_row(segment.slot, task % args.history),
         args.input(task / args.history, segment.first_row, committed - args.history + task % args.history));

@@ -24,6 +24,9 @@ __device__ inline void wait_for_previous_kernel() {
 #endif
 }
 
+// No instruction: it tells the emulator that this thread returns without waiting on purpose.
+__device__ inline void forgo_previous_kernel() {}
+
 __device__ inline void release_next_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
@@ -116,8 +119,10 @@ __device__ inline uint32_t multiply_bf16(uint32_t a, uint32_t b) {
 // The low (0) or high (1) half in both halves. Written so, it costs nothing as an operand of `multiply_bf16`.
 __device__ inline uint32_t both_halves(uint32_t pair, int half) {
   uint32_t twice;
-  if (half == 0) asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}" : "=r"(twice) : "r"(pair));
-  else asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(twice) : "r"(pair));
+  if (half == 0)
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}" : "=r"(twice) : "r"(pair));
+  else
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(twice) : "r"(pair));
   return twice;
 }
 

@@ -15,6 +15,7 @@ T* dynamic_shared() {
 }
 
 inline void wait_for_previous_kernel() { emulator::note_wait(); }
+inline void forgo_previous_kernel() { emulator::note_wait(); }
 inline void release_next_kernel() {}
 inline uint64_t clock_nanoseconds() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 inline void sync_group(int id, int threads) { emulator::sync_block(id, threads, 0); }
