@@ -1,0 +1,96 @@
+"""The measurements behind the figures. Each is made once, however many figures use it."""
+
+import re
+import secrets
+import statistics
+
+from benchmarks.client import BenchError, Json, Reply
+from benchmarks.measures import Ledger, Rates, longest_gap, middle, prompt_rate, rates_of
+from benchmarks.server import Server
+from benchmarks.workloads import GREEDY, PROMPT_TOKENS, Decoder, exactly, random_ids
+
+REPLY_TOKENS = 256
+SHORT_PROMPT_TOKENS = 30
+QUICK_REPEATS = 5  # of what takes milliseconds
+
+
+class Scenarios:
+    def __init__(self, server: Server, ledger: Ledger, reps: int, shrink: int) -> None:
+        self.server = server
+        self.decoded: dict[tuple[str, int], Rates] = {}
+        self._client = server.client
+        self._ledger = ledger
+        self._reps = reps
+        self._shrink = shrink
+        self._decoder = Decoder(server, ledger, max(REPLY_TOKENS // shrink, 8), self._size(PROMPT_TOKENS))
+        self._cold: dict[int, Reply] = {}
+        self._client.alone(self._fresh(PROMPT_TOKENS, 2))  # nothing is timed on a server's first request
+
+    def _size(self, tokens: int) -> int:
+        return max(tokens // self._shrink, min(tokens, 8))
+
+    def _fresh(self, prompt_tokens: int, tokens: int) -> Json:
+        """A request with a prompt that no cache can hold."""
+        prompt = random_ids(secrets.token_hex(8), self._size(prompt_tokens), self.server.vocabulary)
+        return {"prompt": prompt} | GREEDY | exactly(self._size(tokens))
+
+    def _checked(self, replies: list[Reply]) -> list[Reply]:
+        if failed := [reply for reply in replies if reply.error]:
+            self._ledger.failed += len(failed)
+            raise BenchError(f"{len(failed)} of {len(replies)} requests failed: {failed[0].error}")
+        return replies
+
+    def weights_gib(self) -> float | None:
+        found = re.search(r"weights\D{0,40}?([\d.]+) ([GM])iB", self.server.greeting, re.IGNORECASE)
+        return float(found[1]) / (1 if found[2] == "G" else 1024) if found else None
+
+    def decode(self, streams: int, mode: str) -> Rates:
+        if (mode, streams) not in self.decoded:
+            self.decoded[mode, streams] = middle([self._decoder.measure(streams, mode) for _ in range(self._reps)])
+        return self.decoded[mode, streams]
+
+    def cold(self, prompt_tokens: int, tokens: int) -> Reply:
+        if prompt_tokens not in self._cold:
+            replies = self._checked([self._client.alone(self._fresh(prompt_tokens, tokens)) for _ in range(self._reps)])
+            self._cold[prompt_tokens] = sorted(replies, key=lambda reply: prompt_rate(reply) or 0)[
+                (self._reps - 1) // 2
+            ]
+        return self._cold[prompt_tokens]
+
+    def short_first_token_ms(self, streams: int) -> float:
+        replies = []
+        for _ in range(QUICK_REPEATS):
+            replies += self._checked(
+                self._client.together([self._fresh(SHORT_PROMPT_TOKENS, 4) for _ in range(streams)])
+            )
+        return 1000 * statistics.median(reply.first_token_seconds for reply in replies)
+
+    def kept_first_token_ms(self, prompt_tokens: int) -> float:
+        body = self._fresh(prompt_tokens, 4)
+        replies = self._checked([self._client.alone(body) for _ in range(1 + QUICK_REPEATS)])
+        key = f"kept prompt {secrets.token_hex(4)}"
+        for reply in replies:
+            self._ledger.note(key, reply)
+        return 1000 * statistics.median(reply.first_token_seconds for reply in replies[1:])
+
+    def burst_seconds(self, streams: int, prompt_tokens: int, tokens: int) -> float:
+        replies = self._checked(self._client.together([self._fresh(prompt_tokens, tokens) for _ in range(streams)]))
+        return max(reply.arrivals[-1] for reply in replies) - min(reply.sent for reply in replies)
+
+    def longest_gap_ms(self, prompts: int, prompt_tokens: int) -> float:
+        """In a live stream, from the sending of the long prompts to the last one's first token."""
+        bodies = [self._fresh(prompt_tokens, 1) for _ in range(prompts)]
+        (live,) = self._client.launch([self._fresh(PROMPT_TOKENS, prompt_tokens)])
+        try:
+            live.begun.wait()
+            replies = self._checked(self._client.together(bodies))
+        finally:
+            live.hang_up()
+        start, end = min(reply.sent for reply in replies), max(reply.arrivals[0] for reply in replies)
+        stream = live.reply()
+        if not stream.arrivals or live.ended < end:
+            raise BenchError(f"the live stream ended before the prompts were read: {stream.error or 'at its limit'}")
+        return 1000 * longest_gap(stream.arrivals, start, end)
+
+    def after_long_prompt(self, prompt_tokens: int) -> Rates:
+        return rates_of([self.cold(prompt_tokens, REPLY_TOKENS)])
