@@ -23,8 +23,9 @@ class Handler(BaseHTTPRequestHandler):
             self.begin(500)
             return
         self.begin()
-        self.wfile.write(b": a beat\r\n\r\n")
-        for _ in range(body["max_tokens"]):
+        for index in range(body["max_tokens"]):
+            if index < 2:  # longer than one read, so that the first tokens never arrive together
+                self.wfile.write(b": %b\r\n\r\n" % (b"beat" * 20000))
             self.send({"choices": [{"delta": {"content": "é"}} if "messages" in body else {"text": "é"}]})
         if FAULT == "cuts":
             return

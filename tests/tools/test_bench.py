@@ -93,7 +93,7 @@ def test_rewrite_compares_drafted_with_plain(tmp_path):
 
 
 def test_every_figure_is_measured_on_the_toy_and_plotted(tmp_path):
-    results = bench_json(tmp_path, "figures", "--shrink", 256, "--serve", f"{TOY} --parallel 64")
+    results = bench_json(tmp_path, "figures", "--shrink", 512, "--serve", f"{TOY} --parallel 64")
     assert results["figures"].keys() == {figure.name for figures in GROUPS.values() for figure in figures}
     assert all(row["value"] > 0 and row["verdict"] == "" for row in results["figures"].values())
     assert results["replies"]["equal"] > 64
@@ -132,7 +132,7 @@ def test_require_cold_needs_a_count_of_zero(fault, found):
 )
 def test_ab_writes_a_receipt_and_stops_its_servers(tmp_path, fault, status, ending):
     files = ("--receipt", tmp_path / "receipt.md", "--server-log", tmp_path / "log")
-    found, output = bench("ab", mock(), mock(fault), *SMALL, "--tokens", 3000, "--cold", 64, "--margin", 1, *files)
+    found, output = bench("ab", mock(), mock(fault), *SMALL, "--cold", 64, "--margin", 1, *files)
     assert found == status, output
     assert re.findall(r"^(base|new) +cold", output, re.MULTILINE) == ["base", "new", "new", "base"]
     assert (tmp_path / "receipt.md").read_text().count(f"| {ending} |") == 6
