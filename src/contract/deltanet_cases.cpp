@@ -178,6 +178,15 @@ void check_deltanet(Trial& trial, const DeltaNetShape& shape, DeltaNetFault faul
             {"out", shape.values(), Field::Role::kOutput},
             trial.backend.layer_bytes(host.layer)};
   op.longest_text = shape.longest_text;
+  op.shape_input = [&](int position, std::span<Bf16> row) {
+    // Queries and keys so short that the epsilons matter.
+    for (int at = 0; position >= 6 && position <= 10 && at < 2 * shape.keys(); ++at) {
+      row[at] = to_bf16(to_float(row[at]) * 0x1p-11F);
+    }
+    // The first head's later steps are so weak that a state in bf16 would lose them.
+    Bf16& strength = row[row.size() - shape.value_heads];
+    if (position > 30) strength = to_bf16(to_float(strength) - 7);
+  };
   op.launch = [&](const Batch& batch, Rows in, Rows out) { trial.backend.deltanet(host.layer, batch, in, out); };
   op.variant = [&](const Batch& batch, Rows in, Rows out) {
     for (int segment = 0; segment < batch.segment_count; ++segment) {

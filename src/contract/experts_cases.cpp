@@ -8,6 +8,9 @@
 namespace lockstep::contract {
 namespace {
 
+// How each odd expert is routed beside the one before it. A near tie is one that bf16 logits would get wrong.
+enum class Ties : int { kNone, kExact, kNear };
+
 struct ExpertsShape {
   int width;
   int hidden;
@@ -17,7 +20,7 @@ struct ExpertsShape {
   int shared_hidden = 0;
   Stored shared = Stored::kBf16;
   bool normalize = true;
-  bool ties = false;  // each odd expert is routed exactly as the one before it
+  Ties ties = Ties::kNone;
 };
 
 class HostExperts {
@@ -25,7 +28,8 @@ class HostExperts {
   explicit HostExperts(const ExpertsShape& shape) : shape_(shape) {
     Dice dice(shape.count);
     router_.emplace_back(dice, Stored::kBf16, shape.count, shape.width);
-    for (int expert = 1; shape.ties && expert < shape.count; expert += 2) router_[0].copy_bf16_row(expert, expert - 1);
+    for (int expert = 1; shape.ties != Ties::kNone && expert < shape.count; expert += 2)
+      router_[0].copy_bf16_row(expert, expert - 1, shape.ties == Ties::kNear ? 8 : 0);
     for (int expert = 0; expert < shape.count; ++expert) add_expert(dice, shape.routed, shape.hidden);
     if (shape.shared_hidden == 0) return;
     router_.emplace_back(dice, Stored::kBf16, 1, shape.width);
@@ -119,7 +123,8 @@ void add_experts_cases(Cases& cases) {
   const auto add = [&](const std::string& name, const ExpertsShape& shape) {
     cases.add("experts/" + name, [=](Trial& trial) { check_experts(trial, shape); });
   };
-  add("bf16 3 of 8, tied", {72, 40, 8, 3, kBf16, 56, kBf16, true, true});
+  add("bf16 3 of 8, tied", {72, 40, 8, 3, kBf16, 56, kBf16, true, Ties::kExact});
+  add("bf16 3 of 6, nearly tied", {40, 24, 6, 3, kBf16, 0, kBf16, true, Ties::kNear});
   add("nvfp4 compressed 5 of 37", {128, 64, 37, 5, kCompressedNvfp4, 64, kMxfp8});
   add("nvfp4 2 of 5, not normalized", {80, 48, 5, 2, kNvfp4, 0, kBf16, false});
   add("mxfp8 4 of 4", {96, 32, 4, 4, kMxfp8, 96, kNvfp4});

@@ -170,9 +170,10 @@ HostMatrix HostMatrix::plain_twin() const {
   return twin;
 }
 
-void HostMatrix::copy_bf16_row(int to, int from) {
+void HostMatrix::copy_bf16_row(int to, int from, uint8_t flipped_bits) {
   const size_t row_bytes = sizeof(Bf16) * shape_.columns;
   std::copy_n(&codes_.at(1 + from * row_bytes), row_bytes, &codes_.at(1 + to * row_bytes));
+  codes_[1 + to * row_bytes] ^= flipped_bits;
 }
 
 std::vector<uint8_t> HostMatrix::row_scales(int index) const {

@@ -29,7 +29,8 @@ class HostMatrix {
 
   // The same weights held as a file in the plainest form: bf16 for F16 and F32, and scales that are not compressed.
   [[nodiscard]] HostMatrix plain_twin() const;
-  void copy_bf16_row(int to, int from);
+  // The copy's first weight has `flipped_bits` inverted.
+  void copy_bf16_row(int to, int from, uint8_t flipped_bits);
 
   [[nodiscard]] std::vector<float> row(int index) const;  // without the global scale
   [[nodiscard]] Approx times(int index, std::span<const Approx> in) const;
