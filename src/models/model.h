@@ -18,6 +18,7 @@ struct ModelInfo {
   int vocabulary = 0;
   int max_positions = 0;
   int layers = 0;
+  int index_budget = 0;  // the positions that a query sees under an indexer; 0 for dense attention
   bool has_head = false;
   LayerBytes lane_bytes;  // of a slot, a log row and a page, over all layers and the head; slot 0 if none is recurrent
   size_t weight_bytes = 0;  // in the backend's memory

@@ -49,6 +49,7 @@ class WeightLoader {
   template <typename Layer>
   void give_lane_memory(Layer& layer) {
     const LayerBytes needed = ops_.layer_bytes(layer);
+    if constexpr (requires { layer.index_budget; }) survey_.info.index_budget = layer.index_budget;
     layer.offset = survey_.info.lane_bytes;
     survey_.info.lane_bytes = {layer.offset.slot + needed.slot, layer.offset.log_row + needed.log_row,
                                layer.offset.page + needed.page};

@@ -1,0 +1,60 @@
+// Whole replies, for checks to compare.
+#pragma once
+
+#include <future>
+#include <optional>
+#include <vector>
+
+#include "engine/engine.h"
+
+namespace lockstep {
+
+struct KeptToken {
+  Token token = 0;
+  float logprob = 0;
+  std::vector<Drawn> top;
+};
+
+struct Reply {
+  std::vector<KeptToken> prompt;  // as scored: each token but the first
+  std::vector<KeptToken> tokens;
+  Outcome outcome;
+
+  [[nodiscard]] std::vector<Token> ids() const;
+};
+
+// The first index at which a token or the bits of a log-probability differ, or at which only one goes on.
+std::optional<int> first_difference(std::span<const KeptToken> expected, std::span<const KeptToken> found);
+
+class ReplyKeeper : public Watcher {
+ public:
+  // Replaces the engine's drafts with the reply that is expected. Of the windows of `depth` drafts, the first is
+  // spoiled at its first draft, the next at its second, and so on until one is left whole.
+  void feed(std::vector<Token> expected, int depth);
+  // Waits for the end. Call it once.
+  Reply take() { return whole_.get(); }
+
+  void on_prompt_token(const ScoredToken& token) override;
+  bool on_token(const ScoredToken& token) override;
+  void on_finish(const Outcome& outcome) override;
+  void replace_drafts(std::vector<Token>& drafts) override;
+
+ protected:
+  [[nodiscard]] const Reply& so_far() const { return reply_; }
+
+ private:
+  Reply reply_;
+  std::promise<Reply> done_;
+  std::future<Reply> whole_ = done_.get_future();
+  std::vector<Token> fed_;
+  int fed_depth_ = 0;
+  int fed_windows_ = 0;
+};
+
+// Submits the requests together and waits for them all. Each has a ReplyKeeper for its watcher, or is given one.
+std::vector<Reply> run_together(Engine& engine, std::vector<Request> requests);
+Reply run_alone(Engine& engine, Request request);
+
+std::vector<Token> random_tokens(int count, int vocabulary, uint64_t seed);
+
+}  // namespace lockstep

@@ -1,0 +1,158 @@
+#include "engine/checks/equalities.h"
+
+#include "engine/checks/head_check.h"
+#include "engine/toy_engine.h"
+
+namespace lockstep {
+namespace {
+
+class Equalities : public ToyTest {
+ protected:
+  static void expect_all_equal(const char* name) {
+    const std::vector<EqualityRow> rows = verify_equalities(ops(), toy(name), options(), {});
+    ASSERT_EQ(rows.size(), 5);
+    for (const EqualityRow& row : rows) EXPECT_EQ(row.verdict, Verdict::kEqual) << row.name << ": " << row.detail;
+  }
+
+  static EngineOptions options() {
+    EngineOptions options = toy_options();
+    options.context = 0;
+    options.parallel = 8;
+    options.pages = 256;
+    options.prompt_chunk = 0;
+    return options;
+  }
+
+  static std::vector<Request> mixed_requests() {
+    std::vector<Request> requests;
+    for (int seed = 0; seed < 7; ++seed) requests.push_back(toy_request(toy_prompt(3 + 11 * seed, seed), 20, seed / 2));
+    requests[3].draft = false;
+    requests[5].score_prompt = true;
+    return requests;
+  }
+
+  // Runs them together under `options`, and returns the sums of their outcomes.
+  static Outcome expect_as_alone(Backend& backend, Model& model, const EngineOptions& options) {
+    std::vector<Reply> expected;
+    {
+      Stepper alone(ops(), model, toy_options());
+      for (const Request& request : mixed_requests()) expected.push_back(alone.fresh(request));
+    }
+    Engine engine(backend, model, options);
+    const std::vector<Reply> replies = run_together(engine, mixed_requests());
+    Outcome total;
+    for (size_t index = 0; index < replies.size(); ++index) {
+      EXPECT_TRUE(same_reply(expected[index], replies[index])) << "request " << index;
+      total.drafted += replies[index].outcome.drafted;
+      total.accepted += replies[index].outcome.accepted;
+    }
+    return total;
+  }
+};
+
+TEST_F(Equalities, HoldOnFlashNext) { expect_all_equal(kFlashToy); }
+TEST_F(Equalities, HoldOnQwen35) { expect_all_equal(kQwenToy); }
+TEST_F(Equalities, HoldOnLlama) { expect_all_equal(kLlamaToy); }
+
+TEST_F(Equalities, HoldWithTheHeadsOwnDraftsKeptAndRejected) {
+  for (const char* name : {kFlashToy, kQwenToy}) {
+    const Outcome total = expect_as_alone(ops(), toy(name), toy_options());
+    EXPECT_GT(total.accepted, 5) << name;
+    EXPECT_GT(total.drafted, total.accepted + 5) << name;
+  }
+}
+
+TEST_F(Equalities, HoldWithPaddedAndRecordedPasses) {
+  PretendDevice device(ops());
+  EngineOptions options = toy_options();
+  options.parallel = 6;
+  options.prompt_chunk = 40;
+  options.warm_up = true;
+  EXPECT_GT(expect_as_alone(device, toy(), options).accepted, 5);
+  EXPECT_LE(device.late_recordings, 2) << "only a scored prompt's draws are not recorded at the start";
+}
+
+TEST_F(Equalities, HoldUnderTheAutomaticDepth) {
+  EngineOptions options = toy_options();
+  options.drafts.reset();
+  expect_as_alone(ops(), toy(), options);
+}
+
+TEST_F(Equalities, HoldUnderEachAblationWithTheSameDrafts) {
+  const Outcome batched = expect_as_alone(ops(), toy(), toy_options());
+  for (const Ablations ablate : {Ablations{.sampled_heads = true}, {.batch_heads = true, .deltanet_lanes = true}}) {
+    EngineOptions options = toy_options();
+    options.ablate = ablate;
+    EXPECT_NEAR(expect_as_alone(ops(), toy(), options).accepted, batched.accepted, 4);
+  }
+}
+
+TEST_F(Equalities, AreUnverifiedWhereTheFlagsRuleThemOut) {
+  EngineOptions options = toy_options();
+  options.context = 48;
+  options.parallel = 1;
+  options.drafts = 0;
+  options.prompt_cache_gib = 0;
+  std::vector<Verdict> verdicts;
+  for (const EqualityRow& row : verify_equalities(ops(), toy(kQwenToy), options, {})) verdicts.push_back(row.verdict);
+  EXPECT_EQ(verdicts, (std::vector{Verdict::kUnverified, Verdict::kUnverified, Verdict::kUnverified, Verdict::kEqual,
+                                   Verdict::kEqual}));
+}
+
+// In layer 2, a drafted row at position 9 gets a slightly wrong result.
+class FaultyDeltaNet : public ForwardingBackend {
+ public:
+  using ForwardingBackend::ForwardingBackend;
+
+ private:
+  void do_deltanet(const DeltaNet& weights, const Batch& batch, Rows projected, Rows out) override {
+    batch_ = batch;
+    ForwardingBackend::do_deltanet(weights, batch, projected, out);
+  }
+
+  void after_op(std::string_view op, Rows out) override {
+    if (op != "deltanet" || layer() != 2) return;
+    for (const Segment& segment : fetch(batch_.segments, batch_.segment_count)) {
+      const int row = 9 - segment.position;
+      if (row < segment.committed_rows || row >= segment.rows) continue;
+      std::vector<Bf16> values = fetch(out.row(segment.first_row + row), out.width);
+      for (Bf16& value : values) value.bits ^= 1;
+      upload(out.row(segment.first_row + row), values.data(), values.size() * sizeof(Bf16));
+    }
+  }
+
+  Batch batch_;
+};
+
+TEST_F(Equalities, NameThePositionLayerAndOpOfAPlantedFault) {
+  FaultyDeltaNet faulty(ops());
+  EngineOptions options = toy_options();
+  options.context = 48;
+  const std::vector<EqualityRow> rows = verify_equalities(faulty, toy(kQwenToy), options, {});
+  EXPECT_EQ(rows[0].verdict, Verdict::kDiffers);
+  EXPECT_TRUE(rows[0].detail.ends_with("first at position 9, layer 2, op deltanet")) << rows[0].detail;
+  EXPECT_EQ(rows[3].verdict, Verdict::kEqual) << "no drafts are involved";
+}
+
+using BatchedHead = ToyTest;
+
+TEST_F(BatchedHead, EqualsEachLaneAloneAndCatchesItsControl) {
+  ASSERT_GE(head_shapes().size(), 18);
+  for (const char* name : {kFlashToy, kQwenToy}) {
+    HeadCheck check(ops(), toy(name));
+    int stopped_chains = 0;
+    for (const HeadShape& shape : head_shapes()) {
+      const HeadResult result = check.run(shape);
+      EXPECT_EQ(result.difference, "") << name << ", " << shape.name();
+      if (shape.confidence == 0) {
+        EXPECT_GE(result.drafts, 2 * shape.lanes) << shape.name();
+      }
+      stopped_chains += result.stopped_chains;
+    }
+    EXPECT_GT(stopped_chains, 10) << name;
+    EXPECT_NE(check.run(head_shapes().front(), true).difference, "") << name;
+  }
+}
+
+}  // namespace
+}  // namespace lockstep
