@@ -29,7 +29,18 @@ bool is_allowed(const ChatInput& chat, const Tool& tool) {
   return chat.allowed_tools.empty() || std::ranges::find(chat.allowed_tools, tool.name) != chat.allowed_tools.end();
 }
 
-std::shared_ptr<const Grammar> chat_grammar(Service& service, const ChatInput& chat, AnswerFormat format) {
+// A model that is made to call when it would rather talk writes talk into the arguments, unless their types stop it.
+// Null if a schema cannot be enforced, which is no fault in a tool that is not strict.
+std::shared_ptr<const Grammar> grammar_if_all_were_strict(const Service& service, GrammarSpec spec) {
+  for (CallRule& rule : spec.calls) rule.strict = true;
+  try {
+    return service.grammars.compile(spec);
+  } catch (const Error&) {
+    return nullptr;
+  }
+}
+
+std::shared_ptr<const Grammar> chat_grammar(const Service& service, const ChatInput& chat, AnswerFormat format) {
   GrammarSpec& spec = format.spec;
   const bool strict = std::ranges::find(chat.strict, true) != chat.strict.end();
   const bool required = chat.tool_use == ToolUse::kRequired;
@@ -44,6 +55,7 @@ std::shared_ptr<const Grammar> chat_grammar(Service& service, const ChatInput& c
     spec.call_required = required;
     spec.single_call = chat.single_call;
   }
+  if (auto grammar = required ? grammar_if_all_were_strict(service, spec) : nullptr) return grammar;
   return compile_grammar(service, spec, format.field.empty() ? "tools" : format.field);
 }
 
@@ -185,7 +197,7 @@ ChatPrompt render_chat(const Service& service, ChatInput& chat) {
   }
 }
 
-void prepare_chat(Service& service, ChatInput& chat, AnswerFormat format, Job& job) {
+void prepare_chat(const Service& service, ChatInput& chat, AnswerFormat format, Job& job) {
   const std::vector<Tool>& tools = chat.conversation.tools;
   if (chat.tool_use == ToolUse::kRequired && tools.empty()) {
     throw ApiError(400, "tool_choice asks for a call, but tools holds no function", "tool_choice");

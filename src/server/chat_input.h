@@ -56,6 +56,6 @@ ToolUse read_tool_use(const Field& mode);
 // Throws an ApiError with the template's reason, or one that names the attachment.
 ChatPrompt render_chat(const Service& service, ChatInput& chat);
 // Gives the job its prompt, its grammar and what its reply's parser must know.
-void prepare_chat(Service& service, ChatInput& chat, AnswerFormat format, Job& job);
+void prepare_chat(const Service& service, ChatInput& chat, AnswerFormat format, Job& job);
 
 }  // namespace lockstep

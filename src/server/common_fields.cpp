@@ -164,7 +164,8 @@ AnswerFormat read_answer_format(const Field& body, const Field& format) {
   return answer;
 }
 
-std::shared_ptr<const Grammar> compile_grammar(Service& service, const GrammarSpec& spec, const std::string& field) {
+std::shared_ptr<const Grammar> compile_grammar(const Service& service, const GrammarSpec& spec,
+                                               const std::string& field) {
   if (spec.answer == GrammarSpec::Answer::kFree && spec.calls.empty()) return nullptr;
   try {
     return service.grammars.compile(spec);

@@ -32,6 +32,7 @@ struct AnswerFormat {
 AnswerFormat read_answer_format(const Field& body, const Field& format);
 
 // Null if the spec allows any reply. Throws an ApiError that names `field` and the keyword that cannot be enforced.
-std::shared_ptr<const Grammar> compile_grammar(Service& service, const GrammarSpec& spec, const std::string& field);
+std::shared_ptr<const Grammar> compile_grammar(const Service& service, const GrammarSpec& spec,
+                                               const std::string& field);
 
 }  // namespace lockstep

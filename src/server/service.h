@@ -45,7 +45,7 @@ struct Service {
   const Tokenizer tokenizer;
   const std::string chat_template;
   const ChatFormat chat;
-  GrammarCompiler grammars;
+  const GrammarCompiler grammars;
   BellRinger ringer;
   Engine engine;  // last, since the requests that it cancels as it stops still use the others
 };

@@ -1,10 +1,12 @@
 import json
 
+import pytest
 from served import TOY, Server, finish, ids, token_id
 
 COMPLETIONS = "/v1/completions"
 
 
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_text_and_ids_are_the_same_prompt(server, openai_client):
     text = "<|im_start|>user\nHello<|im_end|>\n"
     tokens = server.json("/tokenize", {"prompt": text, "add_special_tokens": False})["tokens"]

@@ -1,5 +1,8 @@
 """Clients that hang up, stop reading or wait long."""
 
+import signal
+import time
+
 import pytest
 from served import DENSE_TOY, SUM, Server, chat_body, ids, message, parse_events, user, wait_until
 
@@ -42,31 +45,39 @@ def test_hanging_up_while_the_prompt_is_read_stops_the_reading(one_lane):
     assert one_lane.metric(GENERATED) == before
 
 
-def test_each_dialect_beats_while_it_waits():
-    """The lane is held by a reader that has stopped, which must itself lose nothing."""
-    held = {"prompt": "Once", "ignore_eos": True, "max_tokens": 2500, "logprobs": 20, "seed": 1, "temperature": 0}
+def test_each_dialect_beats_while_it_waits(one_lane):
     beats = {
-        CHAT: (chat_body(SUM), b": keep-alive\n"),
-        "/v1/messages": ({"messages": [user(SUM)]}, b"event: ping\n"),
-        "/v1/responses": ({"input": SUM}, b"event: response.in_progress\n"),
+        CHAT: (chat_body(SUM), [b": keep-alive\n"]),
+        "/v1/messages": ({"messages": [user(SUM)]}, [b"event: ping\n"]),
+        "/v1/responses": ({"input": SUM}, [b"event: response.in_progress\n"] * 2),
     }
+    holding = one_lane.send("/v1/completions", ENDLESS)
+    wait_for(one_lane, running=1)
+    waiting = {path: one_lane.send(path, {**body, "stream": True}) for path, (body, _) in beats.items()}
+    streams = {path: connection.getresponse() for path, connection in waiting.items()}
+    # Frozen, the server finds the time gone by without having spent it on the stream that holds the lane.
+    time.sleep(0.2)
+    one_lane.process.send_signal(signal.SIGSTOP)
+    time.sleep(10)
+    one_lane.process.send_signal(signal.SIGCONT)
+    for path, (_, lines) in beats.items():
+        assert all(line in iter(streams[path].readline, b"") for line in lines)
+    for connection in (holding, *waiting.values()):
+        connection.close()
+
+
+def test_a_reader_that_stops_holds_up_nobody_and_loses_nothing():
+    body = {"prompt": "Once", "ignore_eos": True, "max_tokens": 2600, "logprobs": 20, "return_token_ids": True}
     with Server("--context", 4096, "--parallel", 1, model=DENSE_TOY) as server:
-        stalled = server.send(
-            "/v1/completions", {**held, "stream": True, "return_token_ids": True}, receive_buffer=4096
-        )
+        stalled = server.send("/v1/completions", {**body, "stream": True}, receive_buffer=4096)
         wait_for(server, running=1)
-        waiting = {path: server.send(path, {**body, "stream": True}) for path, (body, _) in beats.items()}
-        for path, connection in waiting.items():
-            lines = connection.getresponse()
-            for _ in range(2 if path == "/v1/responses" else 1):
-                assert beats[path][1] in iter(lines.readline, b"")
-            connection.close()
-        assert server.metric(GENERATED) < held["max_tokens"]
+        assert message(server.chat(SUM))["content"] == "12 + 7 = 19"
+        assert server.metric(GENERATED) < body["max_tokens"]
 
         chunks = parse_events(stalled.getresponse().read().decode())
         stalled.close()
         streamed = [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
-        assert (len(streamed), streamed) == (held["max_tokens"], ids(chunks[-1]))
+        assert (len(streamed), streamed) == (body["max_tokens"], ids(chunks[-1]))
 
 
 def test_stopping_the_server_closes_open_streams():

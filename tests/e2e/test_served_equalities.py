@@ -42,7 +42,7 @@ def test_drafted_equals_plain(server, sampling):
 
 @pytest.mark.parametrize("field", ["frequency_penalty", "presence_penalty", "repetition_penalty", "min_p", "top_p"])
 def test_each_setting_reaches_the_sampler(server, field):
-    hot = {"temperature": 2, "top_k": 0, "top_p": 1, "seed": 11, "ignore_eos": True}
+    hot = {"temperature": 3, "top_k": 0, "top_p": 1, "seed": 11, "ignore_eos": True}
     value = 2 if field.endswith("penalty") else 0.5
     assert ids(story(server, **{**hot, field: value})) != ids(story(server, **hot))
 

@@ -74,7 +74,7 @@ def test_tool_choice_none_keeps_the_prompt_and_makes_no_call(server):
 
 
 @pytest.mark.parametrize("thinking", [False, True])
-@pytest.mark.parametrize("name", [None, "add", "write_file"])
+@pytest.mark.parametrize("name", [None, "add", "get_weather"])
 def test_tool_choice_forces_a_call(server, name, thinking):
     choice = {"type": "function", "function": {"name": name}} if name else "required"
     fields = {"tools": TOOLS, "enable_thinking": thinking}
@@ -99,6 +99,16 @@ def test_a_tool_without_properties_and_one_with_a_huge_limit_can_be_called(serve
         choice = {"type": "function", "function": {"name": name}}
         reply = server.chat("Save to key.txt: 42", tools=tools, tool_choice=choice, enable_thinking=False)
         assert [called for called, _ in calls(reply)] == [name]
+
+
+def test_only_a_strict_tool_is_refused_for_its_schema(server):
+    def body(strict):
+        schema = {"type": "object", "properties": {"numbers": {"type": "array", "uniqueItems": True}}}
+        tool = {"type": "function", "function": {"name": "add", "parameters": schema, "strict": strict}}
+        return chat_body("Add up [3, 14, 15].", tools=[tool], tool_choice="required")
+
+    assert calls(server.json(CHAT, body(False))) == [("add", {"numbers": [3, 14, 15]})]
+    assert "uniqueItems" in server.json(CHAT, body(True), status=400)["error"]["message"]
 
 
 def test_a_strict_tool_gets_only_what_its_schema_allows(server):

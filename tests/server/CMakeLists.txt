@@ -1,0 +1,1 @@
+lockstep_tests(server LINK lockstep_server nlohmann_json::nlohmann_json)
