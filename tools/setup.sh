@@ -7,6 +7,8 @@ build_packages=(
 )
 build=$(realpath -m "${LOCKSTEP_BUILD:-$root/build}")
 jobs=${LOCKSTEP_JOBS:-$(nproc)}
+# Lets build folders share what ccache holds.
+export CCACHE_BASEDIR=${CCACHE_BASEDIR:-$root}
 
 say() { printf '%s\n' "$*" >&2; }
 
@@ -45,6 +47,7 @@ install_packages() {
 configure() {
   local folder=$1 flags=(-DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0)
   shift
+  flags+=("-DLOCKSTEP_CUDA_ARCHITECTURES=${LOCKSTEP_CUDA_ARCHITECTURES:-}")
   [[ -f $folder/CMakeCache.txt ]] || flags+=(-G Ninja)
   if command -v ccache >/dev/null; then
     flags+=(-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
