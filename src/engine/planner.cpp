@@ -37,8 +37,7 @@ const Plan& Planner::plan() {
   sort_lanes();
   choose_drafts();
   for (Stream* stream : decoding_) add_window(*stream);
-  const int budget = std::min(prompt_chunk_, workspace_.round->limits().rows - plan_.rows);
-  share_prompt_rows(decoding_.empty() ? budget : std::min(budget, pace_.rows()));
+  share_prompt_rows(prompt_budget());
   add_head_work();
   return plan_;
 }
@@ -115,6 +114,15 @@ void Planner::add_window(Stream& stream) {
   stream.tokens.insert(stream.tokens.end(), window.begin(), window.end());
   LaneWork& work = add_work(stream, static_cast<int>(window.size()) + 1);
   work.drafts = work.rows - 1;
+}
+
+// A pass is kept short while someone waits for its end: a live stream, or a short prompt beside a long one.
+int Planner::prompt_budget() const {
+  const int most = std::min(prompt_chunk_, workspace_.round->limits().rows - plan_.rows);
+  const auto [shortest, longest] = std::ranges::minmax_element(reading_, {}, rows_until_useful);
+  const bool short_beside_long = !reading_.empty() && 2 * rows_until_useful(*shortest) <= pace_.rows() &&
+                                 rows_until_useful(*longest) > pace_.rows();
+  return decoding_.empty() && !short_beside_long ? most : std::min(most, pace_.rows());
 }
 
 // The shortest prompts go first, so none waits behind a long one; the oldest always gets a share, so none starves.

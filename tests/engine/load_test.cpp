@@ -147,6 +147,19 @@ TEST_F(Load, LongPromptsStallNeitherALiveStreamNorAShortPrompt) {
   }
 }
 
+TEST_F(Load, AShortPromptDoesNotWaitForAWholeChunkOfALongOne) {
+  EngineOptions options = toy_options();
+  options.context = options.prompt_chunk = 2048;
+  Stepper engine(ops(), toy(kLlamaToy), options);
+  const auto long_one = engine.add(toy_request(toy_prompt(2000, 1), 1));
+  const auto short_one = engine.add(toy_request(toy_prompt(10, 2), 1));
+  engine.step();
+  EXPECT_TRUE(short_one->finished);
+  EXPECT_FALSE(long_one->finished);
+  engine.step();
+  EXPECT_TRUE(long_one->finished);
+}
+
 TEST_F(Load, ShortPromptsDoNotStarveALongOne) {
   EngineOptions options = toy_options();
   options.prompt_chunk = 16;
