@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <nlohmann/json.hpp>
+#include <unordered_map>
 
 #include "base/error.h"
 #include "text/added_tokens.h"
@@ -132,11 +133,22 @@ struct Tokenizer::Parts {
 
   // `text` is valid UTF-8 but for guard marks.
   void encode(std::string_view text, std::vector<Token>& tokens) const {
+    // Most words of a long text have been seen in it before: their tokens are copied from where they first stand.
+    std::unordered_map<std::string, std::pair<size_t, size_t>> seen;
+    const PreTokenizer::WordSink encode_word = [&](std::string_view word) {
+      const auto [entry, is_new] = seen.try_emplace(std::string(word), tokens.size(), tokens.size());
+      auto& [start, end] = entry->second;
+      if (is_new) {
+        bpe.encode(word, tokens);
+        end = tokens.size();
+      } else {
+        for (size_t i = start; i < end; ++i) tokens.push_back(tokens[i]);
+      }
+    };
     raw_matcher.split(text, tokens, [&](std::string_view raw) {
       const std::string normal = composes ? between_marks(raw, normalize_nfc) : std::string(raw);
-      normalized_matcher.split(normal, tokens, [&](std::string_view plain) {
-        words.split(without_guards(plain), [&](std::string_view word) { bpe.encode(word, tokens); });
-      });
+      normalized_matcher.split(normal, tokens,
+                               [&](std::string_view plain) { words.split(without_guards(plain), encode_word); });
     });
   }
 
@@ -185,12 +197,15 @@ std::string Tokenizer::guard(std::string_view text, Trust trust) const {
   const AddedTokenMatcher& forbidden = trust == Trust::kText ? parts_->forbidden_in_text : parts_->forbidden_in_markup;
   std::string guarded;
   guarded.reserve(plain.size());
-  for (std::string_view rest = plain; !rest.empty();) {
-    const size_t size = first_character(rest).size_bytes;
-    guarded += rest.substr(0, size);
-    if (forbidden.match(rest) != nullptr) guarded += kGuardMark;
-    rest.remove_prefix(size);
+  size_t copied = 0;
+  for (size_t at = 0; at < plain.size(); ++at) {
+    const std::string_view rest = std::string_view(plain).substr(at);
+    if (forbidden.match(rest) == nullptr) continue;
+    const size_t mark = at + first_character(rest).size_bytes;
+    guarded.append(plain, copied, mark - copied) += kGuardMark;
+    copied = mark;
   }
+  guarded.append(plain, copied);
   return guarded;
 }
 
