@@ -1,6 +1,7 @@
 #include "backends/cpu/host.h"
 
 #include <sched.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -64,6 +65,14 @@ Buffer allocate_host(size_t size_bytes) {
     fail("out of memory: cannot allocate {} bytes on the host", size_bytes);
   }
   return {data, size_bytes, [](void* memory) { std::free(memory); }};
+}
+
+Buffer allocate_host_weights(size_t size_bytes) {
+  constexpr size_t kHugePageBytes = size_t{2} << 20;
+  Buffer buffer = allocate_host(size_bytes);
+  const size_t skipped = -reinterpret_cast<uintptr_t>(buffer.data()) % kHugePageBytes;
+  if (size_bytes >= skipped + kHugePageBytes) madvise(buffer.data() + skipped, size_bytes - skipped, MADV_HUGEPAGE);
+  return buffer;
 }
 
 }  // namespace lockstep

@@ -19,5 +19,7 @@ HostMemory host_memory();
 
 // Throws an Error when there is no room.
 Buffer allocate_host(size_t size_bytes);
+// The same, on huge pages where the system gives them: for memory that is all written, and read again and again.
+Buffer allocate_host_weights(size_t size_bytes);
 
 }  // namespace lockstep

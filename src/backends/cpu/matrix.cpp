@@ -81,7 +81,7 @@ CpuMatrix::CpuMatrix(std::span<const MatrixSource> parts, int experts)
   for (const MatrixSource& part : parts) {
     total_bytes += ceil_div(part.rows, kPanelRows) * panel_bytes(row_layout(part.format, columns()));
   }
-  storage_ = allocate_host(total_bytes);
+  storage_ = allocate_host_weights(total_bytes);
   auto* next = storage_.data<uint8_t>();
   int first_row = 0;
   for (const MatrixSource& part : parts) {

@@ -2,9 +2,6 @@
 #include "backends/cpu/simd.h"
 
 #include <algorithm>
-#include <array>
-
-#include "backends/cpu/formats.h"
 
 // Each target costs build time. These add little, or have vectors of no fixed size.
 #define HWY_DISABLED_TARGETS \
@@ -34,7 +31,8 @@ using Narrow = hn::Vec<decltype(kNarrow)>;
 // A tile of sums fills twelve registers.
 constexpr int kTileVectors = std::min(4, kPanelRows / kWideLanes);
 constexpr int kTileInputs = 12 / kTileVectors;
-constexpr int kChunkColumns = 64;  // of a panel, decoded at a time: 8 KiB
+constexpr int kChunkColumns = 128;  // of a panel, decoded at a time: 16 KiB
+constexpr int kPrefetchBytes = 2048;
 
 // A small float whose sign is bit 31 of `top`. Its subnormals are found without making a subnormal fp32, which some
 // processors take a hundred cycles over: read as normal they give f, and their value 2f - least_normal is smaller.
@@ -48,88 +46,192 @@ HWY_INLINE Wide decode_small_float(WideBits top) {
   return hn::CopySignToAbs(hn::Min(normal, subnormal), hn::BitCast(kWide, top));
 }
 
-template <int ExponentBits, int MantissaBits>
-void decode_scaled(const Panel& panel, int first_column, int columns, float* HWY_RESTRICT out) {
-  constexpr int kCodeBits = 1 + ExponentBits + MantissaBits;
-  constexpr int kWordCodes = 32 / kCodeBits;
-  constexpr int kGroup = 4 * kCodeBits;  // columns that share a scale
-  const float* scale_values = scale_table(panel.format).data();
-  const uint32_t* words = panel.words + first_column / kWordCodes * kPanelRows;
-  const uint8_t* scale_codes = panel.scales + first_column / kGroup * kPanelRows;
-  for (int group = 0; group < columns / kGroup; ++group) {
-    alignas(64) float scales[kPanelRows];
-    for (float& scale : scales) scale = scale_values[*scale_codes++];
-    for (int word = 0; word < kGroup / kWordCodes; ++word, words += kPanelRows, out += kWordCodes * kPanelRows) {
-      for (int row = 0; row < kPanelRows; row += kWideLanes) {
-        WideBits codes = hn::Load(kWideBits, words + row);
-        const Wide scale = hn::Load(kWide, scales + row);
-        for (int code = kWordCodes - 1; code >= 0; --code, codes = hn::ShiftLeft<kCodeBits>(codes)) {
-          const Wide value = decode_small_float<ExponentBits, MantissaBits>(codes);
-          hn::Store(hn::Mul(value, scale), kWide, out + code * kPanelRows + row);
-        }
+// Each of these turns a word of every lane into kCodes columns of weights. kGroupWords words share a scale.
+struct Bf16Codes {
+  static constexpr int kCodes = 2;
+  static constexpr int kGroupWords = 1;
+  static constexpr bool kScaled = false;
+
+  static HWY_INLINE void decode(WideBits word, Wide /*scale*/, Wide* weights) {
+    weights[0] = hn::BitCast(kWide, hn::ShiftLeft<16>(word));
+    weights[1] = hn::BitCast(kWide, hn::And(word, hn::Set(kWideBits, 0xFFFF0000U)));
+  }
+};
+
+struct Mxfp8Codes {
+  static constexpr int kCodes = 4;
+  static constexpr int kGroupWords = 8;
+  static constexpr bool kScaled = true;
+
+  // 255 gives NaN, from infinity less itself.
+  static HWY_INLINE Wide scale_of(WideBits code) {
+    const Wide power = hn::BitCast(kWide, hn::ShiftLeft<23>(code));
+    const Wide least = hn::Set(kWide, 0x1p-127F);
+    return hn::IfThenElse(hn::Lt(power, least), least, hn::Add(power, hn::Sub(power, power)));
+  }
+
+  static HWY_INLINE void decode(WideBits word, Wide scale, Wide* weights) {
+    weights[0] = hn::Mul(decode_small_float<4, 3>(hn::ShiftLeft<24>(word)), scale);
+    weights[1] = hn::Mul(decode_small_float<4, 3>(hn::ShiftLeft<16>(word)), scale);
+    weights[2] = hn::Mul(decode_small_float<4, 3>(hn::ShiftLeft<8>(word)), scale);
+    weights[3] = hn::Mul(decode_small_float<4, 3>(word), scale);
+  }
+};
+
+struct Nvfp4Codes {
+  static constexpr int kCodes = 8;
+  static constexpr int kGroupWords = 2;
+  static constexpr bool kScaled = true;
+
+  static HWY_INLINE Wide scale_of(WideBits code) {
+    const WideBits ones = hn::Set(kWideBits, 0x7F);
+    const WideBits nan = hn::VecFromMask(kWideBits, hn::Eq(hn::And(code, ones), ones));
+    return hn::Or(decode_small_float<4, 3>(hn::ShiftLeft<24>(code)), hn::BitCast(kWide, nan));
+  }
+
+#if HWY_TARGET == HWY_SCALAR
+  static HWY_INLINE void decode(WideBits word, Wide scale, Wide* weights) {
+    for (int code = kCodes - 1; code >= 0; --code, word = hn::ShiftLeft<4>(word)) {
+      weights[code] = hn::Mul(decode_small_float<2, 1>(word), scale);
+    }
+  }
+#else
+  // Twice a code's value is a small integer, which a byte shuffle finds for four columns at once.
+  static HWY_INLINE void decode(WideBits word, Wide scale, Wide* weights) {
+    alignas(16) static constexpr int8_t kDoubled[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    const auto table = hn::LoadDup128(hn::Repartition<int8_t, decltype(kWide)>(), kDoubled);
+    const Wide unit = hn::Mul(scale, hn::Set(kWide, 0x1p-25F));
+    for (int odd = 0; odd < 2; ++odd, word = hn::ShiftRight<4>(word)) {
+      const WideBits bytes = hn::TableLookupBytes(table, hn::And(word, hn::Set(kWideBits, 0x0F0F0F0F)));
+      const WideBits top = hn::Set(kWideBits, 0xFF000000U);
+      const WideBits on_top[] = {hn::ShiftLeft<24>(bytes), hn::And(hn::ShiftLeft<16>(bytes), top),
+                                 hn::And(hn::ShiftLeft<8>(bytes), top), hn::And(bytes, top)};
+      for (int byte = 0; byte < 4; ++byte) {
+        const auto integer = hn::BitCast(hn::RebindToSigned<decltype(kWide)>(), on_top[byte]);
+        weights[2 * byte + odd] = hn::Mul(hn::ConvertTo(kWide, integer), unit);
       }
     }
   }
-}
+#endif
+};
 
-void decode_bf16(const Panel& panel, int first_column, int columns, float* HWY_RESTRICT out) {
-  constexpr int kPrefetchWords = kChunkColumns / 2 * kPanelRows;  // the next chunk arrives while this one is used
-  const uint32_t* words = panel.words + first_column / 2 * kPanelRows;
-  for (int column = 0; column < columns; column += 2, words += kPanelRows, out += 2 * kPanelRows) {
-    __builtin_prefetch(words + kPrefetchWords);
-    __builtin_prefetch(words + kPrefetchWords + kPanelRows / 2);
-    for (int row = 0; row < kPanelRows; row += kWideLanes) {
-      const WideBits pair = hn::Load(kWideBits, words + row);
-      hn::Store(hn::BitCast(kWide, hn::ShiftLeft<16>(pair)), kWide, out + row);
-      hn::Store(hn::BitCast(kWide, hn::And(pair, hn::Set(kWideBits, 0xFFFF0000U))), kWide, out + kPanelRows + row);
+// Hands `sink` the weights of a tile of the panel's rows, each row's in column order. A last column of padding is
+// among them if the count is odd.
+template <typename Codes, typename Sink>
+HWY_INLINE void decode_tile(const Panel& panel, int first_row, int first_column, int columns, Sink& sink) {
+  constexpr int kGroupColumns = Codes::kCodes * Codes::kGroupWords;
+  const uint32_t* words = panel.words + first_column / Codes::kCodes * kPanelRows + first_row;
+  for (int64_t column = first_column; column < first_column + columns;) {
+    Wide scales[kTileVectors];
+    for (int v = 0; v < kTileVectors; ++v) {
+      scales[v] = hn::Zero(kWide);
+      if constexpr (Codes::kScaled) {
+        const uint8_t* codes = panel.scales + column / kGroupColumns * kPanelRows + first_row + v * kWideLanes;
+        scales[v] = Codes::scale_of(hn::PromoteTo(kWideBits, hn::LoadU(hn::Rebind<uint8_t, decltype(kWide)>(), codes)));
+      }
     }
-  }
-}
-
-// Takes the inputs `Inputs` at a time, and hands what is left to the next smaller tile.
-template <int Inputs>
-void multiply_chunk(const float* weights, int first_column, int columns, const float* const* in, int count,
-                    float* sums) {
-  for (; count >= Inputs; count -= Inputs, in += Inputs, sums += Inputs * kPanelRows) {
-    for (int row = 0; row < kPanelRows; row += kTileVectors * kWideLanes) {
-      Wide tile[Inputs * kTileVectors];
-      const auto sum_at = [&](int t) {
-        return sums + t / kTileVectors * kPanelRows + row + t % kTileVectors * kWideLanes;
-      };
-#pragma GCC unroll 12
-      for (int t = 0; t < Inputs * kTileVectors; ++t) tile[t] = hn::LoadU(kWide, sum_at(t));
-      for (int64_t column = 0; column < columns; ++column) {
+#pragma GCC unroll 1
+    for (int word = 0; word < Codes::kGroupWords; ++word, words += kPanelRows, column += Codes::kCodes) {
+      __builtin_prefetch(words + kPrefetchBytes / 4);
+      __builtin_prefetch(words + kPrefetchBytes / 4 + kPanelRows / 2);
 #pragma GCC unroll 4
-        for (int v = 0; v < kTileVectors; ++v) {
-          const Wide weight = hn::Load(kWide, weights + column * kPanelRows + row + v * kWideLanes);
-#pragma GCC unroll 6
-          for (int i = 0; i < Inputs; ++i) {
-            Wide& sum = tile[i * kTileVectors + v];
-            sum = hn::MulAdd(hn::Set(kWide, (in[i] + first_column)[column]), weight, sum);
-          }
-        }
+      for (int v = 0; v < kTileVectors; ++v) {
+        Wide weights[Codes::kCodes];
+        Codes::decode(hn::Load(kWideBits, words + v * kWideLanes), scales[v], weights);
+#pragma GCC unroll 8
+        for (int code = 0; code < Codes::kCodes; ++code) sink.take(column + code, v, weights[code]);
       }
-#pragma GCC unroll 12
-      for (int t = 0; t < Inputs * kTileVectors; ++t) hn::StoreU(tile[t], kWide, sum_at(t));
     }
   }
-  if constexpr (Inputs > 1) multiply_chunk<Inputs - 1>(weights, first_column, columns, in, count, sums);
+}
+
+// The running sums of `Inputs` inputs with a tile of the panel's rows.
+template <int Inputs>
+struct SumTile {
+  HWY_INLINE SumTile(const float* const* inputs, float* stored_sums) : in(inputs), stored(stored_sums) {
+#pragma GCC unroll 12
+    for (int t = 0; t < Inputs * kTileVectors; ++t) sums[t] = hn::LoadU(kWide, stored_at(t));
+  }
+
+  HWY_INLINE void take(int64_t column, int v, Wide weight) {
+#pragma GCC unroll 6
+    for (int i = 0; i < Inputs; ++i) {
+      sums[i * kTileVectors + v] = hn::MulAdd(hn::Set(kWide, in[i][column]), weight, sums[i * kTileVectors + v]);
+    }
+  }
+
+  HWY_INLINE void store() const {
+#pragma GCC unroll 12
+    for (int t = 0; t < Inputs * kTileVectors; ++t) hn::StoreU(sums[t], kWide, stored_at(t));
+  }
+
+  [[nodiscard]] float* stored_at(int t) const {
+    return stored + t / kTileVectors * kPanelRows + t % kTileVectors * kWideLanes;
+  }
+
+  const float* const* in;
+  float* stored;
+  Wide sums[Inputs * kTileVectors];
+};
+
+struct DecodedChunk {
+  HWY_INLINE void take(int64_t column, int v, Wide weight) const {
+    hn::Store(weight, kWide, weights + (column - first_column) * kPanelRows + v * kWideLanes);
+  }
+
+  float* weights;  // [columns][kPanelRows]
+  int64_t first_column;
+  int64_t end_column;
+};
+
+// Takes the inputs `Inputs` at a time, and hands what is left to the next smaller tile. Meanwhile the chunk's
+// successor, which has `ahead_step` bytes a column, is fetched.
+template <int Inputs>
+void multiply_chunk(const DecodedChunk& chunk, const char* ahead, int64_t ahead_step, const float* const* in, int count,
+                    float* sums) {
+  for (; count >= Inputs; count -= Inputs, in += Inputs, sums += Inputs * kPanelRows, ahead_step = 0) {
+    SumTile<Inputs> tile(in, sums);
+    const float* weights = chunk.weights;
+    for (int64_t column = chunk.first_column; column < chunk.end_column; ++column, weights += kPanelRows) {
+      __builtin_prefetch(ahead, 0, 2);
+      ahead += ahead_step;
+#pragma GCC unroll 4
+      for (int v = 0; v < kTileVectors; ++v) tile.take(column, v, hn::Load(kWide, weights + v * kWideLanes));
+    }
+    tile.store();
+  }
+  if constexpr (Inputs > 1) multiply_chunk<Inputs - 1>(chunk, ahead, ahead_step, in, count, sums);
+}
+
+template <typename Codes, int Inputs>
+void multiply_directly(const Panel& panel, int first_row, int columns, const float* const* in, float* sums) {
+  SumTile<Inputs> tile(in, sums);
+  decode_tile<Codes>(panel, first_row, 0, columns, tile);
+  tile.store();
+}
+
+// One or two inputs meet each weight as it is decoded. More share chunks that are decoded into the first cache.
+template <typename Codes>
+void multiply_tile(const Panel& panel, int first_row, int columns, const float* const* in, int count, float* sums) {
+  if (count == 1 && columns % 2 == 0) return multiply_directly<Codes, 1>(panel, first_row, columns, in, sums);
+  if (count == 2 && columns % 2 == 0) return multiply_directly<Codes, 2>(panel, first_row, columns, in, sums);
+  constexpr int64_t kColumnBytes = sizeof(uint32_t) * kPanelRows / Codes::kCodes;
+  alignas(64) float weights[kChunkColumns * kPanelRows];
+  for (int first = 0; first < columns; first += kChunkColumns) {
+    DecodedChunk chunk{weights, first, std::min(first + kChunkColumns, columns)};
+    decode_tile<Codes>(panel, first_row, first, static_cast<int>(chunk.end_column) - first, chunk);
+    const char* ahead = reinterpret_cast<const char*>(panel.words) + chunk.end_column * kColumnBytes;
+    multiply_chunk<kTileInputs>(chunk, ahead, kColumnBytes, in, count, sums);
+  }
 }
 
 void multiply_panel(const Panel& panel, int columns, const float* const* in, int count, float* sums) {
-  alignas(64) float weights[kChunkColumns * kPanelRows];
+  const auto multiply = panel.format == WeightFormat::kNvfp4   ? multiply_tile<Nvfp4Codes>
+                        : panel.format == WeightFormat::kMxfp8 ? multiply_tile<Mxfp8Codes>
+                                                               : multiply_tile<Bf16Codes>;
   std::fill_n(sums, count * kPanelRows, 0.0F);
-  for (int first = 0; first < columns; first += kChunkColumns) {
-    const int chunk = std::min(kChunkColumns, columns - first);
-    if (panel.format == WeightFormat::kNvfp4) {
-      decode_scaled<2, 1>(panel, first, chunk, weights);
-    } else if (panel.format == WeightFormat::kMxfp8) {
-      decode_scaled<4, 3>(panel, first, chunk, weights);
-    } else {
-      decode_bf16(panel, first, chunk, weights);
-    }
-    multiply_chunk<kTileInputs>(weights, first, chunk, in, count, sums);
-  }
+  for (int row = 0; row < panel.rows; row += kTileVectors * kWideLanes)
+    multiply(panel, row, columns, in, count, sums + row);
 }
 
 // 0 under -87, and e^88 above 88.
