@@ -1,0 +1,187 @@
+"""Each kind of damage gets one line that names it, and status 1."""
+
+import json
+import shutil
+import struct
+
+import pytest
+from checkpoint_files import TOYS, assert_refused, info, lockstep, read_tensors, with_header, write_tensors
+
+O_PROJ = "model.layers.1.self_attn.o_proj"  # [96, 384]
+NGRAM = "model.layers.0.ple.ple_embedding."
+ONE = ("F32", [], struct.pack("<f", 1))
+NVFP4 = {f"{O_PROJ}.weight": ("U8", [96, 192], b""), f"{O_PROJ}.weight_scale_2": ONE}
+COMPRESSED = NVFP4 | {f"{O_PROJ}.weight_scale.nvfp4_csf_fixed": ("U8", [6, 208], b"")}
+EXCEPTIONS = f"{O_PROJ}.weight_scale.nvfp4_csf_exceptions"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return shutil.copytree(TOYS / "tiny-flash-next", tmp_path / "model")
+
+
+def change_tensors(folder, changes):
+    tensors = read_tensors(folder / "model.safetensors") | changes
+    write_tensors(folder / "model.safetensors", {name: tensor for name, tensor in tensors.items() if tensor})
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_missing_file(folder, name):
+    (folder / name).unlink()
+    assert_refused(info(folder), name)
+
+
+def one_tensor(**entry):
+    return with_header({"x": {"dtype": "F32", "shape": [2], "data_offsets": [0, 8]} | entry}) + bytes(8)
+
+
+def index_of(shard):
+    return json.dumps({"weight_map": {"x": shard}}).encode()
+
+
+BAD_FILES = {
+    "empty shard": ("model.safetensors", b"", "cut off"),
+    "header past the end": ("model.safetensors", struct.pack("<Q", 500) + b"{}", "cut off"),
+    "huge header": ("model.safetensors", b"\xff" * 16, "not a safetensors file"),
+    "header of text": ("model.safetensors", struct.pack("<Q", 3) + b"abc", "not valid JSON"),
+    "header of a list": ("model.safetensors", with_header([]), "expected a JSON object"),
+    "entry of a number": ("model.safetensors", with_header({"x": 3}), "tensor x"),
+    "offsets past the end": ("model.safetensors", one_tensor(data_offsets=[8, 16]), "cut off: tensor x"),
+    "falling offsets": ("model.safetensors", one_tensor(data_offsets=[8, 0]), "tensor x"),
+    "negative size": ("model.safetensors", one_tensor(shape=[-1, -2]), "tensor x"),
+    "size that wraps": ("model.safetensors", one_tensor(shape=[2**62 + 2]), "does not match"),
+    "unknown type": ("model.safetensors", one_tensor(dtype="F3"), "unknown dtype F3"),
+    "lfs pointer": ("model.safetensors", b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+    "gguf": ("model.safetensors", b"GGUF" + bytes(20), "GGUF"),
+    "exl3": ("model.safetensors", with_header({"x.trellis": {}}), "EXL3"),
+    "shard above": ("model.safetensors.index.json", index_of("../model/model.safetensors"), "inside"),
+    "absolute shard": ("model.safetensors.index.json", index_of("/model.safetensors"), "inside"),
+    "absent shard": ("model.safetensors.index.json", index_of("second.safetensors"), "second.safetensors"),
+    "index is wrong": ("model.safetensors.index.json", index_of("model.safetensors"), "tensor x: missing"),
+    "no weight map": ("model.safetensors.index.json", b"{}", "weight_map"),
+    "cut config": ("config.json", b'{"model_type": ', "config.json: not valid JSON"),
+    "deep config": ("config.json", b'{"model_type":' + b"[" * 200_000 + b"]" * 200_000 + b"}", "model_type"),
+    "huge number": ("config.json", b'{"vocab_size": 1e999}', "out of range"),
+    "temperature": ("generation_config.json", b'{"temperature": "warm"}', "generation_config.json: temperature"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_FILES)
+def test_a_bad_file(folder, case):
+    name, contents, words = BAD_FILES[case]
+    (folder / name).write_bytes(contents)
+    assert_refused(info(folder), words)
+
+
+def test_a_cut_off_shard_stops_the_server_too(folder):
+    shard = folder / "model.safetensors"
+    shard.write_bytes(shard.read_bytes()[:-1])
+    assert_refused(lockstep("serve", folder, "--backend", "cpu", "--port", 0), "model.safetensors is cut off")
+
+
+BAD_TENSORS = {
+    "missing": ({f"{O_PROJ}.weight": None}, f"{O_PROJ}.weight: missing"),
+    "missing from the head": ({"mtp.fc_hidden.weight": None}, "mtp.fc_hidden.weight: missing"),
+    "transposed": ({f"{O_PROJ}.weight": ("BF16", [384, 96], b"")}, "expected the shape [96, 384], found [384, 96]"),
+    "integers": ({f"{O_PROJ}.weight": ("I64", [96, 384], b"")}, "found I64"),
+    "left over": ({f"{O_PROJ}.bias": ("BF16", [96], b"")}, f"{O_PROJ}.bias: not part of the model"),
+    "name with a line break": ({"a\nb": ONE}, "not part of the model"),
+    "no scales": (NVFP4, f"{O_PROJ}.weight_scale: missing"),
+    "no exceptions": (COMPRESSED, f"{EXCEPTIONS}: missing"),
+    "exception past the end": (COMPRESSED | {EXCEPTIONS: ("U32", [1], struct.pack("<I", 96 * 24))}, "names scale 2304"),
+    "global scale of nan": (
+        COMPRESSED | {EXCEPTIONS: ("U32", [0], b""), f"{O_PROJ}.weight_scale_2": ("F32", [], b"\xff" * 4)},
+        "finite",
+    ),
+    "block fp8": ({f"{O_PROJ}.weight": ("F8_E4M3", [96, 384], b""), f"{O_PROJ}.weight_scale_inv": ONE}, "block FP8"),
+    "short table": ({f"{NGRAM}ngram_embedding.shard_1.weight": None}, "ngram_embedding shards hold"),
+    "empty n-gram head": ({f"{NGRAM}ngram_heads_vocab_sizes": ("I64", [4], b"")}, "takes 0 rows"),
+}
+
+
+@pytest.mark.parametrize("case", BAD_TENSORS)
+def test_a_bad_tensor(folder, case):
+    changes, words = BAD_TENSORS[case]
+    change_tensors(folder, changes)
+    assert_refused(info(folder), words)
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "words"),
+    [
+        ("model_type", "gpt2", '"gpt2"'),
+        ("hidden_size", None, "hidden_size"),
+        ("hidden_size", "96", "hidden_size"),
+        ("hidden_size", 2**40, "hidden_size"),
+        ("hidden_size", 128, "embed_tokens"),
+        ("num_attention_heads", 0, "num_attention_heads"),
+        ("num_key_value_heads", 2, "a multiple of num_key_value_heads"),
+        ("num_experts_per_tok", 6, "num_experts_per_tok"),
+        ("num_hidden_layers", 3, "layer_types"),
+        ("layer_types", ["linear_attention", "sliding_attention"], "sliding_attention"),
+        ("ple_layer_ids", [3], "ple_layer_ids"),
+        ("hidden_act", "gelu", "hidden_act"),
+        ("rope_parameters", {"rope_type": "longrope"}, "longrope"),
+        ("quantization", {"bits": 4}, "MLX"),
+        ("quantization_config", {"quantized_layers": {"a": {"weight_scale_encoding": "csf_32x2_v1"}}}, "csf_32x2_v1"),
+    ],
+)
+def test_a_bad_config(folder, key, value, words):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {key: value}))
+    assert_refused(info(folder), words)
+
+
+@pytest.mark.parametrize(
+    ("name", "words"),
+    [
+        ("./nowhere", "no such folder"),
+        ("model.gguf", "GGUF"),
+        (TOYS / "tiny-llama" / "config.json", "name the folder"),
+        ("synthetic:llama", "unknown synthetic model"),
+        ("synthetic:flash-next-fp4,scale=nan", "scale"),
+        ("synthetic:flash-next-fp4,layers=49", "layers"),
+        ("synthetic:flash-next-fp4,depth=2", '"depth"'),
+    ],
+)
+def test_a_bad_name(name, words):
+    assert_refused(info(name), words)
+
+
+def test_weights_that_outgrow_memory_are_refused_before_any_is_loaded(tmp_path):
+    folder = shutil.copytree(TOYS / "tiny-llama", tmp_path / "model")
+    path = folder / "config.json"
+    width, tokens = 2**16, 2**24
+    path.write_text(
+        json.dumps(
+            json.loads(path.read_text()) | {"hidden_size": width, "vocab_size": tokens, "intermediate_size": width}
+        )
+    )
+    grown = {96: width, 300: tokens}
+    tensors = read_tensors(folder / "model.safetensors")
+    write_tensors(
+        folder / "model.safetensors",
+        {name: ("BF16", [grown.get(size, size) for size in shape], b"") for name, (_, shape, _) in tensors.items()},
+    )
+    assert_refused(lockstep("bench", folder, "--backend", "cpu"), "does not fit in memory", "2.0 TiB")
+
+
+def test_ordinary_oddities_are_accepted(folder):
+    path = folder / "config.json"
+    config = json.loads(path.read_text()) | {"quantization_config": {"quant_method": "modelopt", "ignore": [O_PROJ]}}
+    path.write_bytes(b"\xef\xbb\xbf" + json.dumps(config, indent=1).replace("\n", "\r\n").encode())
+    change_tensors(
+        folder, COMPRESSED | {EXCEPTIONS: ("U32", [0], b""), f"{O_PROJ}.input_scale": ONE, "model.visual.x": ONE}
+    )
+    result = info(f"{folder}/")
+    assert result.returncode == 0, result.stderr
+    assert result.stdout.split()[:2] == ["model", "model"]
+    assert "NVFP4" in result.stdout
+
+
+def test_a_checkpoint_saved_without_its_head_is_accepted(folder):
+    assert "with an MTP head" in info(folder).stdout
+    change_tensors(
+        folder, {name: None for name in read_tensors(folder / "model.safetensors") if name.startswith("mtp.")}
+    )
+    assert "no MTP head" in info(folder).stdout
