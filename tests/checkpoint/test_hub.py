@@ -117,7 +117,7 @@ def test_a_busy_hub_is_asked_again(hub):
 
 @pytest.mark.parametrize("spoiled", [WEIGHTS, "config.json"])
 def test_a_file_that_fails_its_hash_is_not_kept(hub, spoiled):
-    hub.spoil = lambda name, data: data[:-1] + b"?" if name == spoiled else data
+    hub.spoil = lambda name, data: data[::-1] if name == spoiled else data
     assert_refused(pull(hub), spoiled, "hash")
     assert not (hub.cache / "snapshots" / hub.commit / spoiled).exists()
     assert not (hub.cache / "refs").exists()

@@ -1,6 +1,5 @@
 #include <nlohmann/json.hpp>
 
-#include "base/error.h"
 #include "models/scorer.h"
 #include "models/toy_copy.h"
 #include "text/chat_format.h"
@@ -14,13 +13,6 @@ class Golden : public BackendTest, public testing::WithParamInterface<const char
 };
 class TrainedGolden : public Golden {};
 class ChainGolden : public Golden {};
-
-void expect_within_limit(const std::string& what, const std::vector<double>& found, const std::vector<double>& wanted,
-                         double limit) {
-  const double difference = mean_difference(found, wanted);
-  fmt::print("{}: mean difference {:.4f}, limit {:.4f}\n", what, difference, limit);
-  EXPECT_LE(difference, limit) << what;
-}
 
 TEST_P(Golden, LogprobsAreWithinTheLimits) {
   const nlohmann::json cases = golden()["scores"];

@@ -178,10 +178,8 @@ class Packed : public BackendTest {
     };
     const Scores packed = score(packer.packed);
     const Scores twin = score(packer.twin);
-    fmt::print("mean difference from the twin: trunk {:.4f}, head {:.4f}\n", mean_difference(packed.trunk, twin.trunk),
-               mean_difference(packed.head, twin.head));
-    EXPECT_LE(mean_difference(packed.trunk, twin.trunk), golden["limit"].get<double>());
-    EXPECT_LE(mean_difference(packed.head, twin.head), golden["draft_limit"].get<double>());
+    expect_within_limit("trunk", packed.trunk, twin.trunk, golden["limit"]);
+    expect_within_limit("head", packed.head, twin.head, golden["draft_limit"]);
   }
 };
 

@@ -1,5 +1,7 @@
 #include "models/scorer.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <cmath>
 #include <cstdlib>
@@ -153,11 +155,14 @@ std::vector<double> Scorer::score_chain(std::span<const Token> tokens, std::span
   return picked;
 }
 
-double mean_difference(std::span<const double> a, std::span<const double> b) {
-  if (a.size() != b.size() || a.empty()) return NAN;
+void expect_within_limit(const std::string& what, const std::vector<double>& found, const std::vector<double>& wanted,
+                         double limit) {
+  ASSERT_EQ(found.size(), wanted.size()) << what;
   double sum = 0;
-  for (size_t i = 0; i < a.size(); ++i) sum += std::abs(a[i] - b[i]);
-  return sum / static_cast<double>(a.size());
+  for (size_t i = 0; i < found.size(); ++i) sum += std::abs(found[i] - wanted[i]);
+  const double difference = sum / static_cast<double>(found.size());
+  fmt::print("{}: mean difference {:.4f}, limit {:.4f}\n", what, difference, limit);
+  EXPECT_LE(difference, limit) << what;
 }
 
 }  // namespace lockstep

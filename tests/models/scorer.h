@@ -53,6 +53,8 @@ class Scorer {
   Buffer slots_, log_, pages_, page_table_, rows_, segment_, logits_;
 };
 
-double mean_difference(std::span<const double> a, std::span<const double> b);
+// Prints the mean absolute difference, and fails the test if it is NaN or past the limit.
+void expect_within_limit(const std::string& what, const std::vector<double>& found, const std::vector<double>& wanted,
+                         double limit);
 
 }  // namespace lockstep

@@ -1,0 +1,129 @@
+#include <gmock/gmock.h>
+
+#include <cmath>
+#include <nlohmann/json.hpp>
+#include <set>
+
+#include "checkpoint/host_table.h"
+#include "checkpoint/matrices.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/synthetic_tensors.h"
+#include "models/scorer.h"
+#include "models/toy_copy.h"
+#include "text/chat_format.h"
+
+namespace lockstep {
+namespace {
+
+TEST(Checkpoint, StopsAtTheGenerationConfigsIdsAndTheTokenizersEndToken) {
+  const ToyCopy toy("qwen3.5");
+  EXPECT_THAT(Checkpoint(toy.path()).stop_ids(), testing::ElementsAre(1002, 1000));
+  std::filesystem::remove(toy.path() + "/generation_config.json");
+  EXPECT_THAT(Checkpoint(toy.path()).stop_ids(), testing::ElementsAre(1000, 1002));
+  toy.write("generation_config.json", R"({"eos_token_id": 7, "do_sample": false, "temperature": 0.6})");
+  toy.write("tokenizer_config.json", R"({"eos_token": {"content": "#"}})");
+  const Checkpoint checkpoint(toy.path());
+  EXPECT_THAT(checkpoint.stop_ids(), testing::ElementsAre(7, 2));
+  EXPECT_EQ(checkpoint.generation().temperature, 0);
+}
+
+TEST(Checkpoint, PrefersTheTemplateFileToTheDefaultOfTheTokenizersConfig) {
+  const ToyCopy toy("tiny-llama");
+  toy.write("tokenizer_config.json",
+            R"({"chat_template": [{"name": "tools", "template": "a"}, {"name": "default", "template": "b"}]})");
+  EXPECT_EQ(Checkpoint(toy.path()).chat_template(), "b");
+  toy.write("chat_template.jinja", "\xEF\xBB\xBFz");
+  EXPECT_EQ(Checkpoint(toy.path()).chat_template(), "z");
+}
+
+TEST(Checkpoint, IdentityFollowsTheWeightsAndTheConfigButNotTheFolder) {
+  const uint64_t identity = Checkpoint(toy_folder("tiny-llama")).identity();
+  const ToyCopy toy("tiny-llama");
+  EXPECT_EQ(Checkpoint(toy.path()).identity(), identity);
+  std::string weights = read_text(toy.path() + "/" + kSingleShardFile);
+  weights.back() ^= 1;
+  toy.write(kSingleShardFile, weights);
+  const uint64_t retrained = Checkpoint(toy.path()).identity();
+  EXPECT_NE(retrained, identity);
+  toy.override_text_config({{"rope_theta", 7}});
+  EXPECT_NE(Checkpoint(toy.path()).identity(), retrained);
+}
+
+TEST(HostTable, ReadsFp8RowsAcrossShardsOfDifferentLengths) {
+  const ToyCopy toy("tiny-llama");
+  toy.replace_tensors({{"table.shard_0.weight", {ElementType::kE4m3, {2, 2}, "\x38\x40\x48\x50"}},
+                       {"table.shard_1.weight", {ElementType::kE4m3, {1, 2}, "\xB8\x3C"}},
+                       {"table.weight_scale", stored_tensor(ElementType::kF32, {1}, std::vector{3.0F})}});
+  TensorStore tensors = open_safetensors(toy.path());
+  HostTable table(tensors, "table", 2);
+  table.open(tensors);
+  std::vector<float> values;
+  for (int64_t row = 0; row < table.rows(); ++row) {
+    std::array<Bf16, 2> pair{};
+    table.read_ahead(table.locate(row));
+    table.decode(table.locate(row), pair.data());
+    values.insert(values.end(), {to_float(pair[0]), to_float(pair[1])});
+  }
+  EXPECT_THAT(values, testing::ElementsAre(3, 6, 12, 24, -3, 4.5));
+}
+
+using Synthetic = BackendTest;
+
+// With each row of the identity as an input, the outputs are the weights as the backend reads them.
+TEST_F(Synthetic, RecipesHaveTheDeviationAskedOfThem) {
+  constexpr int kSize = 256;
+  constexpr double kDeviation = 0.0123;
+  TensorStore store;
+  RecipeWriter writer(store);
+  writer.normal("bf16.weight", ElementType::kBf16, {kSize, kSize}, kDeviation);
+  writer.mxfp8("mxfp8", kSize, kSize, kDeviation);
+  for (const bool compressed : {false, true}) {
+    writer.nvfp4(compressed ? "compressed" : "nvfp4", kSize, kSize, compressed);
+    writer.nvfp4_global_scale(compressed ? "compressed" : "nvfp4", kDeviation);
+  }
+  std::vector<Bf16> values(size_t{kSize} * kSize);
+  for (size_t i = 0; i < values.size(); i += kSize + 1) values[i] = to_bf16(1);
+  const Buffer in = ops_->allocate(values.size() * sizeof(Bf16));
+  const Buffer out = ops_->allocate(in.size_bytes());
+  ops_->upload(in.data(), values.data(), in.size_bytes());
+  for (const char* module : {"bf16", "mxfp8", "nvfp4", "compressed"}) {
+    const MatrixSource source = take_matrix(store, module, kSize, kSize);
+    const MatrixPtr matrix = ops_->load({&source, 1}, {});
+    const auto multiply = [&] {
+      ops_->linear(*matrix, {in.data<Bf16>(), kSize, kSize, kSize}, {out.data<Bf16>(), kSize, kSize, kSize});
+    };
+    ops_->reserve_scratch(multiply);
+    multiply();
+    ops_->download(values.data(), out.data(), out.size_bytes());
+    ops_->wait();
+    double sum = 0;
+    double squares = 0;
+    for (const Bf16 value : values) {
+      sum += to_float(value);
+      squares += to_float(value) * to_float(value);
+    }
+    // A mean would send every token to the same experts.
+    EXPECT_NEAR(sum / kSize / kSize / kDeviation, 0, 0.02) << module;
+    EXPECT_NEAR(std::sqrt(squares) / kSize / kDeviation, 1, 0.05) << module;
+  }
+}
+
+TEST_F(Synthetic, TensorsAreDistinctAndTextRoundTrips) {
+  Checkpoint checkpoint("synthetic:flash-next-fp4,layers=4,experts=16");
+  std::set<uint64_t> seeds;
+  for (const std::string& name : checkpoint.tensors().names()) {
+    const std::optional<Recipe>& recipe = checkpoint.tensors().find(name)->bytes.recipe;
+    if (recipe) {
+      EXPECT_EQ(seeds.insert(recipe->seed).second, !name.starts_with("mtp.hyper_connection_mixer.")) << name;
+    }
+  }
+  const Tokenizer tokenizer(checkpoint.tokenizer_json(), checkpoint.tokenizer_config_json());
+  const ChatPrompt prompt =
+      ChatFormat(tokenizer, checkpoint.chat_template()).prompt({.messages = {{.content = "Name 3 foxes, 你好"}}});
+  EXPECT_EQ(tokenizer.decode(prompt.tokens),
+            "<|im_start|>user\nName 3 foxes, 你好<|im_end|>\n<|im_start|>assistant\n<think>\n");
+  EXPECT_EQ(tokenizer.eos_token(), checkpoint.stop_ids().front());
+}
+
+}  // namespace
+}  // namespace lockstep
