@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "checkpoint/block_fp8.h"
 
 namespace lockstep {
 namespace {
@@ -59,8 +60,9 @@ void take_nvfp4(TensorStore& tensors, const std::string& codes, MatrixSource& ma
 }
 
 void take_mxfp8(TensorStore& tensors, MatrixSource& matrix) {
-  if (tensors.has(matrix.name + ".weight_scale_inv")) {
-    fail("tensor {}.weight: block FP8 is not served; BF16, NVFP4 and MXFP8 are", matrix.name);
+  if (is_block_fp8(tensors, matrix.name)) {
+    fail("tensor {}.weight: block FP8 is served only in the MTP head; the trunk takes BF16, NVFP4 and MXFP8",
+         matrix.name);
   }
   matrix.format = WeightFormat::kMxfp8;
   expect_whole_groups(matrix, "columns", matrix.columns, kMxfp8Group);

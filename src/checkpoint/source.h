@@ -10,7 +10,7 @@
 
 namespace lockstep {
 
-// A range of a mapped file, valid while its checkpoint lives and aligned to nothing; or a recipe.
+// A range of mapped memory, aligned to nothing and valid until Backend::load returns; or a recipe.
 struct ByteSource {
   const std::byte* mapped = nullptr;
   std::optional<Recipe> recipe;

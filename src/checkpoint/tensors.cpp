@@ -159,6 +159,7 @@ std::vector<const std::byte*> TensorStore::on_host(std::span<const ByteSource> s
     }
     places.push_back(source.recipe ? unfilled.back().second : source.mapped);
   }
+  if (unfilled.empty()) return places;
   Workers(kMostThreads).run(unfilled.size(), 1, [&](size_t first, size_t end) {
     for (const auto& [source, place] : std::span(unfilled).subspan(first, end - first)) {
       read_bytes(*source, 0, {place, source->size_bytes});

@@ -59,21 +59,22 @@ Mlp load_mlp(WeightLoader& loader, const std::string& prefix, int inner) {
 Mlp load_expert_banks(WeightLoader& loader, const std::string& prefix, int experts) {
   const int width = loader.config().size("hidden_size");
   const int inner = loader.config().size("moe_intermediate_size");
+  const MatrixLayout gated{.kind = MatrixLayout::Kind::kGated, .experts = experts};
+  const MatrixLayout stacked{.experts = experts};
   TensorStore& tensors = loader.tensors();
-  std::vector<MatrixSource> gate_up;
-  std::vector<MatrixSource> down;
   if (tensors.has(prefix + "gate_up_proj") || tensors.has(prefix + "down_proj")) {
-    gate_up = take_fused_matrices(tensors, prefix + "gate_up_proj", experts, 2, inner, width);
-    down = take_fused_matrices(tensors, prefix + "down_proj", experts, 1, width, inner);
+    return {loader.load(take_fused_matrices(tensors, prefix + "gate_up_proj", experts, 2, inner, width), gated),
+            loader.load(take_fused_matrices(tensors, prefix + "down_proj", experts, 1, width, inner), stacked)};
   }
-  while (std::ssize(down) < experts) {
-    const std::string expert = prefix + std::to_string(down.size());
-    gate_up.push_back(take_matrix(tensors, expert + ".gate_proj", inner, width));
-    gate_up.push_back(take_matrix(tensors, expert + ".up_proj", inner, width));
-    down.push_back(take_matrix(tensors, expert + ".down_proj", width, inner));
+  std::vector<WeightLoader::Part> gate_up;
+  std::vector<WeightLoader::Part> down;
+  for (int index = 0; index < experts; ++index) {
+    const std::string expert = prefix + std::to_string(index);
+    gate_up.push_back({expert + ".gate_proj", inner});
+    gate_up.push_back({expert + ".up_proj", inner});
+    down.push_back({expert + ".down_proj", width});
   }
-  return {loader.load(gate_up, {.kind = MatrixLayout::Kind::kGated, .experts = experts}),
-          loader.load(down, {.experts = experts})};
+  return {loader.stack(gate_up, width, gated), loader.stack(down, inner, stacked)};
 }
 
 Experts load_experts(WeightLoader& loader, const std::string& prefix) {

@@ -1,5 +1,6 @@
 #include "models/weight_loader.h"
 
+#include "checkpoint/block_fp8.h"
 #include "checkpoint/checkpoint.h"
 
 namespace lockstep {
@@ -30,7 +31,18 @@ WeightLoader::WeightLoader(Checkpoint& checkpoint, Backend& ops, ProgressBar* pr
 MatrixPtr WeightLoader::stack(const std::vector<Part>& parts, int columns, MatrixLayout layout) {
   std::vector<MatrixSource> sources;
   sources.reserve(parts.size());
-  for (const Part& part : parts) sources.push_back(take_matrix(tensors_, part.module, part.rows, columns));
+  std::vector<Mapping> rounded;
+  for (const Part& part : parts) {
+    // The head only makes drafts, so rounding its weights changes no reply.
+    if (part.module.starts_with("mtp.") && is_block_fp8(tensors_, part.module)) {
+      const size_t values = is_loading() ? static_cast<size_t>(part.rows) * columns : 0;
+      std::byte* data = rounded.emplace_back(map_memory(values * sizeof(Bf16))).data.get();
+      take_block_fp8(tensors_, part.module, part.rows, columns, {reinterpret_cast<Bf16*>(data), values});
+      sources.push_back({part.module, WeightFormat::kBf16, part.rows, columns, {data, {}, values * sizeof(Bf16)}});
+    } else {
+      sources.push_back(take_matrix(tensors_, part.module, part.rows, columns));
+    }
+  }
   return load(sources, layout);
 }
 

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <initializer_list>
-#include <map>
 #include <span>
 #include <string>
 #include <vector>

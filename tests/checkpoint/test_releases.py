@@ -66,9 +66,13 @@ def test_bf16_is_accounted_for(tmp_path):
     assert release["n-gram table"] == "95.4 GiB, on the host"
 
 
-@pytest.mark.parametrize("release", ["fp8", "nvfp4"])
-def test_block_fp8_is_refused_by_name(tmp_path, release):
-    assert_refused(info(make_release(tmp_path, release, PUBLISHED / "flashnext.config.json")), "block FP8")
+def test_nvfp4_is_accounted_for(tmp_path):
+    release = facts(make_release(tmp_path, "nvfp4", PUBLISHED / "flashnext.config.json"))
+    assert release["n-gram table"] == "47.7 GiB, on the host"
+
+
+def test_a_trunk_of_block_fp8_is_refused_by_name(tmp_path):
+    assert_refused(info(make_release(tmp_path, "fp8", PUBLISHED / "flashnext.config.json")), "block FP8")
 
 
 def test_the_synthetic_checkpoint_keeps_to_its_memory():

@@ -83,6 +83,8 @@ class Packer {
     } else if (shape.size() == 2 && has("_proj") && !has("ple.") && !has("mtp.") &&
                !(has("in_proj_a") && packing_ == Packing::kPlainScales)) {
       add_mxfp8(module, shape[0], values);  // in_proj_a may stay behind: a stacked matrix's parts differ in format
+    } else if (has("mtp.") && has("self_attn") && has("_proj") && packing_ == Packing::kPlainScales) {
+      add_block_fp8(module, shape[0], shape[1], values);
     } else {
       packed[name] = stored_tensor(ElementType::kF32, shape, values);
     }
@@ -115,6 +117,19 @@ class Packer {
     }
     packed[module + ".weight"] = stored_tensor(ElementType::kE4m3, {rows, std::ssize(codes) / rows}, codes);
     packed[module + ".weight_scale"] = stored_tensor(ElementType::kU8, {rows, std::ssize(scales) / rows}, scales);
+  }
+
+  void add_block_fp8(const std::string& module, int64_t rows, int64_t columns, std::span<float> values) {
+    const Shape blocks = {ceil_div<int64_t>(rows, 128), ceil_div<int64_t>(columns, 128)};
+    std::vector<float> scales(blocks[0] * blocks[1], largest_size(values) / 448);
+    for (size_t block = 0; block < scales.size(); ++block) scales[block] *= static_cast<float>(1 + block);
+    std::vector<uint8_t> codes(values.size());
+    for (int64_t i = 0; i < rows * columns; ++i) {
+      codes[i] =
+          round_to_code(values[i], scales[i / columns / 128 * blocks[1] + i % columns / 128], e4m3_values(), 0x80);
+    }
+    packed[module + ".weight"] = stored_tensor(ElementType::kE4m3, {rows, columns}, codes);
+    packed[module + ".weight_scale_inv"] = stored_tensor(ElementType::kF32, blocks, scales);
   }
 
   void add_nvfp4(const std::string& module, int64_t rows, std::span<float> values, float global_scale,
