@@ -24,8 +24,8 @@ class Equalities : public ToyTest {
   }
 
   static std::vector<Request> mixed_requests() {
-    std::vector<Request> requests;
-    for (int seed = 0; seed < 7; ++seed) requests.push_back(toy_request(toy_prompt(3 + 11 * seed, seed), 20, seed / 2));
+    std::vector<Request> requests(7);
+    for (int seed = 0; seed < 7; ++seed) requests[seed] = toy_request(toy_prompt(3 + 11 * seed, seed), 20, seed / 2);
     requests[3].draft = false;
     requests[5].score_prompt = true;
     return requests;

@@ -11,7 +11,7 @@ namespace {
 constexpr int kFedDrafts = 4;
 constexpr int kCostlyPrompt = 8192;  // from here on, a comparison reads a prompt only once
 
-const Reply& expect_success(const Reply& reply) {
+Reply expect_success(Reply reply) {
   if (reply.outcome.finish == Finish::kError) fail("a request failed: {}", reply.outcome.error);
   return reply;
 }
@@ -54,8 +54,8 @@ Finding compare_drafted(Engine& engine, const EngineOptions& options, std::span<
   for (size_t index = 0; index < specimens.size(); ++index) {
     for (Outcome* total : {&fed, &own}) {
       if (total == &own && prompt_size(specimens[index]) >= kCostlyPrompt) continue;
-      const Reply reply = run_alone(engine, drafted_request(specimens[index], total == &fed));
-      compare(finding, specimens, index, expect_success(reply).tokens);
+      const Reply reply = expect_success(run_alone(engine, drafted_request(specimens[index], total == &fed)));
+      compare(finding, specimens, index, reply.tokens);
       total->drafted += reply.outcome.drafted;
       total->accepted += reply.outcome.accepted;
     }
@@ -139,8 +139,8 @@ Finding compare_chunked(Engine& engine, const EngineOptions& /*options*/, std::s
     const int whole = specimen.reference.outcome.prompt_passes;
     Request request = specimen.request;
     request.prompt_chunk = (prompt_size(specimen) / whole / (index % 2 == 0 ? 7 : 3)) | 1;
-    const Reply reply = run_alone(engine, request);
-    compare(finding, specimens, index, expect_success(reply).tokens);
+    const Reply reply = expect_success(run_alone(engine, request));
+    compare(finding, specimens, index, reply.tokens);
     passes += reply.outcome.prompt_passes;
     whole_passes += whole;
   }
@@ -154,8 +154,8 @@ Finding compare_scored(Engine& engine, const EngineOptions& /*options*/, std::sp
   for (size_t index = 0; index < specimens.size(); ++index) {
     Request request = continued_request(specimens[index], kSpecimenReplyTokens);
     request.score_prompt = true;
-    const Reply reply = run_alone(engine, request);
-    compare(finding, specimens, index, std::span(expect_success(reply).prompt).last(kSpecimenReplyTokens));
+    const Reply reply = expect_success(run_alone(engine, request));
+    compare(finding, specimens, index, std::span(reply.prompt).last(kSpecimenReplyTokens));
   }
   finding.exercised = fmt::format("{} reply tokens read back as prompts", specimens.size() * kSpecimenReplyTokens);
   return finding;
