@@ -20,7 +20,7 @@ class BatchCommand final : public Command {
     BatchFile batch(input_, output_);
     const BatchCounts& counts = batch.counts();
     if (counts.left() > 0) {
-      ServedModel served(flags_, false);
+      ServedModel served(flags_, {});
       ProgressBar bar("batch", counts.lines, ProgressBar::Unit::kCount);
       // Twice the lanes, so that the next prompt is already queued when one frees.
       batch.run(served.service, 2 * flags_.engine.parallel, stop_signal(),

@@ -40,6 +40,16 @@ double parse_real(std::string_view option, const std::string& text, double least
   return value;
 }
 
+std::vector<std::string> split_list(std::string_view list) {
+  std::vector<std::string> entries;
+  for (size_t start = 0; start < list.size();) {
+    const size_t end = std::min(list.find(',', start), list.size());
+    if (end > start) entries.emplace_back(list.substr(start, end - start));
+    start = end + 1;
+  }
+  return entries;
+}
+
 void Options::required(const std::string& name, std::string& target, const std::string& help) {
   add({name, "TEXT", help, [&target](const std::string& text) { target = text; }, true});
 }

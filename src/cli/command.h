@@ -15,6 +15,9 @@ namespace lockstep {
 int parse_integer(std::string_view option, const std::string& text, int least, int most);
 double parse_real(std::string_view option, const std::string& text, double least, double most);
 
+// The entries between commas, less any that are empty.
+std::vector<std::string> split_list(std::string_view list);
+
 // A name that starts with "--" is an option; any other is a positional argument, taken in the order declared.
 // Targets must live as long as their command, and are left alone when the option is not given.
 class Options {

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <sstream>
 
 #include "base/error.h"
 
@@ -15,8 +14,7 @@ std::string environment_text(const char* name) {
 }
 
 void add_ablations(const std::string& list, Ablations& ablate) {
-  std::istringstream names(list);
-  for (std::string name; std::getline(names, name, ',');) {
+  for (const std::string& name : split_list(list)) {
     if (name == "sampled-heads") {
       ablate.sampled_heads = true;
     } else if (name == "batch-heads") {

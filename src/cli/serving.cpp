@@ -5,23 +5,23 @@
 namespace lockstep {
 namespace {
 
-ServiceOptions service_options(const ServeFlags& flags, bool log_requests) {
-  return {.name = flags.name,
-          .api_key = flags.api_key,
-          .max_tokens = flags.max_tokens,
-          .temperature = flags.temperature,
-          .top_p = flags.top_p,
-          .top_k = flags.top_k,
-          .min_p = flags.min_p,
-          .thinking = flags.thinking,
-          .log_requests = log_requests};
+ServiceOptions with_defaults(ServiceOptions options, const ServeFlags& flags) {
+  options.name = flags.name;
+  options.max_tokens = flags.max_tokens;
+  options.temperature = flags.temperature;
+  options.top_p = flags.top_p;
+  options.top_k = flags.top_k;
+  options.min_p = flags.min_p;
+  options.thinking = flags.thinking;
+  return options;
 }
 
 }  // namespace
 
-ServedModel::ServedModel(const ServeFlags& flags, bool log_requests)
+ServedModel::ServedModel(const ServeFlags& flags, ServiceOptions options)
     : loaded(flags),
-      service(*loaded.checkpoint, *loaded.backend, *loaded.model, flags.engine, service_options(flags, log_requests)) {}
+      service(*loaded.checkpoint, *loaded.backend, *loaded.model, flags.engine,
+              with_defaults(std::move(options), flags)) {}
 
 const Bell& stop_signal() {
   static const Bell bell;

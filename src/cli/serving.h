@@ -9,7 +9,8 @@ namespace lockstep {
 
 // The model that the flags name, loaded and ready for requests.
 struct ServedModel {
-  ServedModel(const ServeFlags& flags, bool log_requests);
+  // The flags add the name and the defaults for requests to `options`.
+  ServedModel(const ServeFlags& flags, ServiceOptions options);
 
   LoadedModel loaded;
   Service service;

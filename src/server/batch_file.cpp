@@ -152,8 +152,7 @@ BatchFile::Record BatchFile::answer_line(Service& service, const Line& line, con
   bool failed = true;
   if (line.problem.empty()) {
     std::string custom_id;
-    HttpRequest request = read_batch_request(line.text, custom_id);
-    request.bearer = service.options.api_key;
+    const HttpRequest request = read_batch_request(line.text, custom_id);
     RecordResponder responder(stop);
     answer(service, request, responder);
     // No fault of the line's: it stays open for the next run.

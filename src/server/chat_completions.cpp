@@ -52,6 +52,7 @@ void read_chat_tools(const Field& body, ChatInput& chat) {
     for (const Field& tool : allowed["tools"].items()) {
       chat.allow_tool(tool["function"]["name"], tool["function"]["name"].text());
     }
+    if (chat.allowed_tools.empty()) chat.tool_use = ToolUse::kNever;
   } else {
     chat.require_tool(choice["function"]["name"], choice["function"]["name"].text());
   }

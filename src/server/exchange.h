@@ -16,8 +16,10 @@ struct HttpRequest {
   std::string method;
   std::string path;  // without the query
   std::string body;
-  std::string bearer;      // from Authorization
-  std::string api_key;     // from x-api-key
+  std::string bearer;   // from Authorization
+  std::string api_key;  // from x-api-key
+  std::string host;
+  std::string origin;
   bool anthropic = false;  // it has an anthropic-version header
   std::optional<uint64_t> default_seed;
   std::chrono::steady_clock::time_point arrival = std::chrono::steady_clock::now();
@@ -39,6 +41,8 @@ class Responder {
   Responder& operator=(const Responder&) = delete;
   virtual ~Responder() = default;
 
+  // For the response that follows. The value holds no line break.
+  virtual void add_header(std::string_view /*name*/, std::string_view /*value*/) {}
   virtual void respond(int status, std::string_view content_type, std::string_view body) = 0;
   [[nodiscard]] virtual bool can_stream() const { return true; }
   // Starts a stream of server-sent events.

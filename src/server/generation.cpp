@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/fingerprint.h"
-#include "base/log.h"
 #include "server/reply_watcher.h"
 
 namespace lockstep {
@@ -13,6 +12,7 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::seconds kBeatInterval(10);
 constexpr size_t kCallIdDigits = 24;
+constexpr int64_t kMaxTokensInRequest = 1 << 26;  // each choice holds its own copy of its prompt
 
 void check_prompts(const Job& job, const Service& service) {
   const auto context = static_cast<size_t>(service.engine.context());
@@ -30,6 +30,18 @@ void check_prompts(const Job& job, const Service& service) {
       throw ApiError(400, fmt::format("{} holds token {}, which the model lacks", job.prompt_field, highest),
                      job.prompt_field);
     }
+  }
+}
+
+void check_room(const Job& job, const Service& service) {
+  if (usage_of(job, {}).prompt_tokens * job.choices > kMaxTokensInRequest) {
+    throw ApiError(400, fmt::format("n copies of {} hold more than {} tokens", job.prompt_field, kMaxTokensInRequest),
+                   "n");
+  }
+  const std::optional<int> max_queue = service.options.max_queue;
+  if (max_queue && service.engine.stats().waiting >= *max_queue) {
+    throw ApiError(429, fmt::format("the queue is full, at {}: try again shortly", *max_queue), "",
+                   "rate_limit_exceeded");
   }
 }
 
@@ -51,6 +63,7 @@ class Generation {
 
   void submit() {
     check_prompts(job_, call_.service);
+    check_room(job_, call_.service);
     std::vector<Request> requests;
     for (size_t prompt = 0; prompt < job_.prompts.size(); ++prompt) {
       for (int i = 0; i < job_.choices; ++i) {
@@ -86,20 +99,13 @@ class Generation {
 
   [[nodiscard]] const std::vector<Choice>& choices() const { return choices_; }
 
-  void log(std::string_view result) const {
-    if (!call_.service.options.log_requests) return;
-    const Usage usage = usage_of(job_, choices_);
-    log_info("{}: {} after {:.3f} s; {} prompt tokens ({} cached), {} generated", call_.request.path, result,
-             seconds_until(Clock::now()), usage.prompt_tokens, usage.cached_tokens, usage.reply_tokens);
+  void log(int status, std::string_view note = {}) const {
+    log_request(call_.service.options.log, call_.request, status, usage_of(job_, choices_), note);
   }
 
  private:
-  [[nodiscard]] double seconds_until(Clock::time_point time) const {
-    return std::chrono::duration<double>(time - call_.request.arrival).count();
-  }
-
   [[nodiscard]] Request request_for(const Choice& choice) const {
-    auto watcher = std::make_shared<ReplyWatcher>(call_.service, job_, choice.index, mailbox_);
+    auto watcher = std::make_shared<ReplyWatcher>(call_.service, job_, choice.index, call_.request.arrival, mailbox_);
     Request request = job_.settings;
     request.prompt = job_.prompts[choice.prompt].tokens;
     request.boundaries = job_.prompts[choice.prompt].boundaries;
@@ -131,7 +137,7 @@ class Generation {
     choice.ending = ending_of(choice, update.stop_string.has_value());
     choice.stop_string = update.stop_string.value_or("");
     choice.reasoning_tokens = update.reasoning_tokens;
-    choice.first_token_seconds = seconds_until(update.first_token_at);
+    choice.first_token_seconds = update.first_token_seconds;
     --unfinished_;
     if (job_.stream) dialect_.finish(choice);
   }
@@ -214,16 +220,16 @@ void generate(const Call& call, Dialect& dialect, Responder& responder) {
     if (dialect.job().stream) open_stream();
     generation.follow(responder);
     if (!streaming) responder.respond(200, kJsonType, dialect.whole(generation.choices()).text());
-    generation.log("done");
+    generation.log(200);
   } catch (const ClientGone&) {
-    generation.log("cancelled");
+    generation.log(kClientGoneStatus);
     throw;
   } catch (const ApiError& error) {
     if (!streaming && dialect.job().stream && dialect.streams(error)) open_stream();
     if (!streaming) throw;
     dialect.abort(error);
     responder.write(dialect.take_events());
-    log_info("{}: a stream failed: {}", call.request.path, error.what());
+    generation.log(error.status(), loggable(error));
   }
 }
 

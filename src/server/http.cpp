@@ -20,6 +20,8 @@
 namespace lockstep {
 namespace {
 
+constexpr size_t kMaxConnections = 8192;
+
 std::string last_system_error() { return std::generic_category().message(errno); }
 
 void turn_on(int socket, int level, int option) {
@@ -40,6 +42,13 @@ std::string url_of(int socket) {
   const std::string name = host.data();
   if (storage.ss_family == AF_INET6) return fmt::format("http://[{}]:{}", name == "::" ? "::1" : name, port.data());
   return fmt::format("http://{}:{}", name == "0.0.0.0" ? "127.0.0.1" : name, port.data());
+}
+
+bool is_loopback(const addrinfo& address) {
+  if (address.ai_family == AF_INET6) {
+    return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6*>(address.ai_addr)->sin6_addr);
+  }
+  return ntohl(reinterpret_cast<const sockaddr_in*>(address.ai_addr)->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
 }
 
 // A queued request holds two descriptors, and rollouts come by the thousand.
@@ -75,6 +84,7 @@ HttpServer::HttpServer(const std::string& host, int port) {
     fail("cannot listen on {} port {}: {}", host, port, last_system_error());
   }
   url_ = url_of(socket_.get());
+  on_loopback_ = is_loopback(*chosen);
 }
 
 void HttpServer::listen() {
@@ -82,13 +92,15 @@ void HttpServer::listen() {
   if (::listen(socket_.get(), SOMAXCONN) != 0) fail("cannot listen on {}: {}", url_, last_system_error());
 }
 
-void HttpServer::serve(const Handler& handler, const Bell& stop) {
+void HttpServer::serve(const Handler& handler, const Bell& stop, std::chrono::milliseconds drain) {
+  const Bell abandon;
   std::list<ConnectionThread> connections;
+  const auto reap = [&] { connections.remove_if([](const ConnectionThread& one) { return one.done.load(); }); };
   while (true) {
     std::array<pollfd, 2> watched{{{.fd = socket_.get(), .events = POLLIN}, {.fd = stop.fd(), .events = POLLIN}}};
     poll(watched.data(), watched.size(), 1000);
     if (watched[1].revents != 0) break;
-    connections.remove_if([](const ConnectionThread& connection) { return connection.done.load(); });
+    reap();
     if (watched[0].revents == 0) continue;
 
     Descriptor client(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
@@ -97,20 +109,34 @@ void HttpServer::serve(const Handler& handler, const Bell& stop) {
       if (errno == EMFILE || errno == ENFILE) stop.wait(std::chrono::milliseconds(50));
       continue;
     }
+    if (connections.size() >= kMaxConnections) {
+      turn_away(client.get());
+      continue;
+    }
     turn_on(client.get(), IPPROTO_TCP, TCP_NODELAY);
     turn_on(client.get(), SOL_SOCKET, SO_KEEPALIVE);
     ConnectionThread& connection = connections.emplace_back();
     try {
-      connection.thread = std::jthread([&handler, &stop, &done = connection.done, client = std::move(client)] {
-        serve_connection(client.get(), handler, stop);
-        done = true;
-      });
+      connection.thread =
+          std::jthread([&handler, &stop, &abandon, &done = connection.done, client = std::move(client)] {
+            serve_connection(client.get(), handler, stop, abandon);
+            done = true;
+          });
     } catch (const std::system_error& error) {
       connections.pop_back();
       log_info("dropped a connection, with no thread to serve it: {}", error.what());
     }
   }
   socket_ = Descriptor();
+
+  const auto deadline = std::chrono::steady_clock::now() + drain;
+  for (int looks = 0; !connections.empty() && std::chrono::steady_clock::now() < deadline; ++looks) {
+    // By then the idle ones have closed.
+    if (looks == 20) log_info("waiting for {} open requests; send the signal again to stop now", connections.size());
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+    reap();
+  }
+  abandon.ring();
 }
 
 }  // namespace lockstep

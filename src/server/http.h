@@ -18,8 +18,10 @@ class HttpServer {
   HttpServer(const std::string& host, int port);
 
   void listen();
-  // Serves until `stop` rings, then closes every connection and waits for their handlers.
-  void serve(const Handler& handler, const Bell& stop);
+  // Serves until `stop` rings. Then it refuses new connections, and gives the requests that are open `drain` to end.
+  void serve(const Handler& handler, const Bell& stop, std::chrono::milliseconds drain);
+
+  [[nodiscard]] bool on_loopback() const { return on_loopback_; }
 
   // With the real port, and a loopback address in place of a wildcard.
   [[nodiscard]] const std::string& url() const { return url_; }
@@ -27,6 +29,7 @@ class HttpServer {
  private:
   Descriptor socket_;
   std::string url_;
+  bool on_loopback_ = false;
 };
 
 }  // namespace lockstep

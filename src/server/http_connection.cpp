@@ -12,6 +12,7 @@
 #include <optional>
 
 #include "base/log.h"
+#include "server/json_writer.h"
 
 namespace lockstep {
 namespace {
@@ -26,19 +27,33 @@ constexpr size_t kReadBytes = 256 << 10;
 constexpr int kStreamBufferBytes = 128 << 10;
 // Longer than clients keep idle connections, so that theirs is the side that closes.
 constexpr milliseconds kSilenceLimit = std::chrono::minutes(10);
+// A sender that keeps to 16 KiB a second always has time.
+constexpr std::chrono::seconds kSendingGrace(30);
+constexpr std::chrono::microseconds kSendingTimePerByte(61);
+
+// One shape that both OpenAI's and Anthropic's clients read.
+std::string plain_error(std::string_view type, std::string_view reason) {
+  return typed_json("error", {{"error", typed_json(type, {{"message", reason}})}}).text();
+}
 
 class HttpConnection final : public Responder {
  public:
-  HttpConnection(int socket, const Bell& stop) : socket_(socket), stop_(stop) {}
+  HttpConnection(int socket, const Bell& drain, const Bell& abandon)
+      : socket_(socket), drain_(drain), abandon_(abandon) {}
 
   // Answers one request. Returns whether another may follow.
   bool exchange(const HttpServer::Handler& handler) {
     streaming_ = false;
+    more_headers_.clear();
     const std::optional<HttpRequest> request = read_request();
     if (!request) return false;
     handler(*request, *this);
     if (streaming_ && chunked_) send_all("0\r\n\r\n");
-    return keep_alive_;
+    return keep_alive_ && !drain_.wait(milliseconds(0));
+  }
+
+  void add_header(std::string_view name, std::string_view value) override {
+    more_headers_ += fmt::format("{}: {}\r\n", name, value);
   }
 
   void respond(int status, std::string_view content_type, std::string_view body) override {
@@ -72,7 +87,7 @@ class HttpConnection final : public Responder {
   // Returns whether the socket has one of `events`, or has failed.
   bool await(short events, milliseconds most, int bell = -1) const {
     std::array<pollfd, 3> watched{
-        {{.fd = socket_, .events = events}, {.fd = stop_.fd(), .events = POLLIN}, {.fd = bell, .events = POLLIN}}};
+        {{.fd = socket_, .events = events}, {.fd = abandon_.fd(), .events = POLLIN}, {.fd = bell, .events = POLLIN}}};
     while (poll(watched.data(), watched.size(), static_cast<int>(most.count())) < 0) {
       if (errno != EINTR) throw ClientGone();
     }
@@ -91,38 +106,50 @@ class HttpConnection final : public Responder {
     }
   }
 
-  void receive(milliseconds most) {
-    while (await(POLLIN, most)) {
+  // Returns how many bytes came: none if the time is up, or if `bell` rings first.
+  size_t receive(milliseconds most, int bell = -1) {
+    while (await(POLLIN, std::max(most, milliseconds(0)), bell)) {
       const auto room = received_.prepare(kReadBytes);
       const ssize_t count = recv(socket_, room.data(), room.size(), 0);
-      if (count > 0) return received_.commit(static_cast<size_t>(count));
-      if (count == 0 || (errno != EAGAIN && errno != EINTR)) break;
+      if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) throw ClientGone();
+      if (count < 0) continue;
+      received_.commit(static_cast<size_t>(count));
+      return static_cast<size_t>(count);
     }
-    throw ClientGone();
+    return 0;
   }
 
   [[nodiscard]] std::string head(int status, std::string_view content_type, std::string_view more_fields) const {
     const std::string_view reason = http::obsolete_reason(http::int_to_status(static_cast<unsigned>(status)));
-    return fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\n{}Connection: {}\r\n\r\n", status, reason, content_type,
-                       more_fields, keep_alive_ ? "keep-alive" : "close");
+    return fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\n{}{}Connection: {}\r\n\r\n", status, reason, content_type,
+                       more_fields, more_headers_, keep_alive_ ? "keep-alive" : "close");
   }
 
   std::optional<HttpRequest> read_request() {
     Parser parser;
     parser.header_limit(kMaxHeaderBytes);
     parser.body_limit(kMaxBodyBytes);
-    if (received_.size() == 0) receive(kSilenceLimit);
+    if (received_.size() == 0 && receive(kSilenceLimit, drain_.fd()) == 0) return std::nullopt;
     const auto arrival = std::chrono::steady_clock::now();
+    auto deadline = arrival + kSendingGrace;
     bool needs_bytes = false;
     while (!parser.is_done()) {
-      if (needs_bytes) receive(kSilenceLimit);
+      if (needs_bytes) {
+        const size_t count = receive(std::chrono::ceil<milliseconds>(deadline - std::chrono::steady_clock::now()));
+        if (count == 0) return refuse(408, "the request was sent too slowly");
+        deadline += count * kSendingTimePerByte;
+      }
       const bool had_header = parser.is_header_done();
       boost::beast::error_code error;
       received_.consume(parser.put(received_.data(), error));
-      if (error && error != http::error::need_more) {
-        refuse(error);
-        return std::nullopt;
+      if (error == http::error::body_limit) {
+        return refuse(413, fmt::format("the request's body is larger than {} MiB", kMaxBodyBytes >> 20));
       }
+      if (error == http::error::header_limit) {
+        return refuse(431, fmt::format("the request's headers are larger than {} KiB", kMaxHeaderBytes >> 10));
+      }
+      if (error && error != http::error::need_more)
+        return refuse(400, "the request is not valid HTTP: " + error.message());
       needs_bytes = error || received_.size() == 0;
       if (!had_header && parser.is_header_done() &&
           boost::beast::iequals(parser.get()[http::field::expect], "100-continue")) {
@@ -147,35 +174,26 @@ class HttpConnection final : public Responder {
             .body = std::move(message.body()),
             .bearer = std::string(has_bearer ? authorization.substr(kBearer.size()) : ""),
             .api_key = std::string(message["x-api-key"]),
+            .host = std::string(message[http::field::host]),
+            .origin = std::string(message[http::field::origin]),
             .anthropic = message.count("anthropic-version") > 0};
   }
 
-  void refuse(const boost::beast::error_code& error) {
-    int status = 400;
-    std::string reason = "the request is not valid HTTP: " + error.message();
-    if (error == http::error::body_limit) {
-      status = 413;
-      reason = fmt::format("the request's body is larger than {} MiB", kMaxBodyBytes >> 20);
-    } else if (error == http::error::header_limit) {
-      status = 431;
-      reason = fmt::format("the request's headers are larger than {} KiB", kMaxHeaderBytes >> 10);
-    }
+  std::nullopt_t refuse(int status, std::string_view reason) {
     keep_alive_ = false;
     head_only_ = false;
-    // One shape that both OpenAI's and Anthropic's clients read.
-    respond(status, kJsonType,
-            fmt::format(R"({{"type":"error","error":{{"type":"invalid_request_error","message":"{}"}}}})", reason));
+    respond(status, kJsonType, plain_error("invalid_request_error", reason));
     // Closing over unread bytes would reset the connection, and the client would never see why.
     shutdown(socket_, SHUT_WR);
     const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(5);
-    while (std::chrono::steady_clock::now() < deadline) {
-      received_.clear();
-      receive(std::chrono::seconds(1));
-    }
+    while (std::chrono::steady_clock::now() < deadline && receive(std::chrono::seconds(1)) > 0) received_.clear();
+    return std::nullopt;
   }
 
   int socket_;
-  const Bell& stop_;
+  const Bell& drain_;
+  const Bell& abandon_;
+  std::string more_headers_;
   boost::beast::flat_buffer received_;
   bool keep_alive_ = false;
   bool chunked_ = false;
@@ -185,9 +203,9 @@ class HttpConnection final : public Responder {
 
 }  // namespace
 
-void serve_connection(int socket, const HttpServer::Handler& handler, const Bell& stop) {
+void serve_connection(int socket, const HttpServer::Handler& handler, const Bell& drain, const Bell& abandon) {
   try {
-    HttpConnection connection(socket, stop);
+    HttpConnection connection(socket, drain, abandon);
     while (connection.exchange(handler)) {
     }
   } catch (const ClientGone&) {
@@ -195,6 +213,15 @@ void serve_connection(int socket, const HttpServer::Handler& handler, const Bell
   } catch (const std::exception& error) {
     log_info("closed a connection after an error: {}", error.what());
   }
+}
+
+void turn_away(int socket) {
+  const std::string body = plain_error("rate_limit_error", "too many connections are open: try again shortly");
+  const std::string message = fmt::format(
+      "HTTP/1.1 429 Too Many Requests\r\nContent-Type: {}\r\nContent-Length: {}\r\nRetry-After: 1\r\n"
+      "Connection: close\r\n\r\n{}",
+      kJsonType, body.size(), body);
+  send(socket, message.data(), message.size(), MSG_NOSIGNAL);
 }
 
 }  // namespace lockstep

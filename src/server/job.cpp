@@ -24,7 +24,7 @@ Usage usage_of(const Job& job, const std::vector<Choice>& choices) {
   std::vector<int> least_cached;
   for (const ChatPrompt& prompt : job.prompts) {
     usage.prompt_tokens += std::ssize(prompt.tokens);
-    least_cached.push_back(static_cast<int>(prompt.tokens.size()));
+    least_cached.push_back(choices.empty() ? 0 : static_cast<int>(prompt.tokens.size()));
   }
   for (const Choice& choice : choices) {
     usage.reply_tokens += std::ssize(choice.tokens);

@@ -17,7 +17,7 @@ void append_quoted(std::string& json, std::string_view text) {
       json.append({'\\', c});
     } else if (c == '\n') {
       json += "\\n";
-    } else if (static_cast<unsigned char>(c) < 0x20) {
+    } else if (static_cast<unsigned char>(c) < 0x20 || c == 0x7F) {
       json += fmt::format("\\u{:04x}", static_cast<int>(c));
     } else if (rest.starts_with("\xC2\x85")) {  // Some readers of event streams end a line at these three.
       json += "\\u0085";

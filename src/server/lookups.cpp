@@ -14,15 +14,6 @@ std::string iso_time(int64_t unix_time) {
   return {text.data(), std::strftime(text.data(), text.size(), "%FT%TZ", &fields)};
 }
 
-std::string metric_label(std::string_view value) {
-  std::string escaped;
-  for (const char c : value) {
-    if (c == '"' || c == '\\' || c == '\n') escaped += '\\';
-    escaped += c == '\n' ? 'n' : c;
-  }
-  return escaped;
-}
-
 }  // namespace
 
 Json tokenize(const Call& call) {
@@ -94,26 +85,8 @@ void report_health(const Call& call, Responder& responder) {
 }
 
 void report_metrics(const Call& call, Responder& responder) {
-  const EngineStats stats = call.service.engine.stats();
-  const std::string model = metric_label(call.service.name);
-  std::string text;
-  const auto add = [&](std::string_view name, std::string_view help, auto value) {
-    text += fmt::format("# HELP {0} {1}\n# TYPE {0} {2}\n{0}{{model_name=\"{3}\"}} {4}\n", name, help,
-                        name.ends_with("_total") ? "counter" : "gauge", model, value);
-  };
-  // Routers read these three under vLLM's names.
-  add("vllm:num_requests_running", "Requests that hold a lane.", stats.running);
-  add("vllm:num_requests_waiting", "Requests that wait for a lane.", stats.waiting);
-  add("vllm:kv_cache_usage_perc", "Share of the pages in use, from 0 to 1.",
-      stats.pages_total > 0 ? static_cast<double>(stats.pages_used) / stats.pages_total : 0);
-  add("lockstep_prompt_cache_bytes", "Memory that the prompt cache holds.", stats.cache_bytes);
-  add("lockstep_rounds_total", "Rounds run.", stats.rounds);
-  add("lockstep_prompt_tokens_total", "Tokens of prompts.", stats.prompt_tokens);
-  add("lockstep_cached_tokens_total", "Tokens of prompts that were found in the cache.", stats.cached_tokens);
-  add("lockstep_generated_tokens_total", "Tokens of replies.", stats.generated_tokens);
-  add("lockstep_drafted_tokens_total", "Drafts verified.", stats.drafted);
-  add("lockstep_accepted_tokens_total", "Drafts accepted.", stats.accepted);
-  responder.respond(200, "text/plain; version=0.0.4; charset=utf-8", text);
+  responder.respond(200, "text/plain; version=0.0.4; charset=utf-8",
+                    metrics_text(call.service.name, call.service.engine.stats(), call.service.latencies));
 }
 
 }  // namespace lockstep

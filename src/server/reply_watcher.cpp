@@ -34,13 +34,16 @@ std::vector<Update> Mailbox::take() {
 
 bool Mailbox::full() const { return unread_tokens_ >= kMaxUnreadTokens; }
 
-ReplyWatcher::ReplyWatcher(const Service& service, const Job& job, size_t choice, std::shared_ptr<Mailbox> mailbox)
+ReplyWatcher::ReplyWatcher(Service& service, const Job& job, size_t choice, Instant arrival,
+                           std::shared_ptr<Mailbox> mailbox)
     : tokenizer_(service.tokenizer),
+      latencies_(service.latencies),
       choice_(choice),
       stream_(job.stream),
       stop_tokens_(job.settings.stop_tokens),
       mailbox_(std::move(mailbox)),
-      parser_(service.tokenizer, job.reply) {
+      parser_(service.tokenizer, job.reply),
+      last_token_at_(arrival) {
   const bool may_reason = job.reply.in_reasoning || job.reply.may_open_reasoning;
   if (!job.grammar && !(job.thinking_budget && may_reason)) return;
   guide_.emplace(service.tokenizer,
@@ -60,7 +63,7 @@ void ReplyWatcher::on_start(int cached_tokens) {
 void ReplyWatcher::on_prompt_token(const ScoredToken& token) { update_.prompt_scores.push_back(kept(token)); }
 
 bool ReplyWatcher::on_token(const ScoredToken& token) {
-  if (!first_token_at_) first_token_at_ = std::chrono::steady_clock::now();
+  if (!std::exchange(round_has_tokens_, true)) time_round();
   update_.tokens.push_back(kept(token));
   if (std::ranges::find(stop_tokens_, token.token) != stop_tokens_.end()) return true;
   if (guide_ && !guide_->advance(token.token)) fail("token {} was drawn, which the grammar forbids", token.token);
@@ -76,7 +79,7 @@ bool ReplyWatcher::on_token(const ScoredToken& token) {
 }
 
 void ReplyWatcher::on_round() {
-  if (stream_ && !update_.tokens.empty()) post();
+  if (std::exchange(round_has_tokens_, false) && stream_) post();
 }
 
 void ReplyWatcher::on_finish(const Outcome& outcome) {
@@ -85,7 +88,7 @@ void ReplyWatcher::on_finish(const Outcome& outcome) {
   update_.outcome = outcome;
   update_.stop_string = parser_.reply().stop;
   update_.reasoning_tokens = parser_.reply().reasoning_tokens;
-  update_.first_token_at = first_token_at_.value_or(std::chrono::steady_clock::now());
+  update_.first_token_seconds = first_token_seconds_.value_or(0);
   post();
 }
 
@@ -95,6 +98,13 @@ size_t ReplyWatcher::allowed_drafts(std::span<const Token> drafts) {
 
 void ReplyWatcher::fill_masks(std::span<const Token> drafts, std::span<uint32_t> masks) {
   if (guide_) guide_->fill_masks(drafts, masks);
+}
+
+void ReplyWatcher::time_round() {
+  const Instant now = std::chrono::steady_clock::now();
+  const double seconds = std::chrono::duration<double>(now - std::exchange(last_token_at_, now)).count();
+  (first_token_seconds_ ? latencies_.token_gap : latencies_.first_token).observe(seconds);
+  if (!first_token_seconds_) first_token_seconds_ = seconds;
 }
 
 // Token by token, so that a part's tokens do not depend on how rounds grouped them.

@@ -34,7 +34,7 @@ struct Update {
   std::optional<Outcome> outcome;  // it has finished, and the rest are set
   std::optional<std::string> stop_string;
   int reasoning_tokens = 0;
-  std::chrono::steady_clock::time_point first_token_at;
+  double first_token_seconds = 0;
 };
 
 // Shared by the choices of a job.
@@ -60,7 +60,9 @@ class Mailbox {
 // work.
 class ReplyWatcher final : public Watcher {
  public:
-  ReplyWatcher(const Service& service, const Job& job, size_t choice, std::shared_ptr<Mailbox> mailbox);
+  using Instant = std::chrono::steady_clock::time_point;
+
+  ReplyWatcher(Service& service, const Job& job, size_t choice, Instant arrival, std::shared_ptr<Mailbox> mailbox);
 
   [[nodiscard]] bool guided() const { return guide_.has_value(); }
 
@@ -74,10 +76,12 @@ class ReplyWatcher final : public Watcher {
   void fill_masks(std::span<const Token> drafts, std::span<uint32_t> masks) override;
 
  private:
+  void time_round();
   void collect_events();
   void post();
 
   const Tokenizer& tokenizer_;
+  Latencies& latencies_;
   size_t choice_;
   bool stream_;
   std::vector<Token> stop_tokens_;
@@ -87,7 +91,9 @@ class ReplyWatcher final : public Watcher {
   size_t held_from_ = 0;  // the first token whose text may still be to come
   bool after_reasoning_ = false;
   std::optional<Guide> guide_;
-  std::optional<std::chrono::steady_clock::time_point> first_token_at_;
+  Instant last_token_at_;  // at first, the request's arrival
+  std::optional<double> first_token_seconds_;
+  bool round_has_tokens_ = false;
   Update update_;
 };
 

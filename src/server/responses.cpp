@@ -66,6 +66,7 @@ void read_response_tool_choice(const Field& choice, ChatInput& chat) {
     for (const Field& tool : choice["tools"].items()) {
       if (tool["name"]) chat.allow_tool(tool["name"], flat_tool_name(tool));
     }
+    if (chat.allowed_tools.empty()) chat.tool_use = ToolUse::kNever;
   } else {
     chat.require_tool(choice["name"], flat_tool_name(choice));
   }

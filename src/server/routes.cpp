@@ -2,8 +2,6 @@
 
 #include <array>
 
-#include "base/fingerprint.h"
-#include "base/log.h"
 #include "server/generation.h"
 #include "server/lookups.h"
 
@@ -59,16 +57,9 @@ const Route& find_route(const HttpRequest& request) {
   throw ApiError(404, fmt::format("there is no route {} {}", request.method.substr(0, 20), path.substr(0, 200)));
 }
 
-// Digests are compared, so that the time taken says nothing of the key.
-void check_key(const std::string& key, const HttpRequest& request) {
-  if (key.empty()) return;
-  const std::string digest = sha256_hex(key);
-  if (sha256_hex(request.bearer) == digest || sha256_hex(request.api_key) == digest) return;
-  throw ApiError(401, "the API key is missing or wrong: send it as a bearer token or in x-api-key", "",
-                 "invalid_api_key");
-}
-
-void refuse_request(const HttpRequest& request, const ApiError& error, Responder& responder) {
+void refuse_request(const Service& service, const HttpRequest& request, const ApiError& error, Responder& responder) {
+  log_request(service.options.log, request, error.status(), {}, loggable(error));
+  if (error.status() == 429) responder.add_header("Retry-After", "1");
   const bool anthropic = request.anthropic || request.path.starts_with("/v1/messages");
   responder.respond(error.status(), kJsonType, (anthropic ? anthropic_error(error) : openai_error(error)).text());
 }
@@ -77,23 +68,20 @@ void refuse_request(const HttpRequest& request, const ApiError& error, Responder
 
 void answer(Service& service, const HttpRequest& request, Responder& responder) {
   try {
+    check_sender(service.options.access, request, responder);
+    // A browser asks whether its page may call, and sends no key with the question.
+    if (request.method == "OPTIONS") return responder.respond(200, kJsonType, "{}");
     const Route& route = find_route(request);
-    if (!route.open) check_key(service.options.api_key, request);
+    if (!route.open) check_key(service.options.access, request);
     const JsonDocument document(route.method == "POST" ? std::string_view(request.body) : "{}");
     const Field body(document);
     route.handle({service, request, body.require_object()}, responder);
   } catch (const ClientGone&) {
     throw;
   } catch (const ApiError& error) {
-    // A refusal's message may quote the request, so only its field is logged.
-    if (service.options.log_requests) {
-      log_info("{}: status {} {}", request.path.substr(0, 200), error.status(),
-               error.status() >= 500 ? error.what() : error.field().substr(0, 200));
-    }
-    refuse_request(request, error, responder);
+    refuse_request(service, request, error, responder);
   } catch (const std::exception& error) {
-    log_info("{}: status 500 {}", request.path.substr(0, 200), error.what());
-    refuse_request(request, ApiError(500, error.what()), responder);
+    refuse_request(service, request, ApiError(500, error.what()), responder);
   }
 }
 

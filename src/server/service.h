@@ -6,7 +6,10 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "server/access.h"
 #include "server/bell.h"
+#include "server/metrics.h"
+#include "server/request_log.h"
 #include "text/chat_format.h"
 #include "text/grammar.h"
 #include "text/tokenizer.h"
@@ -17,15 +20,16 @@ class Checkpoint;
 
 // What the operator chose. Sampling settings override generation_config.json, and a request overrides them.
 struct ServiceOptions {
-  std::string name;     // in /v1/models; empty for the checkpoint's own
-  std::string api_key;  // empty: none is asked for
+  std::string name;  // in /v1/models; empty for the checkpoint's own
+  AccessRules access;
+  RequestLog log = RequestLog::kNothing;
+  std::optional<int> max_queue;  // replies that may wait for a lane
   std::optional<int> max_tokens;
   std::optional<double> temperature;
   std::optional<double> top_p;
   std::optional<int> top_k;
   std::optional<double> min_p;
   std::optional<bool> thinking;
-  bool log_requests = true;
 };
 
 // A model that is ready for requests, and what every route needs to know of it. Any thread may use it.
@@ -46,6 +50,7 @@ struct Service {
   const std::string chat_template;
   const ChatFormat chat;
   const GrammarCompiler grammars;
+  Latencies latencies;
   BellRinger ringer;
   Engine engine;  // last, since the requests that it cancels as it stops still use the others
 };

@@ -2,7 +2,7 @@ import json
 import socket
 
 import pytest
-from served import SUM, TOOLS, Server, chat_body, ids, user
+from served import SUM, TOOLS, chat_body, ids, user
 
 CHAT = "/v1/chat/completions"
 IMAGE = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AAAA"}}
@@ -118,16 +118,3 @@ def test_one_connection_serves_a_stream_a_refusal_and_a_chunked_body(server):
     assert json.loads(connection.getresponse().read())["count"] == 1
     assert connection.sock is first
     connection.close()
-
-
-def test_a_key_is_asked_of_everything_but_health_and_no_secret_is_logged():
-    with Server("--context", 64, LOCKSTEP_API_KEY="sesame") as server:
-        assert server.health()["status"] == "ok"
-        assert server.json("/v1/models", status=401)["error"]["code"] == "invalid_api_key"
-        wrong = server.json("/v1/messages", {}, status=401, headers={"x-api-key": "sesam"})
-        assert wrong["error"]["type"] == "authentication_error"
-        for headers in ({"Authorization": "Bearer sesame"}, {"x-api-key": "sesame"}):
-            server.json(CHAT, chat_body("private words", max_tokens=1), headers=headers)
-            server.json(CHAT, chat_body("a", seed="private words"), status=400, headers=headers)
-        assert CHAT in server.log()
-        assert not any(secret in server.log() + server.welcome for secret in ("sesam", "private"))

@@ -15,6 +15,7 @@ from served import (
     message,
     token_id,
     user,
+    wait_until,
 )
 
 CHAT = "/v1/chat/completions"
@@ -79,9 +80,17 @@ def test_a_reply_without_a_seed_reports_the_one_that_repeats_it(server):
         assert ids(server.chat(STORY, temperature=1, max_tokens=40, seed=same)) == ids(first)
 
 
+def tokens_read(server):
+    return server.metric("lockstep_prompt_tokens_total") - server.metric("lockstep_cached_tokens_total")
+
+
 def test_choice_i_is_a_lone_request_with_seed_plus_i(server):
     fields = {"temperature": 1, "max_tokens": 40, "cache_salt": "choices"}
+    before = tokens_read(server)
     reply = server.chat(STORY, n=3, seed=10, **fields)
+    # Each further choice reads the last token again, for logits to draw from.
+    wait_until(lambda: server.health()["running"] == 0)
+    assert tokens_read(server) - before == reply["usage"]["prompt_tokens"] + 2
     lone = [ids(server.chat(STORY, seed=10 + i, **fields)) for i in range(3)]
     assert [choice["token_ids"] for choice in reply["choices"]] == lone
     assert len(set(map(tuple, lone))) > 1

@@ -40,7 +40,7 @@ def write_task(folder):
     (folder / "sums.yaml").write_text(json.dumps(task))
 
 
-def evaluate(folder, model, **arguments):
+def evaluate(folder, model, /, **arguments):
     """The accuracy, and each choice's log-likelihood and whether it is the greedy one."""
     output = tempfile.mkdtemp(dir=folder)
     listed = ",".join(f"{name}={value}" for name, value in arguments.items())

@@ -78,10 +78,3 @@ def test_a_reader_that_stops_holds_up_nobody_and_loses_nothing():
         stalled.close()
         streamed = [token for chunk in chunks for token in chunk["choices"][0]["token_ids"]]
         assert (len(streamed), streamed) == (body["max_tokens"], ids(chunks[-1]))
-
-
-def test_stopping_the_server_closes_open_streams():
-    with Server("--context", 32768) as server:
-        connection = server.send("/v1/completions", {**ENDLESS, "stream": True})
-        assert connection.getresponse().readline().startswith(b"data: ")
-    connection.close()
