@@ -11,18 +11,25 @@ from served import TOY, Server
 pytestmark = pytest.mark.skipif(os.environ.get("LOCKSTEP_FULL") != "1", reason="it needs PyTorch; set LOCKSTEP_FULL=1")
 
 
+def modelopt_tensors():
+    torch = pytest.importorskip("torch")
+    if not hasattr(torch.jit, "script"):  # PyTorch dropped it, and modelopt still decorates a function with it
+        torch.jit.script = lambda function: function
+    return pytest.importorskip("modelopt.torch.quantization.qtensor")
+
+
 # Each returns a matrix's stored tensors, and its values.
 
 
 def modelopt_nvfp4(weight):
-    qtensor = pytest.importorskip("modelopt.torch.quantization.qtensor")
+    qtensor = modelopt_tensors()
     packed, scale, global_scale = qtensor.NVFP4QTensor.quantize(weight, 16)
     parts = {"weight": packed._quantized_data, "weight_scale": scale, "weight_scale_2": global_scale}
     return parts, packed.dequantize(scale=scale, double_scale=global_scale, block_sizes={-1: 16})
 
 
 def modelopt_mxfp8(weight):
-    qtensor = pytest.importorskip("modelopt.torch.quantization.qtensor")
+    qtensor = modelopt_tensors()
     packed, scale = qtensor.MXFP8QTensor.quantize(weight)
     return {"weight": packed._quantized_data, "weight_scale": scale}, packed.dequantize(scale=scale)
 
