@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <numeric>
 #include <utility>
 
 namespace lockstep {
@@ -69,16 +68,21 @@ int Meter::count_chosen(const Experts& experts, const Batch& batch, Rows in) {
   device_.linear(*experts.router, in, router_logits(experts, memory.data<Bf16>(), in.count));
   const std::vector<Bf16> logits = fetch(memory.data<Bf16>(), in.count * stride);
   std::vector<bool> chosen(experts.count);
-  std::vector<int> ranked(experts.count);
-  std::iota(ranked.begin(), ranked.end(), 0);
+  int count = 0;
+  std::vector<std::pair<float, int>> ranked(experts.count);
   for (const Segment& segment : live_segments(batch)) {
-    for (int row = segment.first_row; row < segment.first_row + segment.rows; ++row) {
-      std::ranges::nth_element(ranked, ranked.begin() + experts.chosen - 1, std::greater(),
-                               [&](int expert) { return to_float(logits[row * stride + expert]); });
-      for (int rank = 0; rank < experts.chosen; ++rank) chosen[ranked[rank]] = true;
+    // A long chunk soon reaches every expert, and ranking the rest of its rows would take seconds.
+    for (int row = segment.first_row; row < segment.first_row + segment.rows && count < experts.count; ++row) {
+      for (int expert = 0; expert < experts.count; ++expert)
+        ranked[expert] = {-to_float(logits[row * stride + expert]), expert};
+      std::partial_sort(ranked.begin(), ranked.begin() + experts.chosen, ranked.end());
+      for (int rank = 0; rank < experts.chosen; ++rank) {
+        count += chosen[ranked[rank].second] ? 0 : 1;
+        chosen[ranked[rank].second] = true;
+      }
     }
   }
-  return static_cast<int>(std::count(chosen.begin(), chosen.end(), true));
+  return count;
 }
 
 void Meter::do_embed(const Matrix& table, const Batch& batch, TokenField field, Rows out) {
