@@ -109,11 +109,11 @@ void DraftPolicy::fill_windows(std::span<LaneDrafts* const> lanes, int other_lan
 
 size_t DraftPolicy::offers_worth_taking(int lanes) const {
   double tokens = lanes;
-  double best_rate = kLeastDraftGain * tokens / cost_.seconds(lanes, lanes, depth_);
+  double best_rate = kLeastDraftGain * tokens / seconds(lanes, lanes, depth_);
   size_t best = 0;
   for (int count = 1; count <= std::min<int>(std::ssize(offers_), draft_rows_); ++count) {
     tokens += offers_[count - 1].chance;
-    const double rate = tokens / cost_.seconds(lanes, lanes + count, depth_);
+    const double rate = tokens / seconds(lanes, lanes + count, depth_);
     if (rate <= best_rate) continue;
     best_rate = rate;
     best = count;
@@ -126,7 +126,7 @@ int DraftPolicy::head_depth(int lanes, int other_lanes) {
   if (fixed_depth_) return *fixed_depth_;
   depth_ = best_depth(lanes, other_lanes);
   const int all = lanes + other_lanes;
-  const double share = cost_.seconds(all, all, depth_ + 1) / cost_.seconds(all, all, depth_) - 1;
+  const double share = seconds(all, all, depth_ + 1) / seconds(all, all, depth_) - 1;
   if (++rounds_since_trial_ * kTrialShare < share || depth_ == kMostAutoDepth) return depth_;
   rounds_since_trial_ = 0;
   return depth_ + 1;
@@ -135,7 +135,7 @@ int DraftPolicy::head_depth(int lanes, int other_lanes) {
 // Tries each depth with each floor on the chance of the drafts that would be verified.
 int DraftPolicy::best_depth(int lanes, int other_lanes) const {
   const int all = lanes + other_lanes;
-  double best_rate = kLeastDraftGain * all / cost_.seconds(all, all, 0);
+  double best_rate = kLeastDraftGain * all / seconds(all, all, 0);
   int best = 0;
   std::array<double, kChanceBins> drafts{};
   std::array<double, kChanceBins> kept{};
@@ -147,7 +147,7 @@ int DraftPolicy::best_depth(int lanes, int other_lanes) const {
     for (int bin = kChanceBins - 1; bin >= 0; --bin) {
       rows += drafts[bin] += weight * record.drafts[bin];
       tokens += kept[bin] += weight * record.kept[bin];
-      const double rate = tokens / cost_.seconds(all, rows, depth);
+      const double rate = tokens / seconds(all, rows, depth);
       if (rate <= best_rate || rows > all + draft_rows_) continue;
       best_rate = rate;
       best = depth;

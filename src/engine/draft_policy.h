@@ -39,6 +39,8 @@ class DraftPolicy {
   // With `fixed_depth` it takes that many whatever they cost.
   DraftPolicy(std::optional<int> fixed_depth, bool has_head, int draft_rows, RoundCost cost);
 
+  // The prompt rows of the round that the next choice is for. Beside many, a draft's row costs next to nothing.
+  void expect_prompt_rows(int rows) { prompt_rows_ = rows; }
   // Before a round: looks for a copy in the lane's `tokens`, and then fills every window.
   void look_for_copy(LaneDrafts& lane, std::span<const Token> tokens);
   void fill_windows(std::span<LaneDrafts* const> lanes, int other_lanes);
@@ -68,6 +70,9 @@ class DraftPolicy {
   };
 
   Acceptance& head_acceptance(const LaneDrafts& lane) { return lane.sampled ? sampled_head_ : greedy_head_; }
+  [[nodiscard]] double seconds(int lanes, double rows, int head_passes) const {
+    return cost_.seconds(lanes, rows + prompt_rows_, head_passes);
+  }
   [[nodiscard]] const Guess& better_guess(const LaneDrafts& lane) const;
   [[nodiscard]] size_t offers_worth_taking(int lanes) const;
   [[nodiscard]] int best_depth(int lanes, int other_lanes) const;
@@ -80,6 +85,7 @@ class DraftPolicy {
   Acceptance sampled_head_;
   Acceptance copies_;
   std::array<DepthRecord, kMostAutoDepth> depths_;
+  int prompt_rows_ = 0;
   int depth_ = 0;
   double rounds_since_trial_ = 0;
   std::vector<Offer> offers_;

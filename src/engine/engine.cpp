@@ -69,6 +69,7 @@ class Engine::Loop {
     const auto woken = [&] { return stopping_ || !arrivals_.empty(); };
     if (!scheduler_.has_streams()) {
       wake_.wait(lock, woken);
+      await_burst(lock);
     } else if (!busy) {
       wake_.wait_for(lock, kPausedPoll, woken);
     }
@@ -76,6 +77,18 @@ class Engine::Loop {
     for (StreamPtr& stream : arrivals_) scheduler_.add(std::move(stream));
     arrivals_.clear();
     return !stopping_;
+  }
+
+  // Requests that were sent together arrive a little apart. A pass reads most weights whatever its rows, so a short
+  // wait that lets them share one beats making all but the first wait for a pass of their own.
+  void await_burst(std::unique_lock<std::mutex>& lock) {
+    constexpr std::chrono::microseconds kQuiet(400);
+    constexpr int kMostWaits = 8;
+    size_t seen = 0;
+    for (int waits = 0; waits < kMostWaits && arrivals_.size() > seen; ++waits) {
+      seen = arrivals_.size();
+      wake_.wait_for(lock, kQuiet, [&] { return stopping_; });
+    }
   }
 
   bool step() {

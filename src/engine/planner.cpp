@@ -87,6 +87,7 @@ void Planner::choose_drafts() {
     drafting_.push_back(&drafts);
   }
   if (drafting_.empty()) return;
+  policy_.expect_prompt_rows(paced_prompt_rows());
   policy_.fill_windows(drafting_, static_cast<int>(decoding_.size() - drafting_.size()));
 
   int spare_rows = workspace_.round->limits().draft_rows;
@@ -123,6 +124,13 @@ int Planner::prompt_budget() const {
   const bool short_beside_long = !reading_.empty() && 2 * rows_until_useful(*shortest) <= pace_.rows() &&
                                  rows_until_useful(*longest) > pace_.rows();
   return decoding_.empty() && !short_beside_long ? most : std::min(most, pace_.rows());
+}
+
+// Of the prompt rows that are not yet planned, how many a pass with live streams would take.
+int Planner::paced_prompt_rows() const {
+  int64_t unplanned = -plan_.prompt_rows;
+  for (const Stream* stream : reading_) unplanned += stream->size() - stream->seat.position;
+  return static_cast<int>(std::min<int64_t>({unplanned, prompt_chunk_, pace_.rows()}));
 }
 
 // The shortest prompts go first, so none waits behind a long one; the oldest always gets a share, so none starves.
@@ -174,6 +182,7 @@ void Planner::add_head_work() {
   };
   int lanes = 0;
   for (size_t index = 0; index < plan_.work.size(); ++index) lanes += useful_drafts(index) > 0 ? 1 : 0;
+  policy_.expect_prompt_rows(paced_prompt_rows());
   const int depth = policy_.head_depth(lanes, plan_.lanes_with_rows - lanes);
   const bool wanted = policy_.head_is_wanted(plan_.rows);
   plan_.head_depth = 0;

@@ -37,6 +37,7 @@ class Planner {
   void let_watcher_edit(Stream& stream, int& spare_rows) const;
   void add_window(Stream& stream);
   [[nodiscard]] int prompt_budget() const;
+  [[nodiscard]] int paced_prompt_rows() const;
   void share_prompt_rows(int budget);
   void add_chunk(Stream& stream, int rows);
   void add_head_work();

@@ -78,6 +78,13 @@ TEST(DraftPolicy, CostsUnderThreePercentWhereDraftsCannotPay) {
   }
 }
 
+TEST(DraftPolicy, DraftsDeeperBesideAPromptChunk) {
+  DraftPolicy policy({}, true, 256, expert_cost());
+  const int alone = policy.head_depth(1, 0);
+  policy.expect_prompt_rows(1500);
+  EXPECT_GT(policy.head_depth(1, 0), alone + 1);
+}
+
 TEST(RoundCost, FollowsServedRounds) {
   RoundCost cost = expert_cost();
   for (int round = 0; round < 400; ++round) {
@@ -110,7 +117,7 @@ TEST(PromptPace, SettlesAtTheGap) {
   }
   EXPECT_GT(pass_seconds(pace.rows()), 0.95 * PromptPace::kGapSeconds);
   pace.observe(8192, pass_seconds(8192));
-  EXPECT_LT(pass_seconds(pace.rows()), 0.1);
+  EXPECT_LT(pass_seconds(pace.rows()), 1.2 * PromptPace::kGapSeconds);
 }
 
 constexpr size_t kMib = size_t{1} << 20;
