@@ -9,9 +9,10 @@
 namespace lockstep {
 namespace {
 
-constexpr size_t kNvfp4Codes = 16;
+constexpr size_t kByteValues = 256;
 
-void prefetch_bytes(const std::byte* data, size_t size_bytes) {
+// Out of line, GCC finds that it has no effect and drops the call.
+[[gnu::always_inline]] inline void prefetch_bytes(const std::byte* data, size_t size_bytes) {
   constexpr size_t kLineBytes = 64;
   for (size_t offset = 0; offset < size_bytes; offset += kLineBytes) __builtin_prefetch(data + offset);
   if (size_bytes > 0) __builtin_prefetch(data + size_bytes - 1);
@@ -53,11 +54,13 @@ void HostTable::tabulate_values(TensorStore& tensors, const std::string& module)
   if (type_ != ElementType::kU8 && type_ != ElementType::kE4m3) return;
   const bool nvfp4 = type_ == ElementType::kU8;
   const float global_scale = take_scale(tensors, module + (nvfp4 ? ".weight_scale_2" : ".weight_scale"));
-  for (int byte = 0; byte <= UINT8_MAX; ++byte) {
+  for (size_t byte = 0; byte < kByteValues; ++byte) {
     const float value = e4m3_to_float(static_cast<uint8_t>(byte));
     if (!nvfp4) values_.push_back(to_bf16(value * global_scale));
-    for (uint8_t code = 0; nvfp4 && code < kNvfp4Codes; ++code) {
-      values_.push_back(to_bf16(e2m1_to_float(code) * value * global_scale));
+    for (size_t codes = 0; nvfp4 && codes < kByteValues; ++codes) {
+      for (const size_t code : {codes, codes >> 4}) {
+        values_.push_back(to_bf16(e2m1_to_float(static_cast<uint8_t>(code)) * value * global_scale));
+      }
     }
   }
 }
@@ -85,11 +88,12 @@ void HostTable::decode(RowPlace row, Bf16* out) const {
   if (type_ == ElementType::kBf16) {
     std::memcpy(out, row.codes, code_bytes_);
   } else if (type_ == ElementType::kU8) {
+    const Bf16* values = values_.data();
     for (size_t group = 0; group < scale_bytes_; ++group) {
-      const Bf16* values = &values_[std::to_integer<size_t>(row.scales[group]) * kNvfp4Codes];
-      for (const std::byte pair : std::span(row.codes + group * kNvfp4Group / 2, kNvfp4Group / 2)) {
-        *out++ = values[std::to_integer<size_t>(pair) % kNvfp4Codes];
-        *out++ = values[std::to_integer<size_t>(pair) / kNvfp4Codes];
+      const Bf16* pairs = values + 2 * kByteValues * std::to_integer<size_t>(row.scales[group]);
+#pragma GCC unroll 8
+      for (int i = 0; i < kNvfp4Group; i += 2, out += 2) {
+        std::memcpy(out, pairs + 2 * std::to_integer<size_t>(*row.codes++), 2 * sizeof(Bf16));
       }
     }
   } else if (type_ == ElementType::kE4m3) {

@@ -45,7 +45,7 @@ class HostTable {
   std::vector<int64_t> shard_starts_ = {0};
   std::vector<ByteSource> sources_;  // each shard's codes, then its scales
   std::vector<const std::byte*> places_;
-  std::vector<Bf16> values_;  // FP8: [code]; NVFP4: [scale][code]. The global scale is in them
+  std::vector<Bf16> values_;  // FP8: [code]; NVFP4: [scale][byte of codes][2]. With the global scale
 };
 
 }  // namespace lockstep

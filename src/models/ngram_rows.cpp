@@ -9,9 +9,9 @@
 namespace lockstep {
 namespace {
 
-constexpr int kGatherThreads = 8;
+constexpr int kGatherThreads = 12;
 constexpr size_t kRowsInFlight = 32;  // cache misses that overlap
-constexpr size_t kRowsInPiece = 512;  // about 40 microseconds: less is not worth waking a thread
+constexpr size_t kRowsInPiece = 256;  // about 30 microseconds: less is not worth waking a thread
 constexpr int kLongestGram = 8;
 
 int ngram_heads(const Config& config) {

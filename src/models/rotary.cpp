@@ -38,9 +38,9 @@ double yarn_share(const Config& rope, int positions, double theta, int width, in
 
 Rotary read_rotary(const Config& config, int head_width) {
   const char* section = config.has("rope_scaling") ? "rope_scaling" : "rope_parameters";
-  const Config rope = config.has(section) ? config.section(section) : Config("{}", "config.json");
+  Config rope = config.has(section) ? config.section(section) : Config("{}", "config.json");
   // Newer configs keep these two beside the scaling, and older ones outside it.
-  const auto holder = [&](const char* key) {
+  const auto holder = [&](const char* key) -> Config {
     if (rope.has(key)) return rope;
     const bool is_inside = config.has("rope_parameters") && config.section("rope_parameters").has(key);
     return is_inside ? config.section("rope_parameters") : config;
