@@ -102,6 +102,18 @@ std::vector<SampleRow> edge_rows(SampleRowMaker& maker) {
   return rows;
 }
 
+// Two tied tokens share all the weight, or all but its last bits, and top_p is a half.
+std::vector<SampleRow> halved_rows(SampleRowMaker& maker) {
+  std::vector<SampleRow> rows;
+  for (const float lead : {36.0F, 40.0F, 43.0F, 47.0F, 60.0F, 900.0F}) {
+    SampleRow& row = rows.emplace_back(maker.row(kLogitShapes[1], {.top_p = 0.5}));
+    row.logits.front() = row.logits.back() = to_bf16(lead);
+    row.settings.seed = seed_with_key(kKeyOfOne, row.position, maker.width() - 1);
+    row.name += fmt::format(", two at {}", lead);
+  }
+  return rows;
+}
+
 // One token has u = 1 or nearly, and trails the lead by less or more than any finite noise can make up.
 std::vector<SampleRow> lucky_rows(SampleRowMaker& maker) {
   std::vector<SampleRow> rows;
@@ -281,6 +293,7 @@ void add_sample_cases(Cases& cases) {
   add("settings", setting_rows);
   add("draft vocabulary", setting_rows, true);
   add("top_p edges", edge_rows);
+  add("top_p between ties", halved_rows);
   add("u = 1", lucky_rows);
   add("bias, penalties and masks", adjusted_rows);
   add("odd rows", odd_rows);

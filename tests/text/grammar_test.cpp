@@ -63,6 +63,10 @@ class Grammars : public testing::Test {
     }
   }
 
+  static size_t letters_in(const std::string& text) {
+    return std::ranges::count_if(text, [](char byte) { return (byte & 0xC0) != 0x80; });
+  }
+
   static GrammarSpec required(std::vector<CallRule> calls, CallForm form = CallForm::kXml) {
     return {.calls = std::move(calls), .call_form = form, .call_required = true};
   }
@@ -248,10 +252,33 @@ TEST_F(Grammars, RandomWalksEndInValidJson) {
     }
     const auto value = nlohmann::json::parse(text, nullptr, false);
     ASSERT_TRUE(value.is_object()) << text;
-    const auto letters =
-        std::ranges::count_if(value["name"].get<std::string>(), [](char c) { return (c & 0xC0) != 0x80; });
+    const size_t letters = letters_in(value["name"]);
     EXPECT_TRUE(letters >= 2 && letters <= 9 && value["n"] >= -7 && value["n"] <= 300) << text;
   }
+}
+
+TEST_F(Grammars, RejectedDraftsLeaveNoTraceEvenAtALengthLimit) {
+  const auto grammar = compiler_.compile({Answer::kJsonSchema, R"({"items": {"maxLength": 40}, "minItems": 3})"});
+  GrammarMatcher plain(grammar);
+  GrammarMatcher drafted(grammar);
+  std::mt19937 random(2);
+  const auto step = [&](GrammarMatcher& matcher) {
+    const std::vector<Token> tokens = allowed(matcher);
+    return tokens[random() % tokens.size()];
+  };
+  std::string text;
+  while (!plain.may_end()) {
+    int drafts = 0;
+    while (drafts < 4 && drafted.accept(step(drafted))) ++drafts;
+    drafted.rollback(drafts);
+    ASSERT_EQ(allowed(drafted), allowed(plain)) << text;
+    const Token token = step(plain);
+    ASSERT_TRUE(plain.accept(token) && drafted.accept(token));
+    text += tokenizer().bytes(token);
+  }
+  size_t longest = 0;
+  for (const std::string item : nlohmann::json::parse(text)) longest = std::max(longest, letters_in(item));
+  EXPECT_EQ(longest, 40);
 }
 
 TEST_F(Grammars, AreCompiledOnce) {

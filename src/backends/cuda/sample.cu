@@ -112,17 +112,20 @@ struct SampleDraw : Kernel {
     const Draw draw = sampling.draws[row];
     if (draw.segment == kNone) return turn.wait();
     const SamplingSettings settings = sampling.rules[draw.segment].settings;
-    const RowReader reader(sampling, logits, row, draw);
+    if (thread_index() == 0) {
+      shared.reader = RowReader(sampling, logits, row, draw);
+      shared.own_reader = shared.reader.unadjusted();
+    }
+    __syncthreads();
+    const RowReader& reader = shared.reader;
     turn.wait();
 
     const size_t first_tile = static_cast<size_t>(row) * summaries.spans * kSpanTiles;
     const RowRanks ranks(reader, summaries.tile_leads + first_tile, shared);
     const RankKey best_tile = ranks.best_tile_key();
     const float lead = logit_of(best_tile);
-    float own_lead = lead;
-    if (reader.adjusts()) {
-      own_lead = logit_of(RowRanks(reader, summaries.own_tile_leads + first_tile, shared).best_tile_key());
-    }
+    const RowRanks own_ranks(shared.own_reader, summaries.own_tile_leads + first_tile, shared);
+    const float own_lead = reader.adjusts() ? logit_of(own_ranks.best_tile_key()) : lead;
     const float own_weight = row_weight(shared, row, [&](const SpanSums& span) {
       return span.own_weight * hardware_exp2((span.own_lead - own_lead) * cuda::kLog2E);
     });
@@ -133,7 +136,6 @@ struct SampleDraw : Kernel {
 
     if (sampling.top != nullptr && draw.top_logprobs > 0) {
       const int wanted = Smaller{}(draw.top_logprobs, kMaxTopLogprobs);
-      const RowRanks own_ranks(reader.unadjusted(), summaries.own_tile_leads + first_tile, shared);
       const int found = broken ? 0 : own_ranks.sort_best(wanted);
       const int rank = thread_index();
       if (rank < wanted) {

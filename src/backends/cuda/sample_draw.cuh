@@ -156,8 +156,8 @@ class SampledDraw {
     return best_in_block(best);
   }
 
-  // The last key that top_p keeps, by the rule's own sums: the ranks down to `last` pass through shared memory twice,
-  // a block's worth at a time. This takes milliseconds, and about one draw in 10^9 needs it.
+  // The last key that top_p keeps, by the rule's own sums. The ranks down to `last` pass through shared memory, a
+  // block's worth at a time. This is slow, and is needed only where a rank's edge is within 10^-9 of top_p.
   [[nodiscard]] __device__ RankKey last_kept_by_rule(RankKey last) const {
     DrawShared& shared = ranks_.shared();
     int count = 0;
@@ -177,7 +177,21 @@ class SampledDraw {
       }
       return shared.weights + (first - first_held);
     };
-    const double sum = pairwise_sum(count, weights);
+    // That is mostly where a few tied tokens hold all the weight. A sum never falls when a term rises, so if it is the
+    // same with the later ranks at zero and at an earlier rank's weight, they need not be found.
+    const double* best = weights(0, 1);
+    const double tail_bound = 2 * best[Larger{}(held - kPairwiseLeaf, 0)] + DBL_MIN;  // exp may err either way
+    double sum = 0;
+    for (int attempt = 0; attempt < 3; ++attempt) {
+      __syncthreads();
+      shared.shares[thread_index()] = attempt == 0 ? 0 : tail_bound;
+      __syncthreads();
+      const double lower = sum;
+      sum = pairwise_sum(count, [&](int first, int wanted) {
+        return attempt < 2 && first + wanted > held ? shared.shares : weights(first, wanted);
+      });
+      if (sum == lower) break;
+    }
     double total = 0;
     for (int rank = 0; rank < count; ++rank) {
       total += *weights(rank, 1) / sum;

@@ -14,6 +14,8 @@ constexpr RankKey kLowestKey = RankKey{0x00800000} << kRankColumnBits;  // of th
 constexpr RankKey kNoCeiling = RankKey{1} << kRankKeyBits;
 
 struct DrawShared {
+  RowReader reader;  // here, since the kernel has no registers to spare
+  RowReader own_reader;
   RankKey keys[kDrawThreads];
   double weights[kDrawThreads];
   double shares[kDrawThreads];
@@ -183,7 +185,7 @@ class RowRanks {
     return through;
   }
 
-  RowReader reader_;
+  const RowReader& reader_;
   const float* tile_leads_;
   DrawShared& shared_;
 };

@@ -103,13 +103,17 @@ __device__ inline bool keeps_whole_row(const SamplingSettings& settings, int col
 
 class RowReader {
  public:
+  RowReader() = default;  // sets nothing, as shared memory requires
   __device__ RowReader(const Sampling& sampling, Rows logits, int row, const Draw& draw)
       : logits_(logits.row(row)),
         column_tokens_(sampling.column_tokens),
         rows_(sampling.rows),
         draw_(sampling.draws + row),
         rule_(sampling.rules + draw.segment),
-        columns_(logits.width) {
+        adjustments_(nullptr),
+        mask_(nullptr),
+        columns_(logits.width),
+        adjustment_count_(0) {
     if (sampling.adjustments != nullptr) {
       adjustments_ = sampling.adjustments + rule_->first_adjustment;
       adjustment_count_ = rule_->adjustments;
@@ -219,10 +223,10 @@ class RowReader {
   const Row* rows_;
   const Draw* draw_;
   const LaneRule* rule_;
-  const Adjustment* adjustments_ = nullptr;
-  const uint32_t* mask_ = nullptr;
+  const Adjustment* adjustments_;
+  const uint32_t* mask_;
   int columns_;
-  int adjustment_count_ = 0;
+  int adjustment_count_;
 };
 
 }  // namespace lockstep::cuda::sampler
