@@ -87,7 +87,7 @@ std::vector<int32_t> Field::integers(int least, int most) const {
   return values;
 }
 
-std::string Field::json() const { return *this ? valid_utf8(spelling()) : std::string(); }
+std::string Field::json() const { return *this ? without_half_characters(spelling()) : std::string(); }
 
 std::vector<Field> Field::items() const {
   if (!*this) return {};

@@ -1,5 +1,6 @@
 #include "server/json_document.h"
 
+#include <algorithm>
 #include <charconv>
 #include <limits>
 #include <optional>
@@ -163,6 +164,17 @@ bool is_json(std::string_view text) {
   } catch (const ApiError&) {
     return false;
   }
+}
+
+std::string without_half_characters(std::string_view json) {
+  std::string text = valid_utf8(json);
+  for (size_t at = text.find('\\'); at != std::string::npos; at = text.find('\\', at)) {
+    std::string character;
+    const size_t read = append_units(std::string_view(text).substr(at), character);
+    if (character == "\uFFFD") text.replace(at, kUnitBytes, "\\ufffd");
+    at += std::max<size_t>(read, 2);
+  }
+  return text;
 }
 
 size_t append_unescaped(std::string_view escaped, std::string& text) {

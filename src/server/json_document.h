@@ -37,6 +37,9 @@ class JsonDocument {
 
 bool is_json(std::string_view text);
 
+// JSON text with U+FFFD for half a surrogate pair and for bytes that are not UTF-8, so that any reader takes it.
+std::string without_half_characters(std::string_view json);
+
 // Appends what `escaped`, the inside of a JSON string, stands for, with U+FFFD for half a surrogate pair. It stops at
 // the closing quote, or at an escape that is not whole yet, and returns the bytes that it has read.
 size_t append_unescaped(std::string_view escaped, std::string& text);

@@ -57,6 +57,7 @@ TEST(JsonDocument, ReplacesHalfCharacters) {
   EXPECT_EQ(text_of_json(R"("\ud83e")"), "\uFFFD");
   EXPECT_EQ(text_of_json(R"("\udd8a\ud83e\u0041\ud83e\n")"), "\uFFFD\uFFFDA\uFFFD\n");
   EXPECT_EQ(text_of_json("\"a\x9C\""), "a\uFFFD");
+  EXPECT_EQ(Field(JsonDocument(R"(["\ud83e", "\\ud83e\ud83e\udd8a"])")).json(), R"(["\ufffd", "\\ud83e\ud83e\udd8a"])");
 }
 
 TEST(JsonDocument, UnescapesAStringThatComesByteByByte) {
