@@ -8,6 +8,7 @@
 #include "backends/cuda/attend_prepare.cuh"
 #include "backends/cuda/attend_spans.cuh"
 #include "backends/cuda/ops.h"
+#include "backends/cuda/tune.h"
 
 namespace lockstep::cuda {
 namespace attention {
@@ -79,7 +80,9 @@ void prepare(Context& context, const Attention& layer, const Arguments& args) {
                         .rotary_pairs = layer.rotary_width / 2,
                         .rotary_scale = layer.rotary_scale,
                         .index_width = layer.index_width,
-                        .tasks = key_tasks + (args.out.empty() ? 0 : layer.query_heads + layer.index_heads)};
+                        .tasks = key_tasks + (args.out.empty() ? 0 : layer.query_heads + layer.index_heads),
+                        .early = tune("T_EARLY", 1) != 0 && args.batch.row_count <= 64 && !args.out.empty() &&
+                                 capacity(args.batch) > args.first_sparse};
   launch(context, Prepare{{}, args, how}, dim3(args.batch.row_count, ceil_div(how.tasks, kPrepareWarps)));
 }
 
@@ -96,8 +99,19 @@ void choose_blocks(Context& context, const Arguments& args) {
     const int tiles = scores.tiling.tiles(args.batch);
     const int shares = std::min(std::max(2 * context.multiprocessors() / tiles, 16), stride / Score::kThreads);
     launch(context, Score{{}, args, scores}, dim3(tiles, shares), static_cast<size_t>(tile_rows) * query_bytes);
-    launch(context, Select{{}, args, scores}, scores.tiling.end_row - first);
+    const int selects = scores.tiling.end_row - first;
+    if (rows <= context.multiprocessors()) {
+      launch(context, Select<1024>{{}, args, scores}, selects);
+    } else {
+      launch(context, Select<256>{{}, args, scores}, selects);
+    }
   }
+}
+
+template <typename K>
+void launch_spans(Context& context, K kernel, dim3 grid) {
+  kernel.stages = context.hopper() ? 3 : 2;
+  launch(context, kernel, grid, context.hopper() ? K::kHopperSharedBytes : K::kMaxSharedBytes);
 }
 
 template <int Width>
@@ -129,12 +143,12 @@ void attend_spans(Context& context, const Arguments& args) {
   }
 
   if (takes_single_rows) {
-    launch(context, Spans<Width, 1>{{}, args, partials, tiling, shares_tiles ? args.first_sparse : 0},
-           dim3(row_teams, row_shares, args.kv_heads));
+    launch_spans(context, Spans<Width, 1>{{}, args, partials, tiling, shares_tiles ? args.first_sparse : 0},
+                 dim3(row_teams, row_shares, args.kv_heads));
   }
   if (shares_tiles) {
-    launch(context, Spans<Width, kSharingTeams>{{}, args, partials, tiling, 0},
-           dim3(tiling.tiles(batch), tile_shares, args.kv_heads));
+    launch_spans(context, Spans<Width, kSharingTeams>{{}, args, partials, tiling, 0},
+                 dim3(tiling.tiles(batch), tile_shares, args.kv_heads));
   }
   if (merges) launch(context, Merge{{}, args, partials}, dim3(batch.row_count, args.query_heads));
 }

@@ -115,15 +115,17 @@ struct Score : Kernel {
 };
 
 // Grid: rows. Scores are never negative or NaN, so their bits order as integers: three histograms find the least score
-// that is chosen, digit by digit, and the lowest blocks that tie with it fill the budget. Up to 32,768 scores stay in
-// registers between the passes. It is bound by one multiprocessor's issue rate.
+// that is chosen, digit by digit, and the lowest blocks that tie with it fill the budget. A thread keeps 32 scores in
+// registers between the passes, and longer rows are read again. It is bound by latency and by the issue rate.
+template <int Threads>
 struct Select : Kernel {
-  static constexpr int kThreads = 1024;
+  static constexpr int kThreads = Threads;
+  static constexpr int kBlocksPerMultiprocessor = 1024 / Threads;
   static constexpr int kHeld = 32;  // scores of a thread
   static constexpr int kStretch = kThreads * kHeld;
   static constexpr int kDigitBits = 11;
   static constexpr int kBins = 1 << kDigitBits;
-  static_assert(kBins == 2 * kThreads);
+  static constexpr int kOwnBins = kBins / kThreads;
   Arguments args;
   Scores scores;
 
@@ -132,7 +134,7 @@ struct Select : Kernel {
     int wanted;  // how many of the scores that start with them are chosen
   };
 
-  struct Shared {
+  struct alignas(16) Shared {
     int histogram[kBins];
     uint32_t warp_totals[kThreads / 32];
     Threshold threshold;
@@ -149,13 +151,12 @@ struct Select : Kernel {
     const int row = scores.tiling.first_row + static_cast<int>(blockIdx.x);
     const Row entry = args.batch.rows[row];
     if (entry.segment == kNone || entry.position < args.first_sparse) return turn.skip();
-    const int lane = args.batch.segments[entry.segment].lane;
+
     const int blocks = args.complete_blocks(entry.position);
-    const int last_place = args.place_of(lane, entry.position >> args.block_shift << args.block_shift);
-    shared.histogram[threadIdx.x] = shared.histogram[kThreads + threadIdx.x] = 0;
+    for (int bin = thread_index(); bin < kBins; bin += kThreads) shared.histogram[bin] = 0;
     __syncthreads();
     turn.wait();
-    if (threadIdx.x == 0) args.chosen_by(row)[args.budget_blocks] = last_place;
+    if (threadIdx.x == 0) args.chosen_by(row)[args.budget_blocks] = blocks;
 
     int held[kHeld];
     load(held, row, 0, blocks);
@@ -170,7 +171,7 @@ struct Select : Kernel {
       threshold = next_digit(shared, threshold, known - shift);
       known = shift;
     }
-    list(shared, held, threshold, row, lane, blocks);
+    list(shared, held, threshold, row, blocks);
   }
 
   __device__ static bool has_scores(int first, int blocks) { return first + warp_index() * 32 * kHeld < blocks; }
@@ -204,7 +205,7 @@ struct Select : Kernel {
     const uint32_t in_warp = inclusive(own);
     if (thread_in_warp() == 31) shared.warp_totals[warp_index()] = in_warp;
     __syncthreads();
-    const uint32_t of_warp = shared.warp_totals[thread_in_warp()];
+    const uint32_t of_warp = thread_in_warp() < kThreads / 32 ? shared.warp_totals[thread_in_warp()] : 0;
     const uint32_t warps = inclusive(of_warp);
     return {__shfl_sync(kWholeWarp, warps - of_warp, warp_index()) + in_warp - own, __shfl_sync(kWholeWarp, warps, 31)};
   }
@@ -212,20 +213,26 @@ struct Select : Kernel {
   // Leaves the histogram empty.
   __device__ static Threshold next_digit(Shared& shared, Threshold so_far, int digit_bits) {
     __syncthreads();
-    const int bin = kBins - 1 - 2 * thread_index();
-    const int upper = shared.histogram[bin];
-    const int lower = shared.histogram[bin - 1];
-    shared.histogram[bin] = shared.histogram[bin - 1] = 0;
-    const int wanted = so_far.wanted - static_cast<int>(prefix_sum(shared, upper + lower).before);
-    if (wanted > 0 && wanted <= upper + lower) {
-      const int bits = (so_far.bits << digit_bits) + bin;
-      shared.threshold = wanted <= upper ? Threshold{bits, wanted} : Threshold{bits - 1, wanted - upper};
+    const int first_bin = kBins - (thread_index() + 1) * kOwnBins;
+    int counts[kOwnBins];
+    int own = 0;
+#pragma unroll
+    for (int i = 0; i < kOwnBins; ++i) {
+      counts[i] = shared.histogram[first_bin + i];
+      shared.histogram[first_bin + i] = 0;
+      own += counts[i];
+    }
+    int wanted = so_far.wanted - static_cast<int>(prefix_sum(shared, own).before);
+#pragma unroll
+    for (int i = kOwnBins - 1; i >= 0; --i) {
+      if (wanted > 0 && wanted <= counts[i]) shared.threshold = {(so_far.bits << digit_bits) + first_bin + i, wanted};
+      wanted -= counts[i];
     }
     __syncthreads();
     return shared.threshold;
   }
 
-  __device__ void list(Shared& shared, int (&held)[kHeld], Threshold threshold, int row, int lane, int blocks) const {
+  __device__ void list(Shared& shared, int (&held)[kHeld], Threshold threshold, int row, int blocks) const {
     int better_so_far = 0;
     int ties_so_far = 0;
     for (int first = 0; first < blocks; first += kStretch) {
@@ -251,8 +258,7 @@ struct Select : Kernel {
       }
       int32_t* to = args.chosen_by(row) + better_so_far + (counted.before >> 16) + ties_before;
       for (; better != 0; better &= better - 1) {
-        const int block = first + thread_index() * kHeld + __ffs(static_cast<int>(better)) - 1;
-        *to++ = args.place_of(lane, block << args.block_shift);
+        *to++ = first + thread_index() * kHeld + __ffs(static_cast<int>(better)) - 1;
       }
       better_so_far += static_cast<int>(counted.total >> 16);
       ties_so_far += static_cast<int>(counted.total & 0xFFFFU);

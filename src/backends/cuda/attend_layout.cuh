@@ -40,14 +40,15 @@ struct Arguments {
 
   Bf16* queries = nullptr;        // [rows][query heads][padded_width], in the order of mma fragments
   Bf16* index_queries = nullptr;  // [rows][index heads][kIndexWidth]
-  int32_t* chosen = nullptr;      // [rows][budget_blocks + 1]: places of the chosen blocks, then of the open one
+  int32_t* chosen = nullptr;      // [rows][budget_blocks + 1]: the chosen blocks, rising, then the open one
 
   [[nodiscard]] __device__ const int32_t* pages_of(int lane) const {
     return batch.memory.page_table + int64_t{lane} * batch.memory.pages_per_lane;
   }
-  [[nodiscard]] __device__ int place_of(int lane, int position) const {
-    return pages_of(lane)[position >> kPageShift] * kPageTokens + (position & (kPageTokens - 1));
+  __device__ static int place_in(const int32_t* pages, int position) {
+    return pages[position >> kPageShift] * kPageTokens + (position & (kPageTokens - 1));
   }
+  [[nodiscard]] __device__ int place_of(int lane, int position) const { return place_in(pages_of(lane), position); }
   [[nodiscard]] __device__ Bf16* page_at(int place) const {
     return reinterpret_cast<Bf16*>(pages + static_cast<uint32_t>(place >> kPageShift) * batch.memory.page_bytes);
   }

@@ -20,7 +20,8 @@ struct Preparation {
   int rotary_pairs;
   float rotary_scale;
   int index_width;
-  int tasks;  // a row's: KV heads, the indexer's key, query heads, the indexer's query heads
+  int tasks;   // a row's: KV heads, the indexer's key, query heads, the indexer's query heads
+  bool early;  // releases the indexer's kernels at once, as they do theirs
 };
 
 inline constexpr int kPrepareWarps = 4;
@@ -146,6 +147,7 @@ struct Prepare : Kernel {
 
   __device__ void run(Turn turn) const {
     __shared__ Eight staging[kPrepareWarps][32];
+    if (how.early) release_next_kernel();
     float* values = reinterpret_cast<float*>(staging[threadIdx.x / 32]);
     const int row = static_cast<int>(blockIdx.x);
     const int task = static_cast<int>(blockIdx.y * kPrepareWarps + threadIdx.x / 32);

@@ -8,6 +8,8 @@
 // of their own, and are bound by reading them.
 #pragma once
 
+#include <algorithm>
+
 #include "backends/cuda/attend_stream.cuh"
 
 namespace lockstep::cuda::attention {
@@ -72,24 +74,29 @@ class HeadOutput {
 };
 
 // Registers are short, so what is seldom needed stays here too.
+template <int SharedTiles>
 struct TeamShared {
-  float4 scores[4][2][32];        // [warp][pair of the thread][thread]
-  Softmax totals[4][kTeamPairs];  // a copy for each warp
-  int heads[kTeamPairs];          // counted over the batch's rows
+  float4 scores[4][2][32];                       // [warp][pair of the thread][thread]
+  float4 totals[std::max(SharedTiles, 1)][128];  // the first tiles of columns
+  Softmax softmaxes[4][kTeamPairs];              // a copy for each warp
+  int heads[kTeamPairs];                         // counted over the batch's rows
 };
 
 // One thread's part of a team's work. As in an mma tile it has two pairs, eight apart.
-template <int Width, bool Folds>
+template <int Width, int SharedTiles, bool Folds>
 class Team {
  public:
   // A barrier must come before the first use.
-  __device__ Team(const Arguments& args, const Assignment& work, TeamShared& shared) : args_(args), shared_(shared) {
+  __device__ Team(const Arguments& args, const Assignment& work, TeamShared<SharedTiles>& shared)
+      : args_(args), shared_(shared) {
+#pragma unroll
+    for (int n = 0; Folds && n < kColumnTiles; ++n) total(n) = {};
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int in_tile = work.first_pair + warp_index() / 4 * kTeamPairs + pair(i);
       const int row = in_tile / args.group;
       keys_seen_[i] = row < work.tile.rows ? args.keys_seen(work.tile.position + row) : 0;
-      if (threadIdx.x % 4 == 0) shared.totals[quarter()][pair(i)] = {};
+      if (threadIdx.x % 4 == 0) shared.softmaxes[quarter()][pair(i)] = {};
       if (column(0) != 0) continue;
       shared.heads[pair(i)] =
           (work.tile.first_row + row) * args.query_heads + (static_cast<int>(blockIdx.z) - row) * args.group + in_tile;
@@ -113,34 +120,45 @@ class Team {
     }
   }
 
+  struct Products {
+    float sums[2][4];
+  };
+
   // This warp's sixteen keys, over its half of the dimensions.
-  __device__ void score(const unsigned char* keys, int row_bytes, int first_key) const {
-    const int own_key = quarter() % 2 * 16;
+  [[nodiscard]] __device__ Products multiply(const unsigned char* keys, int row_bytes) const {
     const unsigned char* row =
-        keys + (own_key + thread_in_warp() % 8) * row_bytes + half() * Width + thread_in_warp() / 8 * 16;
-    float sums[2][4] = {};
+        keys + (own_key() + thread_in_warp() % 8) * row_bytes + half() * Width + thread_in_warp() / 8 * 16;
+    Products products{};
 #pragma unroll
     for (int part = 0; part < Width / 64; ++part) {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         uint32_t key[4];
         load_matrices(key, row + j * 8 * row_bytes + part * 64);
-        multiply_add(sums[j], queries_[2 * part], key[0], key[1]);
-        multiply_add(sums[j], queries_[2 * part + 1], key[2], key[3]);
+        multiply_add(products.sums[j], queries_[2 * part], key[0], key[1]);
+        multiply_add(products.sums[j], queries_[2 * part + 1], key[2], key[3]);
       }
     }
+    return products;
+  }
+
+  __device__ void share_scores(const Products& products, int first_key) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int seen = keys_seen_[i] - first_key - own_key - thread_in_warp() % 4 * 2;
+      const int seen = keys_seen_[i] - first_key - own_key() - thread_in_warp() % 4 * 2;
       const auto at = [&](int key) {
-        return key < seen ? sums[key / 8][2 * i + key % 2] * args_.score_scale : -INFINITY;
+        return key < seen ? products.sums[key / 8][2 * i + key % 2] * args_.score_scale : -INFINITY;
       };
       shared_.scores[quarter()][i][thread_in_warp()] = {at(0), at(1), at(8), at(9)};
     }
   }
 
-  __device__ void add_tile(const unsigned char* values, int row_bytes) {
-    uint32_t weights[2][4];
+  struct Weights {
+    uint32_t fragments[2][4];
+  };
+
+  [[nodiscard]] __device__ Weights weigh_tile() {
+    Weights weights;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const auto of_warp = [&](int warp) { return shared_.scores[warp][i][thread_in_warp()]; };
@@ -158,8 +176,8 @@ class Team {
         const float4 weight = {hardware_exp2(tile[j].x - base), hardware_exp2(tile[j].y - base),
                                hardware_exp2(tile[j].z - base), hardware_exp2(tile[j].w - base)};
         span_[i].weight += (weight.x + weight.y) + (weight.z + weight.w);
-        weights[j][i] = pack_bf16(weight.x, weight.y);
-        weights[j][i + 2] = pack_bf16(weight.z, weight.w);
+        weights.fragments[j][i] = pack_bf16(weight.x, weight.y);
+        weights.fragments[j][i + 2] = pack_bf16(weight.z, weight.w);
       }
 #pragma unroll
       for (auto& sums : sums_) {
@@ -167,36 +185,39 @@ class Team {
         sums[2 * i + 1] *= factor;
       }
     }
+    return weights;
+  }
+
+  __device__ void add_values(const Weights& weights, const unsigned char* values, int row_bytes) {
     const unsigned char* row = values + thread_in_warp() * row_bytes + quarter() * (Width / 2);
 #pragma unroll
     for (int n = 0; n < kColumnTiles; ++n) {
       uint32_t value[4];
       load_matrices_transposed(value, row + n * 16);
-      multiply_add(sums_[n], weights[0], value[0], value[1]);
-      multiply_add(sums_[n], weights[1], value[2], value[3]);
+      multiply_add(sums_[n], weights.fragments[0], value[0], value[1]);
+      multiply_add(sums_[n], weights.fragments[1], value[2], value[3]);
     }
   }
 
   __device__ void end_span(const Partials& partials, int last_tile_key) {
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      span_[i].weight = warp_sum<4>(span_[i].weight);
-      if constexpr (Folds) {
-        fold_span(i);
-      } else {
-        store_span(partials, i, span_of(last_tile_key));
-      }
+    for (Softmax& span : span_) span.weight = warp_sum<4>(span.weight);
+    if constexpr (Folds) {
+      fold_span();
+    } else {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) store_span(partials, i, span_of(last_tile_key));
     }
     span_[0] = span_[1] = {};
 #pragma unroll
     for (int n = 0; n < 4 * kColumnTiles; ++n) sums_[n / 4][n % 4] = 0;
   }
 
-  __device__ void write_outputs() const {
+  __device__ void write_outputs() {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int head = shared_.heads[pair(i)];
-      const float weight = shared_.totals[quarter()][pair(i)].weight;
+      const float weight = shared_.softmaxes[quarter()][pair(i)].weight;
       if (keys_seen_[i] == 0) continue;
       const HeadOutput output(args_, head / args_.query_heads, head % args_.query_heads, column(0));
       uint32_t gates[kColumnTiles];
@@ -204,7 +225,8 @@ class Team {
       for (int n = 0; n < kColumnTiles; ++n) gates[n] = output.gates(n * 8);
 #pragma unroll
       for (int n = 0; n < kColumnTiles; ++n) {
-        output.write(n * 8, {totals_[n][2 * i], totals_[n][2 * i + 1]}, weight, gates[n]);
+        const float4 sums = total(n);
+        output.write(n * 8, i == 0 ? float2{sums.x, sums.y} : float2{sums.z, sums.w}, weight, gates[n]);
       }
     }
   }
@@ -213,21 +235,32 @@ class Team {
   static constexpr int kColumnTiles = Width / 32;
 
   __device__ static int quarter() { return warp_index() % 4; }
+  __device__ static int own_key() { return quarter() % 2 * 16; }
   __device__ static int half() { return quarter() / 2; }
   __device__ static int column(int tile) { return quarter() * (Width / 4) + tile * 8 + thread_in_warp() % 4 * 2; }
 
   __device__ static int pair(int i) { return i * 8 + thread_in_warp() / 4; }
 
-  __device__ void fold_span(int i) {
-    Softmax total = shared_.totals[quarter()][pair(i)];
-    const float2 factors = total.fold(span_[i]);
+  [[nodiscard]] __device__ float4& total(int tile) {
+    return tile < SharedTiles ? shared_.totals[tile][threadIdx.x % 128] : totals_[tile];
+  }
+
+  __device__ void fold_span() {
+    Softmax* kept = shared_.softmaxes[quarter()];
+    Softmax upper = kept[pair(0)];
+    Softmax lower = kept[pair(1)];
+    const float2 factors[2] = {upper.fold(span_[0]), lower.fold(span_[1])};
     __syncwarp();
-    if (threadIdx.x % 4 == 0) shared_.totals[quarter()][pair(i)] = total;
+    if (threadIdx.x % 4 == 0) {
+      kept[pair(0)] = upper;
+      kept[pair(1)] = lower;
+    }
     __syncwarp();
 #pragma unroll
-    for (int n = 0; n < 2 * kColumnTiles; ++n) {
-      float& sum = totals_[n / 2][2 * i + n % 2];
-      sum = Softmax::folded(sum, sums_[n / 2][2 * i + n % 2], factors);
+    for (int n = 0; n < kColumnTiles; ++n) {
+      const auto at = [&](float sum, int i) { return Softmax::folded(sum, sums_[n][i], factors[i / 2]); };
+      const float4 sums = total(n);
+      total(n) = {at(sums.x, 0), at(sums.y, 1), at(sums.z, 2), at(sums.w, 3)};
     }
   }
 
@@ -242,12 +275,12 @@ class Team {
   }
 
   const Arguments& args_;
-  TeamShared& shared_;
+  TeamShared<SharedTiles>& shared_;
   int keys_seen_[2];  // 0: there is no such pair
   uint32_t queries_[Width / 32][4];
   Softmax span_[2];  // until the span ends, the weight is this thread's share
   float sums_[kColumnTiles][4] = {};
-  float totals_[kColumnTiles][4] = {};
+  float4 totals_[kColumnTiles];
 };
 
 // Grid: tiles of rows (with one team: a row's teams), shares of the keys, KV heads.
@@ -256,11 +289,18 @@ struct Spans : Kernel {
   using Stream = TileStream<Width, Teams>;
   static constexpr int kThreads = Teams * 128;
   static constexpr int kBlocksPerMultiprocessor = Teams == 1 ? 2 : 1;
-  static constexpr int kMaxSharedBytes = Stream::kBytes + Teams * sizeof(TeamShared);
+  static constexpr int kSharedTiles = Teams * Width > 512 ? 3 : 0;
+  struct Shared {
+    typename Stream::Runs runs;
+    TeamShared<kSharedTiles> teams[Teams];
+  };
+  static constexpr int kMaxSharedBytes = sizeof(Shared) + 2 * Stream::kStageBytes;
+  static constexpr int kHopperSharedBytes = sizeof(Shared) + 3 * Stream::kStageBytes;
   Arguments args;
   Partials partials;
   Tiling tiling;       // with several teams
   int least_position;  // with one team: earlier rows are left to the kernel that shares tiles
+  int stages;
 
   __device__ void run(Turn turn) const {
     const Assignment work = assignment();
@@ -271,24 +311,33 @@ struct Spans : Kernel {
 
   template <bool Folds>
   __device__ void walk(Turn turn, const Assignment& work) const {
-    Team<Width, Folds> team(args, work,
-                            reinterpret_cast<TeamShared*>(dynamic_shared() + Stream::kBytes)[warp_index() / 4]);
+    Shared& shared = *dynamic_shared<Shared>();
+    Team<Width, kSharedTiles, Folds> team(args, work, shared.teams[warp_index() / 4]);
     const bool active =
         Teams == 1 || __any_sync(kWholeWarp, warp_index() / 4 * kTeamPairs < work.tile.rows * args.group);
-    Stream stream(args, work);
+    Stream stream(args, work, shared.runs, dynamic_shared() + sizeof(Shared), stages);
     stream.look_ahead();
     turn.wait();
     team.load_queries();
-    stream.start();
+    team.share_scores(team.multiply(stream.start(), Stream::kRowBytes), work.first_key);
     for (int key = work.first_key; key < work.end_key;) {
       stream.keep_up();
       const int end = min(key + kShortestSpan, work.end_key);
 #pragma unroll 1
       for (; key < end; key += kTileKeys) {
-        const unsigned char* keys = stream.take_keys();
-        if (active) team.score(keys, Stream::kRowBytes, key);
-        const unsigned char* values = stream.take_values();
-        if (active) team.add_tile(values, Stream::kRowBytes);
+        const unsigned char* stage = stream.take();
+        if (!active) continue;
+        // A lone team fills the gaps in this tile's softmax with the next one's products. Three lack the registers.
+        typename decltype(team)::Products products;
+        if constexpr (Teams == 1) products = team.multiply(stage, Stream::kRowBytes);
+        const auto weights = team.weigh_tile();
+        sync_group(1 + warp_index() / 4, 128);
+        team.add_values(weights, stage + Stream::kTileBytes, Stream::kRowBytes);
+        if constexpr (Teams != 1) {
+          if (key + kTileKeys >= work.end_key) continue;
+          products = team.multiply(stage, Stream::kRowBytes);
+        }
+        team.share_scores(products, key + kTileKeys);
       }
       if (active && (key >= work.end_key || key == span_edge(key))) team.end_span(partials, key - kTileKeys);
     }

@@ -36,7 +36,7 @@ struct Prepare : Kernel {
         const int row = first + i / args.value_heads;
         const int of = i % args.value_heads;
         const Bf16* from = args.projected.row(row) + args.decay_column() + of;
-        prepared.gates[row * args.value_heads + of] = gates_of(from[0], from[args.value_heads], args.a_log[of],
+        prepared.gates[row * args.value_heads + of] = gates_of(from[0], from[args.value_heads], expf(args.a_log[of]),
                                                                args.dt_bias[of], args.batch.rows[row].snapshot_slot);
       }
     }

@@ -75,10 +75,11 @@ struct alignas(16) Gates {
   int32_t snapshot_slot;
 };
 
-__device__ inline Gates gates_of(Bf16 a, Bf16 b, float a_log, float dt_bias, int32_t snapshot_slot) {
+// `rate` is exp(A_log).
+__device__ inline Gates gates_of(Bf16 a, Bf16 b, float rate, float dt_bias, int32_t snapshot_slot) {
   const float x = to_float(a) + dt_bias;
   const float softplus = x > 20 ? x : log1pf(expf(x));
-  return {expf(-expf(a_log) * softplus), sigmoid(to_float(b)), snapshot_slot};
+  return {expf(-rate * softplus), sigmoid(to_float(b)), snapshot_slot};
 }
 
 // A warp makes one part of one row; a thread has four neighbouring channels, their taps and their last four raw rows.

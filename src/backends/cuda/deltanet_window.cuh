@@ -22,32 +22,38 @@ struct WindowShared {
   Gates gates[kWindowTile];
 };
 
-// Rows are numbered from the segment's first, so pending rows are negative.
+// Rows are numbered from the segment's first, so pending rows are negative. Outside the recurrence a warp takes one row
+// of the tile.
 class Walk {
  public:
   __device__ Walk(const Arguments& args, const Segment& segment, WindowShared& shared)
-      : args_(args), segment_(segment), shared_(shared), key_head_(args.key_head_of(head())) {}
+      : args_(args), segment_(segment), shared_(shared) {}
+
+  __device__ static int head() { return static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x); }
 
   __device__ void start() {
     const bool fresh = segment_.position == segment_.pending_rows;
+    const std::byte* saved = args_.head_in(segment_.slot, head());
     if (threadIdx.x < kHistoryChunks) {
-      copy_async(history_chunk(-segment_.pending_rows), args_.history_in(segment_.slot, head()) + threadIdx.x * 8,
-                 !fresh);
+      copy_async(history_chunk(-segment_.pending_rows), saved + kStateBytes + threadIdx.x * 16, !fresh);
     }
-    for (int i = threadIdx.x; i < kConvolved * kWidth; i += kWindowThreads) {
-      const int part = i / kWidth;
-      const int channel = i % kWidth;
-      const bool present = channel < args_.width_of(part);
-      copy_async(&shared_.taps[part][channel % 4][channel / 4],
-                 args_.convolution + (present ? column_of(part) + channel : 0), present);
+    if (const int channel = thread_index() - kWidth; channel >= 0) {
+#pragma unroll
+      for (int part = 0; part < kConvolved; ++part) {
+        const bool present = channel < args_.width_of(part);
+        copy_async(&shared_.taps[part][channel % 4][channel / 4],
+                   args_.convolution + (present ? column_of(part) + channel : 0), present);
+      }
     }
     if (warp_index() == 0) {
       const bool present = thread_in_warp() * 4 < args_.value_width;
       copy_async(&shared_.norm[thread_in_warp()], args_.norm + (present ? thread_in_warp() * 4 : 0), present);
     }
-    state_.load(args_.head_in(segment_.slot, head()), warp_index(), fresh);
-    a_log_ = args_.a_log[head()];
-    dt_bias_ = args_.dt_bias[head()];
+    state_.load(saved, warp_index(), fresh);
+    if (makes_gates()) {
+      rate_ = expf(args_.a_log[head()]);
+      dt_bias_ = args_.dt_bias[head()];
+    }
   }
 
   // A tile holds pending rows or own rows, never both.
@@ -73,8 +79,11 @@ class Walk {
  private:
   static constexpr int kHistoryChunks = kHistory * kConvolved * kPartChunks;
 
-  __device__ static int head() { return static_cast<int>(blockIdx.x); }
-  [[nodiscard]] __device__ int column_of(int part) const { return args_.column_of(part, key_head_, head()); }
+  // The last warp seldom has a row.
+  __device__ static bool makes_gates() { return warp_index() == kHeadWarps - 1; }
+  [[nodiscard]] __device__ int column_of(int part) const {
+    return args_.column_of(part, static_cast<int>(blockIdx.y), head());
+  }
   [[nodiscard]] __device__ uint4* raw(int row, int part) const { return shared_.raw[row & (kRawRows - 1)][part]; }
   [[nodiscard]] __device__ float4 raw_four(int row, int part) const {
     return widened(reinterpret_cast<const uint2*>(raw(row, part))[thread_in_warp()]);
@@ -95,59 +104,78 @@ class Walk {
     return args_.log_row(segment_.log_row + row - segment_.committed_rows);
   }
 
+  // Of a row, a thread moves one chunk of the query or key, and one of the value or gate.
+  __device__ static int own_part(int half) { return 2 * half + thread_in_warp() / kPartChunks; }
+  __device__ static int own_chunk() { return thread_in_warp() % kPartChunks; }
+
   __device__ void prepare(int first, int count) {
-    // The last warp has the fewest vectors to make, so it makes the gates.
-    const bool makes_gates = warp_index() == kHeadWarps - 1 && thread_in_warp() < count;
+    const int row = first + warp_index();
+    const int gate_row = first + thread_in_warp();
+    const bool has_gates = makes_gates() && thread_in_warp() < count;
     Bf16 a{};
     Bf16 b{};
     int32_t snapshot_slot = kNone;
-    if (makes_gates) {
-      const Bf16* from =
-          source(first + thread_in_warp()) + (first < 0 ? args_.channels() : args_.decay_column()) + head();
+    if (has_gates) {
+      const Bf16* from = source(gate_row) + (first < 0 ? args_.channels() : args_.decay_column()) + head();
       a = from[0];
       b = from[args_.value_heads];
-      if (first >= 0) snapshot_slot = args_.batch.rows[segment_.first_row + first + thread_in_warp()].snapshot_slot;
+      if (first >= 0) snapshot_slot = args_.batch.rows[segment_.first_row + gate_row].snapshot_slot;
     }
-    const int part = thread_index() / kPartChunks % 4;
-    const int chunk = thread_index() % kPartChunks;
-    const bool present = chunk * 8 < args_.width_of(part) && (first >= 0 || part != kGate);
-    const int column = present ? column_of(part) + chunk * 8 : 0;
-    for (int row = first + warp_index() / 2; row < first + count; row += kHeadWarps / 2) {
-      copy_async(raw(row, part) + chunk, source(row) + column, present);
-    }
+    if (warp_index() < count) fetch_row(row);
     commit_copies();
     wait_for_copies<0>();
     __syncthreads();
 
-    for (int task = warp_index(); task < count * kConvolved; task += kHeadWarps) {
-      make_vector(first, task / kConvolved, task % kConvolved);
+    if (warp_index() < count) {
+      make_vectors(row);
+      if (row >= segment_.committed_rows) log_row(row);
     }
-    if (makes_gates) {
-      shared_.gates[thread_in_warp()] = gates_of(a, b, a_log_, dt_bias_, snapshot_slot);
-      if (first + thread_in_warp() >= segment_.committed_rows) {
-        Bf16* to = logged(first + thread_in_warp()) + args_.channels() + head();
+    if (has_gates) {
+      shared_.gates[thread_in_warp()] = gates_of(a, b, rate_, dt_bias_, snapshot_slot);
+      if (gate_row >= segment_.committed_rows) {
+        Bf16* to = logged(gate_row) + args_.channels() + head();
         to[0] = a;
         to[args_.value_heads] = b;
-      }
-    }
-    const bool first_of_key = head() * args_.key_heads == key_head_ * args_.value_heads;
-    if (present && (part == kValue || (part < kValue && first_of_key))) {
-      for (int row = first + warp_index() / 2; row < first + count; row += kHeadWarps / 2) {
-        if (row >= segment_.committed_rows) *reinterpret_cast<uint4*>(logged(row) + column) = raw(row, part)[chunk];
       }
     }
     __syncthreads();
   }
 
-  __device__ void make_vector(int first, int index, int part) {
-    float4 taps[4];
-    float4 rows[kConvolutionTaps];
+  __device__ void fetch_row(int row) const {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      taps[i] = shared_.taps[part][i][thread_in_warp()];
-      rows[i] = raw_four(first + index - kHistory + i, part);
+    for (int half = 0; half < 2; ++half) {
+      const int part = own_part(half);
+      const bool present = own_chunk() * 8 < args_.width_of(2 * half) && (row >= 0 || part != kGate);
+      copy_async(raw(row, part) + own_chunk(), source(row) + (present ? column_of(part) + own_chunk() * 8 : 0),
+                 present);
     }
-    shared_.vectors[index][part][thread_in_warp()] = convolve(part, taps, rows, args_.query_scale);
+  }
+
+  // The first value head of a key head logs the query and key.
+  __device__ void log_row(int row) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int part = own_part(half);
+      if (own_chunk() * 8 >= args_.width_of(2 * half) || (half == 0 ? blockIdx.x != 0 : part == kGate)) continue;
+      reinterpret_cast<uint4*>(logged(row) + column_of(part))[own_chunk()] = raw(row, part)[own_chunk()];
+    }
+  }
+
+  __device__ void make_vectors(int row) const {
+    float4 made[kConvolved];
+#pragma unroll
+    for (int part = 0; part < kConvolved; ++part) {
+      float4 taps[4];
+      float4 rows[kConvolutionTaps];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        taps[i] = shared_.taps[part][i][thread_in_warp()];
+        rows[i] = raw_four(row - kHistory + i, part);
+      }
+      made[part] = convolve(part, taps, rows, args_.query_scale);
+    }
+#pragma unroll
+    for (int part = 0; part < kConvolved; ++part) shared_.vectors[warp_index()][part][thread_in_warp()] = made[part];
   }
 
   __device__ void save(int slot, int end) const {
@@ -167,21 +195,22 @@ class Walk {
   const Arguments& args_;
   const Segment& segment_;
   WindowShared& shared_;
-  int key_head_;
-  float a_log_ = 0;
+  float rate_ = 0;
   float dt_bias_ = 0;
   State state_;
 };
 
-// Grid: value heads, segments.
+// Grid: the value heads of a key head, key heads, segments.
 struct Window : Kernel {
   static constexpr int kThreads = kWindowThreads;
   static constexpr int kBlocksPerMultiprocessor = 2;
   Arguments args;
+  int segments_ahead;  // whose state is asked into L2, so that memory stays busy while blocks compute
 
   __device__ void run(Turn turn) const {
     __shared__ WindowShared shared;
-    const Segment segment = args.batch.segments[blockIdx.y];
+    const Segment segment = args.batch.segments[blockIdx.z];
+    if (threadIdx.x == kThreads - 64) prefetch_state(static_cast<int>(blockIdx.z) + segments_ahead);
     const int rows = args.splits_prompts && is_prompt(segment) ? kHistory : segment.rows;
     const int committed = min(segment.committed_rows, rows);
     if (rows + segment.pending_rows == 0) return turn.skip();
@@ -194,6 +223,12 @@ struct Window : Kernel {
       walk.run_tile(first, count, committed);
       first += count;
     }
+  }
+
+  __device__ void prefetch_state(int index) const {
+    if (index >= args.batch.segment_count) return;
+    const Segment later = args.batch.segments[index];
+    if (later.rows + later.pending_rows > 0) prefetch_range_to_l2(args.head_in(later.slot, Walk::head()), kHeadBytes);
   }
 };
 

@@ -55,6 +55,13 @@ __device__ inline uint4 load_streaming(const uint4* global) {
 
 __device__ inline void prefetch_to_l2(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(global)); }
 
+// One thread asks for a multiple of 16 bytes. Before Hopper, nothing happens.
+__device__ inline void prefetch_range_to_l2([[maybe_unused]] const void* global, [[maybe_unused]] uint32_t size_bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(global), "r"(size_bytes));
+#endif
+}
+
 // Copies 16 bytes, or writes 16 zeros and reads nothing if not `present`.
 __device__ inline void copy_async(void* shared, const void* global, bool present = true) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),

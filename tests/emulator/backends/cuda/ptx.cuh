@@ -22,6 +22,7 @@ inline void sync_group(int id, int threads) { emulator::sync_block(id, threads, 
 
 inline uint4 load_streaming(const uint4* global) { return *global; }
 inline void prefetch_to_l2(const void*) {}
+inline void prefetch_range_to_l2(const void*, uint32_t) {}
 
 inline void copy_async(void* shared, const void* global, bool present = true) {
   emulator::queue_copy(shared, present ? global : nullptr, 16);
