@@ -1,10 +1,13 @@
 // The only file that calls XGrammar.
 #include "text/grammar.h"
 
+#include <pthread.h>
 #include <xgrammar/compiler.h>
 #include <xgrammar/matcher.h>
 
 #include <algorithm>
+#include <functional>
+#include <future>
 #include <list>
 #include <mutex>
 #include <optional>
@@ -45,6 +48,27 @@ auto in_full(Translate translate) {
   }
   const std::string& reason = last_warning();
   throw Error(reason.substr(0, std::min(reason.find('\n'), reason.find("; ignoring"))));
+}
+
+// XGrammar recurses once for each link of a chain of references, which a request can make long enough
+// to overflow an ordinary stack. Only the pages that are touched cost memory.
+void run_on_deep_stack(std::function<void()> work) {
+  constexpr size_t kStackBytes = size_t{512} << 20;
+  using Task = std::packaged_task<void()>;
+  Task task(std::move(work));
+  pthread_attr_t attributes;
+  pthread_attr_init(&attributes);
+  pthread_attr_setstacksize(&attributes, kStackBytes);
+  pthread_t thread{};
+  const auto start = [](void* erased) -> void* {
+    (*static_cast<Task*>(erased))();
+    return nullptr;
+  };
+  const int status = pthread_create(&thread, &attributes, start, &task);
+  pthread_attr_destroy(&attributes);
+  if (status != 0) throw std::system_error(status, std::generic_category(), "starting a thread for a grammar");
+  pthread_join(thread, nullptr);
+  task.get_future().get();
 }
 
 std::string cache_key(const GrammarSpec& spec) {
@@ -146,15 +170,20 @@ std::shared_ptr<const Grammar> GrammarCompiler::compile(const GrammarSpec& spec)
   const std::string key = grammar::cache_key(spec);
   if (auto kept = parts_->recent.find(key)) return kept;
   if (parts_->end_tokens.empty()) fail("structured output needs an end token, and this checkpoint names none");
-  const std::string structure = grammar::reply_structure(spec);
   std::shared_ptr<const Grammar> made;
-  try {
-    made = std::make_shared<Grammar>(Grammar{
-        grammar::in_full([&] { return parts_->started().CompileStructuralTag(structure); }), parts_->end_tokens});
-  } catch (const Error& error) {
-    fail("{} cannot be enforced: {}", spec.answer == GrammarSpec::Answer::kRegex ? "`regex`" : "the grammar",
-         error.what());
-  }
+  grammar::run_on_deep_stack([&] {
+    const std::string structure = grammar::reply_structure(spec);
+    try {
+      made = std::make_shared<Grammar>(Grammar{
+          grammar::in_full([&] { return parts_->started().CompileStructuralTag(structure); }), parts_->end_tokens});
+    } catch (const Error& error) {
+      fail("{} cannot be enforced: {}", spec.answer == GrammarSpec::Answer::kRegex ? "`regex`" : "the grammar",
+           error.what());
+    }
+  });
+  std::vector<uint32_t> first(ceil_div(parts_->vocabulary, 32));
+  GrammarMatcher(made).fill_mask(first);
+  if (std::ranges::count(first, 0U) == std::ssize(first)) fail("the grammar cannot be enforced: no answer fits it");
   parts_->recent.keep(key, made);
   return made;
 }

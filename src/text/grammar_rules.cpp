@@ -12,6 +12,7 @@ namespace {
 
 constexpr size_t kLongestPattern = 16384;
 constexpr int kDeepestPattern = 100;
+constexpr int kMostRepetitions = 1000;  // compiling is quadratic in them
 constexpr size_t kUnbounded = INT32_MAX;
 
 struct PatternUse {
@@ -34,6 +35,7 @@ std::string plain_pattern(std::string_view pattern, PatternUse use) {
     starts = ends = false;
   };
   int depth = 0;
+  int repetitions = 0;
   bool in_class = false;
   for (size_t at = 0; at < pattern.size();) {
     const std::string_view rest = pattern.substr(at);
@@ -64,6 +66,9 @@ std::string plain_pattern(std::string_view pattern, PatternUse use) {
     } else {
       option += static_cast<char>(letter);
       in_class = letter == '[';
+      if (std::string_view("*+?{").find(body[0]) != std::string_view::npos && ++repetitions > kMostRepetitions) {
+        fail("expected at most {} repetitions", kMostRepetitions);
+      }
       depth += (letter == '(' ? 1 : 0) - (letter == ')' ? 1 : 0);
       if (depth < 0 || depth > kDeepestPattern) fail("expected paired groups, at most {} deep", kDeepestPattern);
     }

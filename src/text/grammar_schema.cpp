@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kDeepestSchema = 100;
 constexpr int kMostSchemaSteps = 200'000;  // allOf and $ref can make a short schema stand for a huge one
+constexpr int kMostSchemaNodes = 10'000;
 constexpr std::string_view kDefinitions = "#/$defs/";
 
 using Names = std::set<std::string, std::less<>>;
@@ -382,6 +383,7 @@ class SchemaWriter {
   }
 
   Json plain(const Json& node, const Place& place) {
+    if (++nodes_ > kMostSchemaNodes) fail("{}: expected at most {} subschemas", owner_, kMostSchemaNodes);
     if (const Json own = constraints(node, place); own.size() == 1 && own.contains("$ref")) {
       const std::string reference = own["$ref"];
       const auto index = std::ranges::find(references_, reference) - references_.begin();
@@ -411,6 +413,7 @@ class SchemaWriter {
   std::string owner_;
   std::vector<std::string> references_;
   int steps_ = 0;
+  int nodes_ = 0;
 };
 
 }  // namespace

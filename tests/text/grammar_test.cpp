@@ -160,10 +160,12 @@ TEST_F(Grammars, RefuseByKeywordAndPlace) {
     EXPECT_THAT(message, testing::HasSubstr("`" + keyword + "` at #/properties/a cannot be enforced")) << schema;
   }
   EXPECT_THAT(refusal({Answer::kJsonSchema, R"({"$ref": "#"})"}), testing::HasSubstr("`$ref`"));
+  EXPECT_THAT(refusal({Answer::kJsonSchema, R"({"anyOf": [{"$ref": "#"}]})"}), testing::HasSubstr("no answer fits"));
   EXPECT_THAT(refusal({Answer::kJsonSchema, "{"}), testing::HasSubstr("not JSON"));
   EXPECT_THAT(refusal({Answer::kJsonSchema, std::string(100000, '[')}), testing::HasSubstr("nesting"));
   EXPECT_THAT(refusal({Answer::kChoices}), testing::HasSubstr("`choices`"));
-  for (const std::string& pattern : Texts{"a(?=b)", "[a", R"((a)\1)", std::string(5000, '(')}) {
+  for (const std::string& pattern :
+       Texts{"a(?=b)", "[a", R"((a)\1)", std::string(5000, '('), "a" + std::string(9000, '*')}) {
     EXPECT_THAT(refusal({Answer::kRegex, pattern}), testing::HasSubstr("`regex` cannot be enforced")) << pattern;
   }
 }
@@ -171,6 +173,15 @@ TEST_F(Grammars, RefuseByKeywordAndPlace) {
 TEST_F(Grammars, RegexAndChoices) {
   expect({Answer::kRegex, R"(^\d{3}-[a-c.]+$|é.)"}, {"123-a.b", "é\""}, {"123-", "123-d", "é\n", ""});
   expect({Answer::kChoices, "", {"yes", "yes \"or\"\nno", "猫"}}, {"yes", "yes \"or\"\nno", "猫"}, {"ye", "yes ", ""});
+}
+
+TEST_F(Grammars, ALongChainOfReferencesDoesNotOverflowTheStack) {
+  if (const char* full = std::getenv("LOCKSTEP_FULL"); full == nullptr || *full != '1') GTEST_SKIP() << "needs --full";
+  std::string links;
+  for (int link = 0; link < 4000; ++link) {
+    links += fmt::format(R"("{}": {{"properties": {{"n": {{"$ref": "#/$defs/{}"}}}}}}, )", link, link + 1);
+  }
+  expect_schema(R"({"$ref": "#/$defs/0", "$defs": {)" + links + R"("4000": {}}})", {R"({"n": {}})"}, {R"({"n": 1})"});
 }
 
 TEST_F(Grammars, StrictXmlCalls) {
