@@ -92,7 +92,7 @@ void choose_blocks(Context& context, const Arguments& args) {
   const int stride = round_up(capacity(args.batch) >> args.block_shift, Score::kThreads);
   const int range_rows = static_cast<int>(std::clamp<size_t>(kScoreBytes / sizeof(float) / stride, 1, rows));
   float* values = context.scratch<float>(static_cast<size_t>(range_rows) * stride);
-  const int query_bytes = Score::query_stride(args.index_heads) * 16;
+  const int query_bytes = args.index_heads * Score::kChunks * 16;
   const int tile_rows = std::min({32, round_up(rows, 8), Score::kMaxSharedBytes / query_bytes / 8 * 8});
   for (int first = 0; first < rows; first += range_rows) {
     const Scores scores{values, stride, {first, std::min(first + range_rows, rows), tile_rows}};

@@ -22,13 +22,15 @@ struct Scores {
 struct Score : Kernel {
   static constexpr int kThreads = 256;
   static constexpr int kBlocksPerMultiprocessor = 2;
-  static constexpr int kMaxSharedBytes = 66 * 1024;
+  static constexpr int kMaxSharedBytes = 64 * 1024;
   static constexpr int kChunks = kIndexWidth / 8;  // of 16 bytes
   Arguments args;
   Scores scores;
 
-  // In chunks. The padding keeps two neighbouring rows in different banks.
-  LOCKSTEP_HOST_DEVICE static int query_stride(int heads) { return heads * kChunks + 4; }
+  // Odd rows swap the halves of each 128 bytes, which keeps two neighbouring rows in different banks.
+  [[nodiscard]] __device__ uint4* query_chunk(int row, int chunk) const {
+    return dynamic_shared<uint4>() + row * args.index_heads * kChunks + (chunk ^ (row % 2 * 4));
+  }
 
   __device__ void run(Turn turn) const {
     release_next_kernel();
@@ -64,9 +66,9 @@ struct Score : Kernel {
     for (int row = warp_index(); row < round_up(tile.rows, 8); row += kThreads / 32) {
       const bool present = row < tile.rows && tile.position + row >= args.first_sparse;
       const Bf16* from = args.index_queries + int64_t{tile.first_row + (present ? row : 0)} * row_chunks * 8;
-      uint4* to = dynamic_shared<uint4>() + row * query_stride(args.index_heads);
+
       for (int chunk = thread_in_warp(); chunk < row_chunks; chunk += 32) {
-        copy_async(to + chunk, from + chunk * 8, present);
+        copy_async(query_chunk(row, chunk), from + chunk * 8, present);
       }
     }
     commit_copies();
@@ -84,15 +86,14 @@ struct Score : Kernel {
   }
 
   __device__ void score_rows(const uint4 (&keys)[4][4], const RowTile& tile, int first_row, int first_block) const {
-    const uint4* query = dynamic_shared<uint4>() + (first_row + thread_in_warp() / 4) * query_stride(args.index_heads) +
-                         thread_in_warp() % 4;
+    const int own_row = first_row + thread_in_warp() / 4;
     float totals[2][4] = {};
 #pragma unroll 2
     for (int head = 0; head < args.index_heads; ++head) {
       float sums[2][4] = {};
 #pragma unroll
       for (int part = 0; part < 4; ++part) {
-        const uint4 q = query[head * kChunks + part * 4];
+        const uint4 q = query_chunk(own_row, part % 2 * 4 + thread_in_warp() % 4)[head * kChunks + part / 2 * 8];
 #pragma unroll
         for (int i = 0; i < 2; ++i) {
           const uint4 upper = keys[2 * i][part];

@@ -125,16 +125,15 @@ class Team {
   };
 
   // This warp's sixteen keys, over its half of the dimensions.
-  [[nodiscard]] __device__ Products multiply(const unsigned char* keys, int row_bytes) const {
-    const unsigned char* row =
-        keys + (own_key() + thread_in_warp() % 8) * row_bytes + half() * Width + thread_in_warp() / 8 * 16;
+  [[nodiscard]] __device__ Products multiply(int keys) const {
+    const TilePlace<Width> place(keys, own_key() + thread_in_warp() % 8, half() * Width + thread_in_warp() / 8 * 16);
     Products products{};
 #pragma unroll
     for (int part = 0; part < Width / 64; ++part) {
 #pragma unroll
       for (int j = 0; j < 2; ++j) {
         uint32_t key[4];
-        load_matrices(key, row + j * 8 * row_bytes + part * 64);
+        load_matrices(key, place.moved(j * 8, part * 64));
         multiply_add(products.sums[j], queries_[2 * part], key[0], key[1]);
         multiply_add(products.sums[j], queries_[2 * part + 1], key[2], key[3]);
       }
@@ -188,12 +187,12 @@ class Team {
     return weights;
   }
 
-  __device__ void add_values(const Weights& weights, const unsigned char* values, int row_bytes) {
-    const unsigned char* row = values + thread_in_warp() * row_bytes + quarter() * (Width / 2);
+  __device__ void add_values(const Weights& weights, int values) {
+    const TilePlace<Width> place(values, thread_in_warp(), quarter() * (Width / 2));
 #pragma unroll
     for (int n = 0; n < kColumnTiles; ++n) {
       uint32_t value[4];
-      load_matrices_transposed(value, row + n * 16);
+      load_matrices_transposed(value, place.moved(0, n * 16));
       multiply_add(sums_[n], weights.fragments[0], value[0], value[1]);
       multiply_add(sums_[n], weights.fragments[1], value[2], value[3]);
     }
@@ -290,7 +289,7 @@ struct Spans : Kernel {
   static constexpr int kThreads = Teams * 128;
   static constexpr int kBlocksPerMultiprocessor = Teams == 1 ? 2 : 1;
   static constexpr int kSharedTiles = Teams * Width > 512 ? 3 : 0;
-  struct Shared {
+  struct alignas(kLineBytes) Shared {
     typename Stream::Runs runs;
     TeamShared<kSharedTiles> teams[Teams];
   };
@@ -315,27 +314,27 @@ struct Spans : Kernel {
     Team<Width, kSharedTiles, Folds> team(args, work, shared.teams[warp_index() / 4]);
     const bool active =
         Teams == 1 || __any_sync(kWholeWarp, warp_index() / 4 * kTeamPairs < work.tile.rows * args.group);
-    Stream stream(args, work, shared.runs, dynamic_shared() + sizeof(Shared), stages);
+    Stream stream(args, work, shared.runs, sizeof(Shared), stages);
     stream.look_ahead();
     turn.wait();
     team.load_queries();
-    team.share_scores(team.multiply(stream.start(), Stream::kRowBytes), work.first_key);
+    team.share_scores(team.multiply(stream.start()), work.first_key);
     for (int key = work.first_key; key < work.end_key;) {
       stream.keep_up();
       const int end = min(key + kShortestSpan, work.end_key);
 #pragma unroll 1
       for (; key < end; key += kTileKeys) {
-        const unsigned char* stage = stream.take();
+        const int stage = stream.take();
         if (!active) continue;
         // A lone team fills the gaps in this tile's softmax with the next one's products. Three lack the registers.
         typename decltype(team)::Products products;
-        if constexpr (Teams == 1) products = team.multiply(stage, Stream::kRowBytes);
+        if constexpr (Teams == 1) products = team.multiply(stage);
         const auto weights = team.weigh_tile();
-        sync_group(1 + warp_index() / 4, 128);
-        team.add_values(weights, stage + Stream::kTileBytes, Stream::kRowBytes);
+        Teams == 1 ? __syncthreads() : sync_group(1 + warp_index() / 4, 128);
+        team.add_values(weights, stage + Stream::kTileBytes);
         if constexpr (Teams != 1) {
           if (key + kTileKeys >= work.end_key) continue;
-          products = team.multiply(stage, Stream::kRowBytes);
+          products = team.multiply(stage);
         }
         team.share_scores(products, key + kTileKeys);
       }

@@ -7,6 +7,23 @@ namespace lockstep::cuda::attention {
 
 inline constexpr int kTileKeys = 32;
 inline constexpr int kShortestSpan = 128;
+inline constexpr int kLineBytes = 128;
+
+// A place in a tile, in bytes from the start of shared memory. Within each line, a key's 16-byte chunks are shuffled by
+// the key's low bits, so that eight keys spread over all banks. Padding would do that too, but slows the copies.
+template <int Width>
+class TilePlace {
+ public:
+  __device__ TilePlace(int tile, int key, int byte) : offset_(tile + key * Width * 2 + (byte ^ (key % 8 * 16))) {}
+
+  // `keys` is a multiple of 8, and `bytes` has no bit in common with the place's own byte.
+  [[nodiscard]] __device__ unsigned char* moved(int keys, int bytes) const {
+    return dynamic_shared() + (offset_ ^ (bytes % kLineBytes)) + keys * Width * 2 + bytes / kLineBytes * kLineBytes;
+  }
+
+ private:
+  int offset_;
+};
 
 // What one block does. Its KV head is blockIdx.z.
 struct Assignment {
@@ -22,14 +39,13 @@ struct Assignment {
 template <int Width, int Teams>
 class TileStream {
   static constexpr int kRuns = Teams == 1 ? 516 : 128;  // 516: the published budget and its open block
-  static constexpr int kLineBytes = 128;
+
   static constexpr int kKeyLines = 2 * Width * sizeof(Bf16) / kLineBytes;  // with its value
   static constexpr int kOwnKeys = Teams == 1 ? 2 : 1;                      // eight threads copy a key
   static constexpr int kLoaders = kTileKeys * 8 / kOwnKeys;
 
  public:
-  static constexpr int kRowBytes = Width * 2 + 16;  // the padding spreads eight rows over all banks
-  static constexpr int kTileBytes = kTileKeys * kRowBytes;
+  static constexpr int kTileBytes = kTileKeys * Width * 2;
   static constexpr int kStageBytes = 2 * kTileBytes;
 
   struct alignas(16) Runs {
@@ -39,7 +55,7 @@ class TileStream {
   };
 
   // The ring has two or three stages. This is a barrier for the block, as are all the steps below.
-  __device__ TileStream(const Arguments& args, const Assignment& work, Runs& runs, unsigned char* ring, int stages)
+  __device__ TileStream(const Arguments& args, const Assignment& work, Runs& runs, int ring, int stages)
       : args_(args),
         runs_(runs),
         ring_(ring),
@@ -66,7 +82,7 @@ class TileStream {
   }
 
   // Returns the first tile of keys.
-  __device__ const unsigned char* start() {
+  __device__ int start() {
     if (sparse_) list_runs(next_key_);
 #pragma unroll 1
     for (int stage = 0; stage < stages_; ++stage) request(stage, stage > 0);
@@ -83,7 +99,7 @@ class TileStream {
   }
 
   // The stage stays until the next is taken.
-  __device__ const unsigned char* take() {
+  __device__ int take() {
     stages_ == 3 ? wait_for_copies<1>() : wait_for_copies<0>();
     __syncthreads();
     request(taken_, true);
@@ -110,15 +126,15 @@ class TileStream {
     __syncthreads();
   }
 
-  __device__ void copy_tile(unsigned char* tile, int first_key, int offset_bytes) const {
+  __device__ void copy_tile(int tile, int first_key, int offset_bytes) const {
 #pragma unroll
     for (int i = 0; i < kOwnKeys; ++i) {
       const int own = thread_index() / 8 + i * (kTileKeys / kOwnKeys);
       const std::byte* from = address(min(first_key + own, end_key_ - 1)) + offset_bytes + threadIdx.x % 8 * 16;
-      unsigned char* to = tile + own * kRowBytes + threadIdx.x % 8 * 16;
+      const TilePlace<Width> to(tile, own, thread_index() % 8 * 16);
 #pragma unroll
       for (int byte = 0; byte < Width * 2; byte += kLineBytes) {
-        copy_async(to + byte, from + byte, first_key + own < end_key_);
+        copy_async(to.moved(0, byte), from + byte, first_key + own < end_key_);
       }
     }
   }
@@ -134,7 +150,7 @@ class TileStream {
 
   const Arguments& args_;
   Runs& runs_;
-  unsigned char* ring_;
+  int ring_;
   int stages_;
   bool sparse_;
   int shift_;  // log2 of the keys in a run

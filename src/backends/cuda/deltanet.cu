@@ -67,7 +67,11 @@ void deltanet(Context& context, const DeltaNet& layer, const Batch& batch, Rows 
                                   .sigmoid_gate = layer.sigmoid_gate,
                                   // Rounds that only decode stay under this, and do not pay for three empty launches.
                                   .splits_prompts = batch.row_count > 56 + 8 * batch.segment_count};
-  launch(context, delta_net::Window{{}, args, tune("T_AHEAD", ceil_div(context.multiprocessors(), layer.value_heads))},
+  launch(context,
+         delta_net::Window{{},
+                           args,
+                           tune("T_AHEAD", ceil_div(context.multiprocessors(), layer.value_heads)),
+                           tune("T_REHEARSE", 0) != 0 && batch.segment_count <= 2},
          dim3(layer.value_heads / layer.key_heads, layer.key_heads, batch.segment_count));
   // The largest pass may have so many segments that it is not split, while a smaller one is.
   if (args.splits_prompts || context.sizing()) delta_net::read_prompts(context, args);

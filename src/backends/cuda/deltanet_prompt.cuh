@@ -65,12 +65,14 @@ struct Prepare : Kernel {
 };
 
 inline constexpr int kScanWarps = 4;
-inline constexpr int kScanThreads = kScanWarps * 32;
+inline constexpr int kScanThreads = (kScanWarps + 1) * 32;
+
 inline constexpr int kScanColumns = kScanWarps * kWarpColumns;
 inline constexpr int kScanBlocksPerHead = kWidth / kScanColumns;
 inline constexpr int kScanTile = 32;  // rows
 
-struct ScanRow {
+// Copies are fast only to places that lie in their 128 bytes as the sources do.
+struct alignas(128) ScanRow {
   float query[kWidth];
   float key[kWidth];
   float value[kScanColumns];
@@ -102,28 +104,31 @@ __device__ inline void scan_rows(State& state, const ScanRow* row, const ScanRow
   if (State::writes_output()) *output = read;
 }
 
-__device__ inline void fetch_scan_tile(const Arguments& args, const Prepared& prepared, int head, int first, int count,
-                                       ScanRow* tile) {
-  const int thread = thread_index();
-  const int key_stride = args.key_heads * 2 * kWidth;
-  const int value_stride = args.value_heads * kWidth;
-  const float* keys = prepared.keys + int64_t{first} * key_stride + args.key_head_of(head) * 2 * kWidth;
-  const float* values = prepared.values + int64_t{first} * value_stride + blockIdx.x * kScanColumns;
-#pragma unroll
-  for (int i = 0; i < kScanTile / 2; ++i) {
-    const int row = 2 * i + thread / 64;
-    float* to = reinterpret_cast<float*>(tile + row) + thread % 64 * 4;
-    if (row < count) copy_async(to, keys + row * key_stride + thread % 64 * 4, true);
+// The block's last warp only fetches, a tile ahead of the others.
+__device__ inline void fetch_segment(const Arguments& args, const Prepared& prepared, const Segment& segment) {
+  const int thread = thread_in_warp();
+  const int head = static_cast<int>(blockIdx.x) / kScanBlocksPerHead;
+  const int64_t first = segment.first_row + kHistory;
+  const float* keys = prepared.keys + (first * args.key_heads + args.key_head_of(head)) * 2 * kWidth + thread * 4;
+  const float* values = prepared.values + first * args.value_heads * kWidth + blockIdx.x * kScanColumns + thread * 4;
+  const Gates* gates = prepared.gates + (first + thread) * args.value_heads + head;
+  for (int left = segment.rows - kHistory, stage = 0; left > 0; left -= kScanTile, stage ^= 1) {
+    ScanRow* tile = dynamic_shared<ScanRow>() + stage * kScanTile;
+    if (thread < left) copy_async(&tile[thread].gates, gates);
+    gates += kScanTile * args.value_heads;
+#pragma unroll 4
+    for (int row = 0; row < min(kScanTile, left); ++row) {
+      copy_async(tile[row].query + thread * 4, keys);
+      copy_async(tile[row].key + thread * 4, keys + kWidth);
+      if (thread * 4 < kScanColumns) copy_async(tile[row].value + thread * 4, values);
+      keys += args.key_heads * 2 * kWidth;
+      values += args.value_heads * kWidth;
+    }
+    commit_copies();
+    wait_for_copies<0>();
+    sync_group(1, kScanThreads);
   }
-#pragma unroll
-  for (int i = 0; i < kScanTile / 8; ++i) {
-    const int row = 8 * i + thread / 16;
-    if (row < count) copy_async(tile[row].value + thread % 16 * 4, values + row * value_stride + thread % 16 * 4, true);
-  }
-  if (thread < count) {
-    copy_async(&tile[thread].gates, prepared.gates + (first + thread) * args.value_heads + head, true);
-  }
-  commit_copies();
+  sync_group(1, kScanThreads);
 }
 
 __device__ inline void scan_segment(const Arguments& args, const Prepared& prepared, const Segment& segment) {
@@ -136,13 +141,8 @@ __device__ inline void scan_segment(const Arguments& args, const Prepared& prepa
   float* outputs = prepared.values + head * kWidth + State::own_column(warp);
   State state;
   state.load(args.head_in(segment.slot, head), warp, false);
-  int first = segment.first_row + kHistory;
-  fetch_scan_tile(args, prepared, head, first, min(kScanTile, end - first), tiles);
-  for (int stage = 0; first < end; first += kScanTile, stage ^= 1) {
-    wait_for_copies<0>();
-    __syncthreads();
-    fetch_scan_tile(args, prepared, head, first + kScanTile, min(kScanTile, end - first - kScanTile),
-                    tiles + (stage ^ 1) * kScanTile);
+  for (int first = segment.first_row + kHistory, stage = 0; first < end; first += kScanTile, stage ^= 1) {
+    sync_group(1, kScanThreads);
     const ScanRow* tile = tiles + stage * kScanTile;
     const int count = min(kScanTile, end - first);
     const uint32_t snapshots = __ballot_sync(kWholeWarp, thread < count && tile[thread].gates.snapshot_slot != kNone);
@@ -154,7 +154,7 @@ __device__ inline void scan_segment(const Arguments& args, const Prepared& prepa
     }
   }
   state.store(args.head_in(segment.slot, head), warp);
-  __syncthreads();
+  sync_group(1, kScanThreads);
 }
 
 // Grid: halves of value heads, and a few layers that take the prompt segments in turn.
@@ -176,7 +176,7 @@ struct Scan : Kernel {
         if (seen == blockIdx.y) turn.wait();
         if (seen++ % gridDim.y != blockIdx.y) continue;
         const Segment segment = args.batch.segments[base + __ffs(static_cast<int>(prompts)) - 1];
-        scan_segment(args, prepared, segment);
+        warp_index() < kScanWarps ? scan_segment(args, prepared, segment) : fetch_segment(args, prepared, segment);
       }
     }
     if (seen <= blockIdx.y) turn.skip();

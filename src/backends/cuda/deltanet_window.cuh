@@ -13,8 +13,11 @@ inline constexpr int kRawRows = 16;             // a ring: a tile and the rows b
 inline constexpr int kPartChunks = kWidth / 8;  // of 16 bytes
 static_assert(kWindowTile + kHistory <= kRawRows);
 
-struct WindowShared {
-  float4 taps[kConvolved][4][32];  // [part][channel % 4][channel / 4]
+struct alignas(128) WindowShared {
+  // Shuffled within each 128 bytes, so that threads with four neighbouring channels read different banks.
+  __device__ float4& taps(int part, int channel) { return shuffled_taps[part][channel ^ (channel / 8 % 4)]; }
+
+  float4 shuffled_taps[kConvolved][kWidth];
   float4 norm[32];
   uint4 raw[kRawRows][kConvolved + 1][kPartChunks];
   float4 vectors[kWindowTile][kConvolved][32];
@@ -41,24 +44,29 @@ class Walk {
 #pragma unroll
       for (int part = 0; part < kConvolved; ++part) {
         const bool present = channel < args_.width_of(part);
-        copy_async(&shared_.taps[part][channel % 4][channel / 4],
-                   args_.convolution + (present ? column_of(part) + channel : 0), present);
+        copy_async(&shared_.taps(part, channel), args_.convolution + (present ? column_of(part) + channel : 0),
+                   present);
       }
     }
     if (warp_index() == 0) {
       const bool present = thread_in_warp() * 4 < args_.value_width;
       copy_async(&shared_.norm[thread_in_warp()], args_.norm + (present ? thread_in_warp() * 4 : 0), present);
     }
-    state_.load(saved, warp_index(), fresh);
+
     if (makes_gates()) {
+      if (thread_in_warp() < segment_.rows) prefetch_to_l2(args_.batch.rows + segment_.first_row + thread_in_warp());
       rate_ = expf(args_.a_log[head()]);
       dt_bias_ = args_.dt_bias[head()];
     }
   }
 
+  __device__ void load_state() {
+    state_.load(args_.head_in(segment_.slot, head()), warp_index(), segment_.position == segment_.pending_rows);
+  }
+
   // A tile holds pending rows or own rows, never both.
-  __device__ void run_tile(int first, int count, int committed) {
-    prepare(first, count);
+  __device__ void run_tile(int first, int count, int committed, bool real) {
+    prepare(first, count, real);
     for (int i = 0; i < count; ++i) {
       const Gates gates = shared_.gates[i];
       const Slice key(vector(i, kKey));
@@ -69,11 +77,11 @@ class Walk {
         if (State::writes_output())
           reinterpret_cast<float*>(shared_.outputs[i])[State::own_column(warp_index())] = output;
       }
-      if (first + i + 1 == committed) save(segment_.slot, committed);
-      if (gates.snapshot_slot != kNone) save(gates.snapshot_slot, first + i + 1);
+      if (real && first + i + 1 == committed) save(segment_.slot, committed);
+      if (real && gates.snapshot_slot != kNone) save(gates.snapshot_slot, first + i + 1);
     }
     __syncthreads();
-    if (first >= 0 && warp_index() < count) finish(first + warp_index());
+    if (first >= 0 && warp_index() < count) finish(first + warp_index(), real);
   }
 
  private:
@@ -108,7 +116,7 @@ class Walk {
   __device__ static int own_part(int half) { return 2 * half + thread_in_warp() / kPartChunks; }
   __device__ static int own_chunk() { return thread_in_warp() % kPartChunks; }
 
-  __device__ void prepare(int first, int count) {
+  __device__ void prepare(int first, int count, bool real) {
     const int row = first + warp_index();
     const int gate_row = first + thread_in_warp();
     const bool has_gates = makes_gates() && thread_in_warp() < count;
@@ -117,8 +125,8 @@ class Walk {
     int32_t snapshot_slot = kNone;
     if (has_gates) {
       const Bf16* from = source(gate_row) + (first < 0 ? args_.channels() : args_.decay_column()) + head();
-      a = from[0];
-      b = from[args_.value_heads];
+      a.bits = __ldcg(&from[0].bits);
+      b.bits = __ldcg(&from[args_.value_heads].bits);
       if (first >= 0) snapshot_slot = args_.batch.rows[segment_.first_row + gate_row].snapshot_slot;
     }
     if (warp_index() < count) fetch_row(row);
@@ -128,11 +136,11 @@ class Walk {
 
     if (warp_index() < count) {
       make_vectors(row);
-      if (row >= segment_.committed_rows) log_row(row);
+      if (real && row >= segment_.committed_rows) log_row(row);
     }
     if (has_gates) {
       shared_.gates[thread_in_warp()] = gates_of(a, b, rate_, dt_bias_, snapshot_slot);
-      if (gate_row >= segment_.committed_rows) {
+      if (real && gate_row >= segment_.committed_rows) {
         Bf16* to = logged(gate_row) + args_.channels() + head();
         to[0] = a;
         to[args_.value_heads] = b;
@@ -169,7 +177,7 @@ class Walk {
       float4 rows[kConvolutionTaps];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        taps[i] = shared_.taps[part][i][thread_in_warp()];
+        taps[i] = shared_.taps(part, 4 * thread_in_warp() + i);
         rows[i] = raw_four(row - kHistory + i, part);
       }
       made[part] = convolve(part, taps, rows, args_.query_scale);
@@ -185,11 +193,11 @@ class Walk {
     }
   }
 
-  __device__ void finish(int row) const {
+  __device__ void finish(int row, bool real) const {
     const uint2 gated = gated_output(args_, shared_.outputs[warp_index()][thread_in_warp()],
                                      shared_.norm[thread_in_warp()], raw_four(row, kGate));
     Bf16* to = args_.out.row(segment_.first_row + row) + head() * args_.value_width;
-    if (thread_in_warp() * 4 < args_.value_width) reinterpret_cast<uint2*>(to)[thread_in_warp()] = gated;
+    if (real && thread_in_warp() * 4 < args_.value_width) reinterpret_cast<uint2*>(to)[thread_in_warp()] = gated;
   }
 
   const Arguments& args_;
@@ -197,7 +205,7 @@ class Walk {
   WindowShared& shared_;
   float rate_ = 0;
   float dt_bias_ = 0;
-  State state_;
+  State state_{};
 };
 
 // Grid: the value heads of a key head, key heads, segments.
@@ -206,6 +214,7 @@ struct Window : Kernel {
   static constexpr int kBlocksPerMultiprocessor = 2;
   Arguments args;
   int segments_ahead;  // whose state is asked into L2, so that memory stays busy while blocks compute
+  bool rehearses;
 
   __device__ void run(Turn turn) const {
     __shared__ WindowShared shared;
@@ -216,12 +225,21 @@ struct Window : Kernel {
     if (rows + segment.pending_rows == 0) return turn.skip();
     Walk walk(args, segment, shared);
     walk.start();
+    bool real = !rehearses || segment.pending_rows > 0;
+    if (!real && threadIdx.x == 0) prefetch_state(static_cast<int>(blockIdx.z));
+    if (real) walk.load_state();
     for (int first = -segment.pending_rows;;) {
-      if (first == 0) turn.wait();
+      if (real && first == 0) turn.wait();
       if (first == rows) break;
-      const int count = min(kWindowTile, (first < 0 ? 0 : rows) - first);
-      walk.run_tile(first, count, committed);
-      first += count;
+      const int count = real ? min(kWindowTile, (first < 0 ? 0 : rows) - first) : 1;
+      walk.run_tile(first, count, committed, real);
+      if (real) {
+        first += count;
+      } else {
+        walk.load_state();
+        real = true;
+        __syncthreads();
+      }
     }
   }
 
