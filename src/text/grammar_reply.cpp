@@ -63,7 +63,7 @@ class XmlArguments {
   }
 
   [[nodiscard]] Json arguments(const Json& schema, int depth) const {
-    const Json& node = followed(root_, schema);
+    const Json node = followed(root_, schema);
     if (node.contains("anyOf")) return each_option(node, depth, &XmlArguments::arguments);
     if (node.value("type", "") != "object") fail("{}: `type` cannot be enforced: expected an object", owner_);
     for (const char* keyword : {"propertyNames", "minProperties", "maxProperties"}) {

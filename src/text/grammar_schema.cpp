@@ -428,7 +428,7 @@ Json plain_schema(std::string_view schema, const std::string& owner) {
   return SchemaWriter(std::move(root), owner).write();
 }
 
-const Json& followed(const Json& root, const Json& node) {
+Json followed(const Json& root, const Json& node) {
   if (!node.contains("$ref")) return node;
   return root.at("$defs").at(node["$ref"].get<std::string>().substr(kDefinitions.size()));
 }

@@ -15,6 +15,6 @@ using Json = nlohmann::ordered_json;
 Json plain_schema(std::string_view schema, const std::string& owner);
 
 // The node of a plain schema that `node` stands for.
-const Json& followed(const Json& root, const Json& node);
+Json followed(const Json& root, const Json& node);
 
 }  // namespace lockstep::grammar
