@@ -110,8 +110,12 @@ void choose_blocks(Context& context, const Arguments& args) {
 
 template <typename K>
 void launch_spans(Context& context, K kernel, dim3 grid) {
+  const bool lone = static_cast<int64_t>(grid.x) * grid.y * grid.z <= context.multiprocessors();
   kernel.stages = context.hopper() ? 3 : 2;
-  launch(context, kernel, grid, context.hopper() ? K::kHopperSharedBytes : K::kMaxSharedBytes);
+  launch(context, kernel, grid,
+         !context.hopper() ? K::kMaxSharedBytes
+         : lone            ? K::kHopperSharedBytes
+                           : K::kDeepSharedBytes);
 }
 
 template <int Width>
@@ -123,13 +127,13 @@ void attend_spans(Context& context, const Arguments& args) {
   const int row_teams = batch.row_count * ceil_div(args.group, kTeamPairs);
 
   const int spans = span_of(std::min(capacity(batch), args.first_sparse) - 1) + 1;
-  const auto shares_for = [&](int blocks, int resident) {
-    return std::clamp(resident * context.multiprocessors() / (blocks * args.kv_heads), 1, spans);
+  const auto shares_for = [&](int blocks) {
+    return std::clamp(context.multiprocessors() / (blocks * args.kv_heads), 1, spans);
   };
-  int row_shares = shares_for(row_teams, 2);
+  int row_shares = shares_for(row_teams);
   int tile_shares = 1;
   if (shares_tiles) {
-    tile_shares = shares_for(std::max(batch.segment_count, ceil_div(batch.row_count, tiling.tile_rows)), 1);
+    tile_shares = shares_for(std::max(batch.segment_count, ceil_div(batch.row_count, tiling.tile_rows)));
   }
   const size_t results = static_cast<size_t>(batch.row_count) * args.query_heads * spans;
   const size_t most_results = kPartialBytes / sizeof(float) / Width;
@@ -150,7 +154,8 @@ void attend_spans(Context& context, const Arguments& args) {
     launch_spans(context, Spans<Width, kSharingTeams>{{}, args, partials, tiling, 0},
                  dim3(tiling.tiles(batch), tile_shares, args.kv_heads));
   }
-  if (merges) launch(context, Merge{{}, args, partials}, dim3(batch.row_count, args.query_heads));
+  if (merges)
+    launch(context, Merge{{}, args, partials}, dim3(batch.row_count, ceil_div(args.query_heads, Merge::kHeads)));
 }
 
 }  // namespace

@@ -84,10 +84,6 @@ LOCKSTEP_HOST_DEVICE inline int span_shift(int key) {
 
 LOCKSTEP_HOST_DEVICE inline int span_of(int key) { return 16 * (span_shift(key) - 7) + (key >> span_shift(key)); }
 
-// The first start of a span at or after `key`.
-LOCKSTEP_HOST_DEVICE inline int span_edge(int key) {
-  const int mask = (1 << span_shift(key)) - 1;
-  return (key + mask) & ~mask;
-}
+LOCKSTEP_HOST_DEVICE inline int span_start(int key) { return key >> span_shift(key) << span_shift(key); }
 
 }  // namespace lockstep::cuda::attention

@@ -294,7 +294,8 @@ struct Spans : Kernel {
     TeamShared<kSharedTiles> teams[Teams];
   };
   static constexpr int kMaxSharedBytes = sizeof(Shared) + 2 * Stream::kStageBytes;
-  static constexpr int kHopperSharedBytes = sizeof(Shared) + 3 * Stream::kStageBytes;
+  static constexpr int kDeepSharedBytes = sizeof(Shared) + 3 * Stream::kStageBytes;
+  static constexpr int kHopperSharedBytes = std::max(kDeepSharedBytes, kLoneBlockSharedBytes);
   Arguments args;
   Partials partials;
   Tiling tiling;       // with several teams
@@ -302,6 +303,8 @@ struct Spans : Kernel {
   int stages;
 
   __device__ void run(Turn turn) const {
+    // The kernel that shares tiles is next, and reads only the batch's tables before its wait.
+    if (least_position > 0) release_next_kernel();
     const Assignment work = assignment();
     if (work.first_key >= work.end_key) return turn.skip();
     if (partials.sums == nullptr) return walk<true>(turn, work);
@@ -338,7 +341,7 @@ struct Spans : Kernel {
         }
         team.share_scores(products, key + kTileKeys);
       }
-      if (active && (key >= work.end_key || key == span_edge(key))) team.end_span(partials, key - kTileKeys);
+      if (active && (key >= work.end_key || key == span_start(key))) team.end_span(partials, key - kTileKeys);
     }
     if constexpr (Folds) team.write_outputs();
   }
@@ -359,48 +362,57 @@ struct Spans : Kernel {
       if (work.tile.rows <= 0) return work;
     }
     const auto keys = static_cast<uint32_t>(args.keys_seen(work.tile.position + work.tile.rows - 1));
-    work.first_key = span_edge(static_cast<int>(keys * blockIdx.y / gridDim.y));
-    work.end_key = min(span_edge(static_cast<int>(keys * (blockIdx.y + 1) / gridDim.y)), static_cast<int>(keys));
+    const auto start_of = [&](uint32_t share) { return span_start(static_cast<int>(keys * share / gridDim.y)); };
+    work.first_key = start_of(blockIdx.y);
+    work.end_key = blockIdx.y + 1 == gridDim.y ? static_cast<int>(keys) : start_of(blockIdx.y + 1);
     return work;
   }
 };
 
-// Grid: rows, query heads. A thread folds two columns.
+// Grid: rows, pairs of query heads. A thread folds four columns.
 struct Merge : Kernel {
-  static constexpr int kThreads = kMaxHeadWidth / 2;
-  static constexpr int kInFlight = 17;  // the spans of the published budget
+  static constexpr int kHeadThreads = kMaxHeadWidth / 4;
+  static constexpr int kHeads = 2;
+  static constexpr int kThreads = kHeads * kHeadThreads;
+  static constexpr int kBlocksPerMultiprocessor = 5;
+  static constexpr int kInFlight = 12;  // spans
   Arguments args;
   Partials partials;
 
   __device__ void run(Turn turn) const {
     const int row = static_cast<int>(blockIdx.x);
-    const int head = static_cast<int>(blockIdx.y);
-    const int column = 2 * thread_index();
+    const int head = static_cast<int>(blockIdx.y) * kHeads + thread_index() / kHeadThreads;
+    const int column = thread_index() % kHeadThreads * 4;
     const Row entry = args.batch.rows[row];
+    if (entry.segment == kNone || head >= args.query_heads || column >= args.head_width) return turn.skip();
     const HeadOutput output(args, row, head, column);
-    const uint32_t gates = output.gates(0);
-    if (entry.segment == kNone || column >= args.head_width) return turn.skip();
+    const uint2 gates = {output.gates(0), output.gates(2)};
     const int spans = span_of(args.keys_seen(entry.position) - 1) + 1;
     const int64_t index = (int64_t{row} * args.query_heads + head) * partials.spans;
+    const float* from = partials.sums + index * args.padded_width + column;
     turn.wait();
     Softmax total;
-    float2 totals{};
+    float4 totals{};
+#pragma unroll 1
     for (int first = 0; first < spans; first += kInFlight) {
       Softmax softmaxes[kInFlight];
-      float2 sums[kInFlight] = {};
+      float4 sums[kInFlight] = {};
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
-        if (first + i >= spans) continue;
-        softmaxes[i] = partials.softmaxes[index + first + i];
-        sums[i] = *reinterpret_cast<const float2*>(partials.sums + (index + first + i) * args.padded_width + column);
+        const int span = first + i;
+        if (span >= spans) continue;
+        softmaxes[i] = partials.softmaxes[index + span];
+        sums[i] = *reinterpret_cast<const float4*>(from + span * args.padded_width);
       }
 #pragma unroll
       for (int i = 0; i < kInFlight; ++i) {
         const float2 factors = total.fold(softmaxes[i]);
-        totals = {Softmax::folded(totals.x, sums[i].x, factors), Softmax::folded(totals.y, sums[i].y, factors)};
+        totals = {Softmax::folded(totals.x, sums[i].x, factors), Softmax::folded(totals.y, sums[i].y, factors),
+                  Softmax::folded(totals.z, sums[i].z, factors), Softmax::folded(totals.w, sums[i].w, factors)};
       }
     }
-    output.write(0, totals, total.weight, gates);
+    output.write(0, {totals.x, totals.y}, total.weight, gates.x);
+    output.write(2, {totals.z, totals.w}, total.weight, gates.y);
   }
 };
 

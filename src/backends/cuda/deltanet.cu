@@ -18,6 +18,22 @@ void expect_head_width(const char* key, int width) {
   }
 }
 
+void read_windows(Context& context, const Arguments& args) {
+  const Batch& batch = args.batch;
+  const Window kernel{{},
+                      args,
+                      tune("T_AHEAD", ceil_div(context.multiprocessors(), args.value_heads)),
+                      tune("T_REHEARSE", 0) != 0 && batch.segment_count <= 2,
+                      tune("T_STAGE", context.hopper() ? 1 : 0) != 0};
+  size_t shared_bytes = Window::kMaxSharedBytes + (kernel.stages_state ? kStateBytes : 0);
+  // Few rows gain more from starting beside the launch before.
+  if (context.hopper() && batch.segment_count * args.value_heads <= context.multiprocessors() &&
+      batch.row_count >= tune("T_LONE", 8)) {
+    shared_bytes = kLoneBlockSharedBytes;
+  }
+  launch(context, kernel, dim3(args.value_heads / args.key_heads, args.key_heads, batch.segment_count), shared_bytes);
+}
+
 void read_prompts(Context& context, const Arguments& args) {
   const int rows = args.batch.row_count;
   const auto heads_of_rows = static_cast<size_t>(rows) * args.value_heads;
@@ -67,12 +83,7 @@ void deltanet(Context& context, const DeltaNet& layer, const Batch& batch, Rows 
                                   .sigmoid_gate = layer.sigmoid_gate,
                                   // Rounds that only decode stay under this, and do not pay for three empty launches.
                                   .splits_prompts = batch.row_count > 56 + 8 * batch.segment_count};
-  launch(context,
-         delta_net::Window{{},
-                           args,
-                           tune("T_AHEAD", ceil_div(context.multiprocessors(), layer.value_heads)),
-                           tune("T_REHEARSE", 0) != 0 && batch.segment_count <= 2},
-         dim3(layer.value_heads / layer.key_heads, layer.key_heads, batch.segment_count));
+  delta_net::read_windows(context, args);
   // The largest pass may have so many segments that it is not split, while a smaller one is.
   if (args.splits_prompts || context.sizing()) delta_net::read_prompts(context, args);
 }

@@ -161,8 +161,7 @@ __device__ inline void scan_segment(const Arguments& args, const Prepared& prepa
 struct Scan : Kernel {
   static constexpr int kThreads = kScanThreads;
   static constexpr int kMaxSharedBytes = kScanSharedBytes;
-  // Over half of what there is: two blocks that met on a multiprocessor would double the time of the whole pass.
-  static constexpr int kHopperSharedBytes = 116 * 1024;
+  static constexpr int kHopperSharedBytes = kLoneBlockSharedBytes;
   Arguments args;
   Prepared prepared;
 

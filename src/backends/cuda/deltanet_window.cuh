@@ -29,8 +29,8 @@ struct alignas(128) WindowShared {
 // of the tile.
 class Walk {
  public:
-  __device__ Walk(const Arguments& args, const Segment& segment, WindowShared& shared)
-      : args_(args), segment_(segment), shared_(shared) {}
+  __device__ Walk(const Arguments& args, const Segment& segment, WindowShared& shared, bool stages_state)
+      : args_(args), segment_(segment), shared_(shared), stages_state_(stages_state) {}
 
   __device__ static int head() { return static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x); }
 
@@ -77,8 +77,9 @@ class Walk {
         if (State::writes_output())
           reinterpret_cast<float*>(shared_.outputs[i])[State::own_column(warp_index())] = output;
       }
-      if (real && first + i + 1 == committed) save(segment_.slot, committed);
-      if (real && gates.snapshot_slot != kNone) save(gates.snapshot_slot, first + i + 1);
+      if (!real) continue;
+      if (first + i + 1 == committed) save(segment_.slot, committed);
+      if (gates.snapshot_slot != kNone) save(gates.snapshot_slot, first + i + 1);
     }
     __syncthreads();
     if (first >= 0 && warp_index() < count) finish(first + warp_index(), real);
@@ -187,9 +188,18 @@ class Walk {
   }
 
   __device__ void save(int slot, int end) const {
-    state_.store(args_.head_in(slot, head()), warp_index());
+    std::byte* to = args_.head_in(slot, head());
+    if (stages_state_) {
+      constexpr int kWarpBytes = kStateBytes / kHeadWarps;
+      std::byte* staging = dynamic_shared<std::byte>() + sizeof(WindowShared);
+      wait_for_bulk_stores();
+      state_.store(staging, warp_index());
+      store_bulk(to + warp_index() * kWarpBytes, staging + warp_index() * kWarpBytes, kWarpBytes);
+    } else {
+      state_.store(to, warp_index());
+    }
     if (threadIdx.x < kHistoryChunks) {
-      reinterpret_cast<uint4*>(args_.history_in(slot, head()))[threadIdx.x] = *history_chunk(end);
+      reinterpret_cast<uint4*>(to + kStateBytes)[threadIdx.x] = *history_chunk(end);
     }
   }
 
@@ -203,6 +213,7 @@ class Walk {
   const Arguments& args_;
   const Segment& segment_;
   WindowShared& shared_;
+  bool stages_state_;
   float rate_ = 0;
   float dt_bias_ = 0;
   State state_{};
@@ -212,18 +223,21 @@ class Walk {
 struct Window : Kernel {
   static constexpr int kThreads = kWindowThreads;
   static constexpr int kBlocksPerMultiprocessor = 2;
+  static constexpr int kMaxSharedBytes = sizeof(WindowShared);
+  static constexpr int kHopperSharedBytes = kLoneBlockSharedBytes;
   Arguments args;
   int segments_ahead;  // whose state is asked into L2, so that memory stays busy while blocks compute
   bool rehearses;
+  // The state leaves by way of shared memory: stores that wait for the memory would hold up the recurrence's loads.
+  bool stages_state;
 
   __device__ void run(Turn turn) const {
-    __shared__ WindowShared shared;
     const Segment segment = args.batch.segments[blockIdx.z];
     if (threadIdx.x == kThreads - 64) prefetch_state(static_cast<int>(blockIdx.z) + segments_ahead);
     const int rows = args.splits_prompts && is_prompt(segment) ? kHistory : segment.rows;
     const int committed = min(segment.committed_rows, rows);
     if (rows + segment.pending_rows == 0) return turn.skip();
-    Walk walk(args, segment, shared);
+    Walk walk(args, segment, *dynamic_shared<WindowShared>(), stages_state);
     walk.start();
     bool real = !rehearses || segment.pending_rows > 0;
     if (!real && threadIdx.x == 0) prefetch_state(static_cast<int>(blockIdx.z));
@@ -241,6 +255,7 @@ struct Window : Kernel {
         __syncthreads();
       }
     }
+    wait_for_bulk_stores();
   }
 
   __device__ void prefetch_state(int index) const {

@@ -14,6 +14,10 @@
 
 namespace lockstep::cuda {
 
+// Blocks that start early crowd onto the first multiprocessors that come free. With this much shared memory, which is
+// over half of Hopper's, each has one to itself.
+inline constexpr int kLoneBlockSharedBytes = 114 * 1024;
+
 struct Kernel {
   static constexpr int kBlocksPerMultiprocessor = 1;  // the least that registers must allow
   static constexpr int kMaxSharedBytes = 0;           // dynamic

@@ -77,6 +77,28 @@ __device__ inline void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
+// From Hopper on: the copy engine takes what this warp has written to shared memory to global memory, while the warp
+// goes on. The warp calls `wait_for_bulk_stores` before it writes there again, and before it returns.
+__device__ inline void store_bulk([[maybe_unused]] void* global, [[maybe_unused]] const void* shared,
+                                  [[maybe_unused]] uint32_t size_bytes) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+  __syncwarp();
+  if (threadIdx.x % 32 != 0) return;
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(global), "r"(shared_address(shared)),
+               "r"(size_bytes)
+               : "memory");
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+#endif
+}
+
+__device__ inline void wait_for_bulk_stores() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  __syncwarp();
+#endif
+}
+
 // Four 8 x 8 matrices of 16-bit values. Thread t names row t % 8 of matrix t / 8, and gets of each matrix the
 // columns 2 (t % 4) and 2 (t % 4) + 1 of row t / 4.
 __device__ inline void load_matrices(uint32_t (&out)[4], const void* shared_row) {

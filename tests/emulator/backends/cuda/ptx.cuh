@@ -33,6 +33,12 @@ void wait_for_copies() {
   emulator::land_copies(Pending);
 }
 
+inline void store_bulk(void* global, const void* shared, uint32_t size_bytes) {
+  __syncwarp();
+  if (threadIdx.x % 32 == 0) memcpy(global, shared, size_bytes);
+}
+inline void wait_for_bulk_stores() { __syncwarp(); }
+
 inline void load_matrices(uint32_t (&out)[4], const void* shared_row) {
   const auto rows = emulator::exchange(*static_cast<const uint4*>(shared_row));
   const unsigned t = threadIdx.x % 32;
