@@ -115,9 +115,9 @@ struct Score : Kernel {
   }
 };
 
-// Grid: rows. Scores are never negative or NaN, so their bits order as integers: three histograms find the least score
-// that is chosen, digit by digit, and the lowest blocks that tie with it fill the budget. A thread keeps 32 scores in
-// registers between the passes, and longer rows are read again. It is bound by latency and by the issue rate.
+// Grid: rows. Scores are never negative or NaN, so their bits order as integers: up to three histograms find the least
+// score that is chosen, digit by digit, and the lowest blocks that tie with it fill the budget. A thread keeps 32
+// scores in registers between the passes, and longer rows are read again. It is bound by latency and by the issue rate.
 template <int Threads>
 struct Select : Kernel {
   static constexpr int kThreads = Threads;
@@ -130,15 +130,18 @@ struct Select : Kernel {
   Arguments args;
   Scores scores;
 
-  struct Threshold {
-    int bits;    // the digits found so far
-    int wanted;  // how many of the scores that start with them are chosen
+  // The scores that start with the digits found so far.
+  struct Bin {
+    uint32_t least;
+    int scores;
+    int wanted;  // of them
   };
 
   struct alignas(16) Shared {
-    int histogram[kBins];
+    int histogram[kBins + 4];  // what is not counted goes to entry kBins
+    uint4 marks[kThreads / 4];
     uint32_t warp_totals[kThreads / 32];
-    Threshold threshold;
+    Bin bin;
   };
 
   struct Counted {
@@ -159,38 +162,34 @@ struct Select : Kernel {
     turn.wait();
     if (threadIdx.x == 0) args.chosen_by(row)[args.budget_blocks] = blocks;
 
-    int held[kHeld];
+    uint32_t held[kHeld];
     load(held, row, 0, blocks);
-    Threshold threshold{0, args.budget_blocks};
+    Bin bin{0, blocks, args.budget_blocks};
 #pragma unroll 1
-    for (int known = 31; known > 0;) {
-      const int shift = max(known - kDigitBits, 0);
+    for (int open_bits = 31; open_bits > 0 && bin.wanted < bin.scores;) {
+      const int shift = max(open_bits - kDigitBits, 0);
       for (int first = 0; first < blocks; first += kStretch) {
         if (blocks > kStretch) load(held, row, first, blocks);
-        if (has_scores(first, blocks)) count(shared, held, threshold.bits << known, known, shift);
+        if (!has_scores(first, blocks)) continue;
+#pragma unroll
+        for (const uint32_t score : held) {
+          atomicAdd(&shared.histogram[min((score - bin.least) >> shift, uint32_t{kBins})], 1);
+        }
       }
-      threshold = next_digit(shared, threshold, known - shift);
-      known = shift;
+      bin = next_digit(shared, bin, shift, 1 << (open_bits - shift));
+      open_bits = shift;
     }
-    list(shared, held, threshold, row, blocks);
+    list(shared, held, bin, row, blocks);
   }
 
   __device__ static bool has_scores(int first, int blocks) { return first + warp_index() * 32 * kHeld < blocks; }
 
-  // A warp holds 1,024 neighbouring scores. Those past the end are negative.
-  __device__ void load(int (&held)[kHeld], int row, int first, int blocks) const {
+  // A warp holds 1,024 neighbouring scores. Those past the end are zeros, which lose every tie.
+  __device__ void load(uint32_t (&held)[kHeld], int row, int first, int blocks) const {
     const int own = first + warp_index() * 32 * kHeld + thread_in_warp();
-    const int* from = reinterpret_cast<const int*>(scores.of(row)) + own;
+    const uint32_t* from = reinterpret_cast<const uint32_t*>(scores.of(row)) + own;
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) held[i] = i * 32 < blocks - own ? from[i * 32] : -1;
-  }
-
-  __device__ static void count(Shared& shared, const int (&held)[kHeld], int least, int known, int shift) {
-#pragma unroll
-    for (const int score : held) {
-      const uint32_t above = static_cast<uint32_t>(score) - static_cast<uint32_t>(least);
-      if (above < 1U << known) atomicAdd(&shared.histogram[above >> shift], 1);
-    }
+    for (int i = 0; i < kHeld; ++i) held[i] = i * 32 < blocks - own ? from[i * 32] : 0;
   }
 
   // The sums of `own` over the threads before this one, and over all. A barrier must come before the next call.
@@ -212,49 +211,58 @@ struct Select : Kernel {
   }
 
   // Leaves the histogram empty.
-  __device__ static Threshold next_digit(Shared& shared, Threshold so_far, int digit_bits) {
+  __device__ static Bin next_digit(Shared& shared, Bin so_far, int shift, int digits) {
     __syncthreads();
     const int first_bin = kBins - (thread_index() + 1) * kOwnBins;
     int counts[kOwnBins];
     int own = 0;
 #pragma unroll
     for (int i = 0; i < kOwnBins; ++i) {
-      counts[i] = shared.histogram[first_bin + i];
+      counts[i] = first_bin < digits ? shared.histogram[first_bin + i] : 0;
       shared.histogram[first_bin + i] = 0;
       own += counts[i];
     }
     int wanted = so_far.wanted - static_cast<int>(prefix_sum(shared, own).before);
 #pragma unroll
     for (int i = kOwnBins - 1; i >= 0; --i) {
-      if (wanted > 0 && wanted <= counts[i]) shared.threshold = {(so_far.bits << digit_bits) + first_bin + i, wanted};
+      if (wanted > 0 && wanted <= counts[i])
+        shared.bin = {so_far.least + (static_cast<uint32_t>(first_bin + i) << shift), counts[i], wanted};
       wanted -= counts[i];
     }
     __syncthreads();
-    return shared.threshold;
+    return shared.bin;
   }
 
-  __device__ void list(Shared& shared, int (&held)[kHeld], Threshold threshold, int row, int blocks) const {
+  // Which of this thread's 32 neighbouring blocks reach `least`.
+  __device__ static uint32_t marks_of(Shared& shared, const uint32_t (&held)[kHeld], uint32_t least) {
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < kHeld; i += 4) {
+      const auto reach = [&](int j) { return __ballot_sync(kWholeWarp, held[i + j] >= least); };
+      const uint4 four = {reach(0), reach(1), reach(2), reach(3)};
+      if (thread_in_warp() == 0) shared.marks[(warp_index() * kHeld + i) / 4] = four;
+    }
+    __syncwarp();
+    return reinterpret_cast<const uint32_t*>(shared.marks)[threadIdx.x];
+  }
+
+  // Unless all of `bin` is wanted, its scores are equal.
+  __device__ void list(Shared& shared, uint32_t (&held)[kHeld], Bin bin, int row, int blocks) const {
+    const bool tied = bin.wanted < bin.scores;
+    const int wanted_ties = tied ? bin.wanted : 0;
     int better_so_far = 0;
     int ties_so_far = 0;
     for (int first = 0; first < blocks; first += kStretch) {
       if (blocks > kStretch) load(held, row, first, blocks);
-      // Each thread ends with the marks of 32 neighbouring blocks.
       uint32_t better = 0;
       uint32_t ties = 0;
       if (has_scores(first, blocks)) {
-#pragma unroll
-        for (int i = 0; i < kHeld; ++i) {
-          const uint32_t all_better = __ballot_sync(kWholeWarp, held[i] > threshold.bits);
-          const uint32_t all_ties = __ballot_sync(kWholeWarp, held[i] == threshold.bits);
-          if (thread_in_warp() == i) {
-            better = all_better;
-            ties = all_ties;
-          }
-        }
+        better = marks_of(shared, held, bin.least + (tied ? 1 : 0));
+        if (tied) ties = marks_of(shared, held, bin.least) & ~better;
       }
       const Counted counted = prefix_sum(shared, (static_cast<uint32_t>(__popc(better)) << 16) | __popc(ties));
-      const int ties_before = min(ties_so_far + static_cast<int>(counted.before & 0xFFFFU), threshold.wanted);
-      for (int left = threshold.wanted - ties_before; left > 0 && ties != 0; --left, ties &= ties - 1) {
+      const int ties_before = min(ties_so_far + static_cast<int>(counted.before & 0xFFFFU), wanted_ties);
+      for (int left = wanted_ties - ties_before; left > 0 && ties != 0; --left, ties &= ties - 1) {
         better |= ties & (0 - ties);
       }
       int32_t* to = args.chosen_by(row) + better_so_far + (counted.before >> 16) + ties_before;

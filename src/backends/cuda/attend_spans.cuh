@@ -78,8 +78,10 @@ template <int SharedTiles>
 struct TeamShared {
   float4 scores[4][2][32];                       // [warp][pair of the thread][thread]
   float4 totals[std::max(SharedTiles, 1)][128];  // the first tiles of columns
-  Softmax softmaxes[4][kTeamPairs];              // a copy for each warp
-  int heads[kTeamPairs];                         // counted over the batch's rows
+  struct Pair {
+    Softmax softmax;
+    int head;              // counted over the batch's rows
+  } pairs[4][kTeamPairs];  // a copy for each warp
 };
 
 // One thread's part of a team's work. As in an mma tile it has two pairs, eight apart.
@@ -96,19 +98,18 @@ class Team {
       const int in_tile = work.first_pair + warp_index() / 4 * kTeamPairs + pair(i);
       const int row = in_tile / args.group;
       keys_seen_[i] = row < work.tile.rows ? args.keys_seen(work.tile.position + row) : 0;
-      if (threadIdx.x % 4 == 0) shared.softmaxes[quarter()][pair(i)] = {};
-      if (column(0) != 0) continue;
-      shared.heads[pair(i)] =
+      const int head =
           (work.tile.first_row + row) * args.query_heads + (static_cast<int>(blockIdx.z) - row) * args.group + in_tile;
+      if (threadIdx.x % 4 == 0) kept(i) = {{}, head};
     }
   }
 
   __device__ void load_queries() {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const uint4* from = reinterpret_cast<const uint4*>(args_.queries + int64_t{shared_.heads[pair(i)]} * Width +
-                                                         half() * (Width / 2)) +
-                          threadIdx.x % 4;
+      const uint4* from =
+          reinterpret_cast<const uint4*>(args_.queries + int64_t{kept(i).head} * Width + half() * (Width / 2)) +
+          threadIdx.x % 4;
 #pragma unroll
       for (int part = 0; part < Width / 64; ++part) {
         const uint4 q = keys_seen_[i] > 0 ? from[part * 4] : uint4{};
@@ -215,8 +216,8 @@ class Team {
   __device__ void write_outputs() {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const int head = shared_.heads[pair(i)];
-      const float weight = shared_.softmaxes[quarter()][pair(i)].weight;
+      const int head = kept(i).head;
+      const float weight = kept(i).softmax.weight;
       if (keys_seen_[i] == 0) continue;
       const HeadOutput output(args_, head / args_.query_heads, head % args_.query_heads, column(0));
       uint32_t gates[kColumnTiles];
@@ -240,19 +241,21 @@ class Team {
 
   __device__ static int pair(int i) { return i * 8 + thread_in_warp() / 4; }
 
+  [[nodiscard]] __device__ typename TeamShared<SharedTiles>::Pair& kept(int i) const {
+    return shared_.pairs[quarter()][pair(i)];
+  }
   [[nodiscard]] __device__ float4& total(int tile) {
     return tile < SharedTiles ? shared_.totals[tile][threadIdx.x % 128] : totals_[tile];
   }
 
   __device__ void fold_span() {
-    Softmax* kept = shared_.softmaxes[quarter()];
-    Softmax upper = kept[pair(0)];
-    Softmax lower = kept[pair(1)];
+    Softmax upper = kept(0).softmax;
+    Softmax lower = kept(1).softmax;
     const float2 factors[2] = {upper.fold(span_[0]), lower.fold(span_[1])};
     __syncwarp();
     if (threadIdx.x % 4 == 0) {
-      kept[pair(0)] = upper;
-      kept[pair(1)] = lower;
+      kept(0).softmax = upper;
+      kept(1).softmax = lower;
     }
     __syncwarp();
 #pragma unroll
@@ -264,8 +267,8 @@ class Team {
   }
 
   __device__ void store_span(const Partials& partials, int i, int span) const {
-    const int64_t index = int64_t{shared_.heads[pair(i)]} * partials.spans + span;
     if (keys_seen_[i] == 0) return;
+    const int index = kept(i).head * partials.spans + span;
     if (column(0) == 0) partials.softmaxes[index] = span_[i];
 #pragma unroll
     for (int n = 0; n < kColumnTiles; ++n) {
@@ -304,7 +307,7 @@ struct Spans : Kernel {
 
   __device__ void run(Turn turn) const {
     // The kernel that shares tiles is next, and reads only the batch's tables before its wait.
-    if (least_position > 0) release_next_kernel();
+    if (Teams == 1 && least_position > 0) release_next_kernel();
     const Assignment work = assignment();
     if (work.first_key >= work.end_key) return turn.skip();
     if (partials.sums == nullptr) return walk<true>(turn, work);
