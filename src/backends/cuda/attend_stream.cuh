@@ -75,15 +75,13 @@ class TileStream {
   __device__ void look_ahead() {
     if (sparse_) return;
     list_runs(next_key_);
-    const int key = next_key_ + thread_index() * kPageTokens;
-    if (threadIdx.x < kShortestSpan / kPageTokens && key < end_key_) {
-      prefetch_range_to_l2(address(key), min(kPageTokens, end_key_ - key) * kKeyLines * kLineBytes);
-    }
+    prefetch_span();
   }
 
   // Returns the first tile of keys.
   __device__ int start() {
     if (sparse_) list_runs(next_key_);
+    if (sparse_ && gridDim.y > 1) prefetch_span();
 #pragma unroll 1
     for (int stage = 0; stage < stages_; ++stage) request(stage, stage > 0);
     stages_ == 3 ? wait_for_copies<2>() : wait_for_copies<1>();
@@ -124,6 +122,12 @@ class TileStream {
           static_cast<size_t>(reinterpret_cast<const std::byte*>(key) - args_.pages) / kLineBytes);
     }
     __syncthreads();
+  }
+
+  __device__ void prefetch_span() const {
+    const int key = next_key_ + (thread_index() << shift_);
+    if (key >= min(next_key_ + kShortestSpan, end_key_)) return;
+    prefetch_range_to_l2(address(key), min(1 << shift_, end_key_ - key) * kKeyLines * kLineBytes);
   }
 
   __device__ void copy_tile(int tile, int first_key, int offset_bytes) const {

@@ -22,8 +22,8 @@ void read_windows(Context& context, const Arguments& args) {
   const Batch& batch = args.batch;
   const Window kernel{{},
                       args,
-                      tune("T_AHEAD", ceil_div(context.multiprocessors(), args.value_heads)),
-                      tune("T_REHEARSE", 0) != 0 && batch.segment_count <= 2,
+                      ceil_div(context.multiprocessors(), args.value_heads),
+
                       tune("T_STAGE", context.hopper() ? 1 : 0) != 0};
   size_t shared_bytes = Window::kMaxSharedBytes + (kernel.stages_state ? kStateBytes : 0);
   // Few rows gain more from starting beside the launch before.

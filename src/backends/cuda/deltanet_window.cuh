@@ -53,6 +53,7 @@ class Walk {
       copy_async(&shared_.norm[thread_in_warp()], args_.norm + (present ? thread_in_warp() * 4 : 0), present);
     }
 
+    state_.load(saved, warp_index(), fresh);
     if (makes_gates()) {
       if (thread_in_warp() < segment_.rows) prefetch_to_l2(args_.batch.rows + segment_.first_row + thread_in_warp());
       rate_ = expf(args_.a_log[head()]);
@@ -60,29 +61,24 @@ class Walk {
     }
   }
 
-  __device__ void load_state() {
-    state_.load(args_.head_in(segment_.slot, head()), warp_index(), segment_.position == segment_.pending_rows);
-  }
-
   // A tile holds pending rows or own rows, never both.
-  __device__ void run_tile(int first, int count, int committed, bool real) {
-    prepare(first, count, real);
+  __device__ void run_tile(int first, int count, int committed) {
+    prepare(first, count);
+    const int column = State::own_column(warp_index());
     for (int i = 0; i < count; ++i) {
       const Gates gates = shared_.gates[i];
       const Slice key(vector(i, kKey));
-      state_.update(key, gates.decay,
-                    state_.correction(key, vector(i, kValue)[State::own_column(warp_index())], gates));
+      state_.update(key, gates.decay, state_.correction(key, vector(i, kValue)[column], gates));
       if (first >= 0) {
         const float output = state_.read(Slice(vector(i, kQuery)));
-        if (State::writes_output())
-          reinterpret_cast<float*>(shared_.outputs[i])[State::own_column(warp_index())] = output;
+        if (State::writes_output()) reinterpret_cast<float*>(shared_.outputs[i])[column] = output;
       }
-      if (!real) continue;
+
       if (first + i + 1 == committed) save(segment_.slot, committed);
       if (gates.snapshot_slot != kNone) save(gates.snapshot_slot, first + i + 1);
     }
     __syncthreads();
-    if (first >= 0 && warp_index() < count) finish(first + warp_index(), real);
+    if (first >= 0 && warp_index() < count) finish(first + warp_index());
   }
 
  private:
@@ -117,7 +113,7 @@ class Walk {
   __device__ static int own_part(int half) { return 2 * half + thread_in_warp() / kPartChunks; }
   __device__ static int own_chunk() { return thread_in_warp() % kPartChunks; }
 
-  __device__ void prepare(int first, int count, bool real) {
+  __device__ void prepare(int first, int count) {
     const int row = first + warp_index();
     const int gate_row = first + thread_in_warp();
     const bool has_gates = makes_gates() && thread_in_warp() < count;
@@ -126,8 +122,8 @@ class Walk {
     int32_t snapshot_slot = kNone;
     if (has_gates) {
       const Bf16* from = source(gate_row) + (first < 0 ? args_.channels() : args_.decay_column()) + head();
-      a.bits = __ldcg(&from[0].bits);
-      b.bits = __ldcg(&from[args_.value_heads].bits);
+      a = from[0];
+      b = from[args_.value_heads];
       if (first >= 0) snapshot_slot = args_.batch.rows[segment_.first_row + gate_row].snapshot_slot;
     }
     if (warp_index() < count) fetch_row(row);
@@ -137,11 +133,11 @@ class Walk {
 
     if (warp_index() < count) {
       make_vectors(row);
-      if (real && row >= segment_.committed_rows) log_row(row);
+      if (row >= segment_.committed_rows) log_row(row);
     }
     if (has_gates) {
       shared_.gates[thread_in_warp()] = gates_of(a, b, rate_, dt_bias_, snapshot_slot);
-      if (real && gate_row >= segment_.committed_rows) {
+      if (gate_row >= segment_.committed_rows) {
         Bf16* to = logged(gate_row) + args_.channels() + head();
         to[0] = a;
         to[args_.value_heads] = b;
@@ -203,11 +199,11 @@ class Walk {
     }
   }
 
-  __device__ void finish(int row, bool real) const {
+  __device__ void finish(int row) const {
     const uint2 gated = gated_output(args_, shared_.outputs[warp_index()][thread_in_warp()],
                                      shared_.norm[thread_in_warp()], raw_four(row, kGate));
     Bf16* to = args_.out.row(segment_.first_row + row) + head() * args_.value_width;
-    if (real && thread_in_warp() * 4 < args_.value_width) reinterpret_cast<uint2*>(to)[thread_in_warp()] = gated;
+    if (thread_in_warp() * 4 < args_.value_width) reinterpret_cast<uint2*>(to)[thread_in_warp()] = gated;
   }
 
   const Arguments& args_;
@@ -216,7 +212,7 @@ class Walk {
   bool stages_state_;
   float rate_ = 0;
   float dt_bias_ = 0;
-  State state_{};
+  State state_;
 };
 
 // Grid: the value heads of a key head, key heads, segments.
@@ -227,7 +223,7 @@ struct Window : Kernel {
   static constexpr int kHopperSharedBytes = kLoneBlockSharedBytes;
   Arguments args;
   int segments_ahead;  // whose state is asked into L2, so that memory stays busy while blocks compute
-  bool rehearses;
+
   // The state leaves by way of shared memory: stores that wait for the memory would hold up the recurrence's loads.
   bool stages_state;
 
@@ -239,21 +235,12 @@ struct Window : Kernel {
     if (rows + segment.pending_rows == 0) return turn.skip();
     Walk walk(args, segment, *dynamic_shared<WindowShared>(), stages_state);
     walk.start();
-    bool real = !rehearses || segment.pending_rows > 0;
-    if (!real && threadIdx.x == 0) prefetch_state(static_cast<int>(blockIdx.z));
-    if (real) walk.load_state();
     for (int first = -segment.pending_rows;;) {
-      if (real && first == 0) turn.wait();
+      if (first == 0) turn.wait();
       if (first == rows) break;
-      const int count = real ? min(kWindowTile, (first < 0 ? 0 : rows) - first) : 1;
-      walk.run_tile(first, count, committed, real);
-      if (real) {
-        first += count;
-      } else {
-        walk.load_state();
-        real = true;
-        __syncthreads();
-      }
+      const int count = min(kWindowTile, (first < 0 ? 0 : rows) - first);
+      walk.run_tile(first, count, committed);
+      first += count;
     }
     wait_for_bulk_stores();
   }
