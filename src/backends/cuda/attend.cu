@@ -81,8 +81,7 @@ void prepare(Context& context, const Attention& layer, const Arguments& args) {
                         .rotary_scale = layer.rotary_scale,
                         .index_width = layer.index_width,
                         .tasks = key_tasks + (args.out.empty() ? 0 : layer.query_heads + layer.index_heads),
-                        .early = tune("T_EARLY", 1) != 0 && args.batch.row_count <= 64 && !args.out.empty() &&
-                                 capacity(args.batch) > args.first_sparse};
+                        .early = !args.out.empty() && capacity(args.batch) > args.first_sparse};
   launch(context, Prepare{{}, args, how}, dim3(args.batch.row_count, ceil_div(how.tasks, kPrepareWarps)));
 }
 
@@ -112,10 +111,8 @@ template <typename K>
 void launch_spans(Context& context, K kernel, dim3 grid) {
   const bool lone = static_cast<int64_t>(grid.x) * grid.y * grid.z <= context.multiprocessors();
   kernel.stages = context.hopper() ? 3 : 2;
-  launch(context, kernel, grid,
-         !context.hopper() ? K::kMaxSharedBytes
-         : lone            ? K::kHopperSharedBytes
-                           : K::kDeepSharedBytes);
+  const int deep_bytes = lone ? K::kHopperSharedBytes : K::kDeepSharedBytes;
+  launch(context, kernel, grid, context.hopper() ? deep_bytes : K::kMaxSharedBytes);
 }
 
 template <int Width>
@@ -154,8 +151,9 @@ void attend_spans(Context& context, const Arguments& args) {
     launch_spans(context, Spans<Width, kSharingTeams>{{}, args, partials, tiling, 0},
                  dim3(tiling.tiles(batch), tile_shares, args.kv_heads));
   }
-  if (merges)
-    launch(context, Merge{{}, args, partials}, dim3(batch.row_count, ceil_div(args.query_heads, Merge::kHeads)));
+  if (!merges) return;
+  launch(context, Merge{{}, args, partials, tune("T_MIX", 0) >= 2 && batch.row_count <= 8},
+         dim3(batch.row_count, ceil_div(args.query_heads, Merge::kHeads)));
 }
 
 }  // namespace

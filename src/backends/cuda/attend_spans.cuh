@@ -381,8 +381,10 @@ struct Merge : Kernel {
   static constexpr int kInFlight = 12;  // spans
   Arguments args;
   Partials partials;
+  bool releases_early;  // o_proj then fetches its weights during Spans
 
   __device__ void run(Turn turn) const {
+    if (releases_early) release_next_kernel();
     const int row = static_cast<int>(blockIdx.x);
     const int head = static_cast<int>(blockIdx.y) * kHeads + thread_index() / kHeadThreads;
     const int column = thread_index() % kHeadThreads * 4;

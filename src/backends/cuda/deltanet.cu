@@ -24,7 +24,8 @@ void read_windows(Context& context, const Arguments& args) {
                       args,
                       ceil_div(context.multiprocessors(), args.value_heads),
 
-                      tune("T_STAGE", context.hopper() ? 1 : 0) != 0};
+                      tune("T_STAGE", context.hopper() ? 1 : 0) != 0,
+                      tune("T_MIX", 0) % 2 == 1 && batch.row_count <= 8};
   size_t shared_bytes = Window::kMaxSharedBytes + (kernel.stages_state ? kStateBytes : 0);
   // Few rows gain more from starting beside the launch before.
   if (context.hopper() && batch.segment_count * args.value_heads <= context.multiprocessors() &&

@@ -226,6 +226,7 @@ struct Window : Kernel {
 
   // The state leaves by way of shared memory: stores that wait for the memory would hold up the recurrence's loads.
   bool stages_state;
+  bool releases_early;  // out_proj then fetches its weights while in_proj ends
 
   __device__ void run(Turn turn) const {
     const Segment segment = args.batch.segments[blockIdx.z];
@@ -236,7 +237,13 @@ struct Window : Kernel {
     Walk walk(args, segment, *dynamic_shared<WindowShared>(), stages_state);
     walk.start();
     for (int first = -segment.pending_rows;;) {
-      if (first == 0) turn.wait();
+      if (first == 0) {
+        if (releases_early) {
+          __syncthreads();
+          release_next_kernel();
+        }
+        turn.wait();
+      }
       if (first == rows) break;
       const int count = min(kWindowTile, (first < 0 ? 0 : rows) - first);
       walk.run_tile(first, count, committed);
