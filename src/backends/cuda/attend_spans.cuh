@@ -364,10 +364,12 @@ struct Spans : Kernel {
       work.tile.rows = min(work.tile.rows, args.first_sparse - work.tile.position);
       if (work.tile.rows <= 0) return work;
     }
-    const auto keys = static_cast<uint32_t>(args.keys_seen(work.tile.position + work.tile.rows - 1));
-    const auto start_of = [&](uint32_t share) { return span_start(static_cast<int>(keys * share / gridDim.y)); };
+    const int keys = args.keys_seen(work.tile.position + work.tile.rows - 1);
+    // The last span counts as whole, so that it has a share to itself where there are enough.
+    const auto whole = static_cast<uint32_t>(span_start(keys - 1) + (1 << span_shift(keys - 1)));
+    const auto start_of = [&](uint32_t share) { return span_start(static_cast<int>(whole * share / gridDim.y)); };
     work.first_key = start_of(blockIdx.y);
-    work.end_key = blockIdx.y + 1 == gridDim.y ? static_cast<int>(keys) : start_of(blockIdx.y + 1);
+    work.end_key = min(start_of(blockIdx.y + 1), keys);
     return work;
   }
 };
