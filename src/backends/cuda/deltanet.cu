@@ -23,13 +23,12 @@ void read_windows(Context& context, const Arguments& args) {
   const Window kernel{{},
                       args,
                       ceil_div(context.multiprocessors(), args.value_heads),
-
-                      tune("T_STAGE", context.hopper() ? 1 : 0) != 0,
+                      context.hopper(),
                       tune("T_MIX", 0) % 2 == 1 && batch.row_count <= 8};
   size_t shared_bytes = Window::kMaxSharedBytes + (kernel.stages_state ? kStateBytes : 0);
   // Few rows gain more from starting beside the launch before.
   if (context.hopper() && batch.segment_count * args.value_heads <= context.multiprocessors() &&
-      batch.row_count >= tune("T_LONE", 8)) {
+      batch.row_count >= kWindowTile) {
     shared_bytes = kLoneBlockSharedBytes;
   }
   launch(context, kernel, dim3(args.value_heads / args.key_heads, args.key_heads, batch.segment_count), shared_bytes);
