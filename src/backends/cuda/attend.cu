@@ -8,7 +8,6 @@
 #include "backends/cuda/attend_prepare.cuh"
 #include "backends/cuda/attend_spans.cuh"
 #include "backends/cuda/ops.h"
-#include "backends/cuda/tune.h"
 
 namespace lockstep::cuda {
 namespace attention {
@@ -17,7 +16,8 @@ namespace {
 constexpr size_t kScoreBytes = size_t{512} << 20;
 constexpr size_t kPartialBytes = size_t{128} << 20;
 constexpr int kMaxIndexHeads = 32;
-constexpr int kFewRows = 4;  // reading each one's keys apart costs less than a second launch
+constexpr int kFewRows = 4;    // reading each one's keys apart costs less than a second launch
+constexpr int kEarlyRows = 8;  // so few leave the memory idle, for the next launch's weights
 
 int padded_width(int head_width) { return std::max(64, static_cast<int>(std::bit_ceil<unsigned>(head_width))); }
 
@@ -152,7 +152,7 @@ void attend_spans(Context& context, const Arguments& args) {
                  dim3(tiling.tiles(batch), tile_shares, args.kv_heads));
   }
   if (!merges) return;
-  launch(context, Merge{{}, args, partials, tune("T_MIX", 0) >= 2 && batch.row_count <= 8},
+  launch(context, Merge{{}, args, partials, batch.row_count <= kEarlyRows},
          dim3(batch.row_count, ceil_div(args.query_heads, Merge::kHeads)));
 }
 

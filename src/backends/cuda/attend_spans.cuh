@@ -383,7 +383,8 @@ struct Merge : Kernel {
   static constexpr int kInFlight = 12;  // spans
   Arguments args;
   Partials partials;
-  bool releases_early;  // o_proj then fetches its weights during Spans
+  // The next launch starts while Spans still runs: o_proj, which reads only weights before its wait.
+  bool releases_early;
 
   __device__ void run(Turn turn) const {
     if (releases_early) release_next_kernel();

@@ -4,7 +4,6 @@
 #include "backends/cuda/deltanet_prompt.cuh"
 #include "backends/cuda/deltanet_window.cuh"
 #include "backends/cuda/ops.h"
-#include "backends/cuda/tune.h"
 
 namespace lockstep::cuda {
 namespace delta_net {
@@ -24,7 +23,7 @@ void read_windows(Context& context, const Arguments& args) {
                       args,
                       ceil_div(context.multiprocessors(), args.value_heads),
                       context.hopper(),
-                      tune("T_MIX", 0) % 2 == 1 && batch.row_count <= 8};
+                      batch.row_count <= kWindowTile};
   size_t shared_bytes = Window::kMaxSharedBytes + (kernel.stages_state ? kStateBytes : 0);
   // Few rows gain more from starting beside the launch before.
   if (context.hopper() && batch.segment_count * args.value_heads <= context.multiprocessors() &&

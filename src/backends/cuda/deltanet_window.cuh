@@ -223,10 +223,10 @@ struct Window : Kernel {
   static constexpr int kHopperSharedBytes = kLoneBlockSharedBytes;
   Arguments args;
   int segments_ahead;  // whose state is asked into L2, so that memory stays busy while blocks compute
-
   // The state leaves by way of shared memory: stores that wait for the memory would hold up the recurrence's loads.
   bool stages_state;
-  bool releases_early;  // out_proj then fetches its weights while in_proj ends
+  // The next launch starts while the one before this still runs: out_proj, which reads only weights before its wait.
+  bool releases_early;
 
   __device__ void run(Turn turn) const {
     const Segment segment = args.batch.segments[blockIdx.z];
