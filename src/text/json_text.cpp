@@ -85,6 +85,7 @@ std::optional<std::string> completed_json(std::string_view text) {
     if (text[at] == ',') whole_end = at;
     if (text[at] == '{' || text[at] == '[') whole_end = at + 1;
   }
+  if (nesting.at_top()) return std::nullopt;  // it is broken, but not by a cut
   for (const size_t end : {text.size() - (nesting.after_backslash() ? 1 : 0), whole_end}) {
     JsonNesting open;
     for (const char byte : text.substr(0, end)) open.push(byte);

@@ -203,6 +203,7 @@ TEST(History, ReadsWhatItCanOfArguments) {
       {R"({"a": [1, "cu\)", R"({"a": [1, "cu"]})"},
       {R"({"a": 1, "b": tr)", R"({"a": 1})"},
       {R"({"a)", "{}"},
+      {R"({"a": 1, "b": x})", R"({"arguments": "{\"a\": 1, \"b\": x}"})"},
       {"[1]", R"({"arguments": [1]})"},
       {"ls -l", R"({"arguments": "ls -l"})"},
       {std::string(500, '[') + std::string(500, ']'),
