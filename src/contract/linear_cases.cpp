@@ -89,7 +89,7 @@ void check_subset(Trial& trial, Stored stored, int full_rows, int columns, int r
   const GuardedBytes list = guarded(trial, "the subset's rows", taken);
   const int gap_start = rows / 3;
   const int gap_end = gap_start + 5;
-  const MatrixPtr subset = trial.backend.make_subset(*loaded, rows);
+  const MatrixPtr subset = trial.backend.make_subset(*loaded, rows, Fidelity::kExact);
   trial.launch([&] {
     trial.backend.fill_subset(*subset, *loaded, 0, list.data<int32_t>(), gap_start);
     trial.backend.fill_subset(*subset, *loaded, gap_end, list.data<int32_t>() + gap_end, rows - gap_end);

@@ -22,7 +22,7 @@ DraftVocabulary::DraftVocabulary(Backend& ops, const Matrix& lm_head, int low_id
   if (columns >= vocabulary) return;
 
   tokens_.resize(columns, kNone);
-  subset_ = ops.make_subset(lm_head, columns);
+  subset_ = ops.make_subset(lm_head, columns, Fidelity::kCoarse);
   device_tokens_ = ops.allocate(columns * sizeof(Token));
   ops.upload(device_tokens_.data(), tokens_.data(), columns * sizeof(Token));
   fill(0, ring_start_);

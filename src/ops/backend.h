@@ -32,6 +32,9 @@ struct LaunchTime {
   double microseconds = 0;
 };
 
+// A coarse copy of a weight may be off by a sixteenth, or by 2^-17 of the largest of its 32 neighbours if that is more.
+enum class Fidelity { kExact, kCoarse };
+
 enum class TokenField : int32_t { kToken, kNextToken };
 
 // A device: its memory, its one ordered queue of work, and the ops. One thread uses it at a time.
@@ -62,7 +65,7 @@ class Backend {
   Buffer load(std::span<const float> values);
 
   // A matrix of `rows` zero rows that can take rows of `full`, which is stacked from one part.
-  virtual MatrixPtr make_subset(const Matrix& full, int rows) = 0;
+  virtual MatrixPtr make_subset(const Matrix& full, int rows, Fidelity fidelity) = 0;
   // Queues subset[first + i] = full[rows[i]]; `rows` is in the backend's memory.
   virtual void fill_subset(Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count) = 0;
 

@@ -6,10 +6,9 @@
 #include <numeric>
 #include <set>
 
-#include "backends/cpu/cpu.h"
-#include "backends/cuda/cuda.h"
 #include "base/fingerprint.h"
 #include "contract/sample_rig.h"
+#include "ops/chosen_backend.h"
 
 namespace lockstep {
 namespace {
@@ -131,19 +130,12 @@ TEST(SamplerRule, SumsInNumpysOrder) {
   EXPECT_EQ(sum(100003), 0x1.82e2b90cc21fap+3);
 }
 
-class Sampler : public testing::Test {
+class Sampler : public OnChosenBackend {
  protected:
-  void SetUp() override {
-    const char* name = std::getenv("LOCKSTEP_BACKEND");
-    const bool cuda = name != nullptr && std::string_view(name) == "cuda";
-    if (cuda && !cuda_unavailable_reason().empty()) GTEST_SKIP() << cuda_unavailable_reason();
-    backend_ = cuda ? make_cuda_backend() : make_cpu_backend(0);
-  }
-
   std::vector<SampleResult> sample(const std::vector<SampleRow>& rows) {
     ThreadPool pool(1);
     const contract::Settings settings;
-    contract::Trial trial(*backend_, pool, settings);
+    contract::Trial trial(backend(), pool, settings);
     std::vector<SampleResult> results = contract::sample_on_backend(trial, rows);
     EXPECT_TRUE(trial.breaches.empty());
     return results;
@@ -154,9 +146,6 @@ class Sampler : public testing::Test {
     std::ranges::transform(logits, std::back_inserter(row.logits), to_bf16);
     return row;
   }
-
- private:
-  std::unique_ptr<Backend> backend_;
 };
 
 TEST_F(Sampler, GivesTheDrawVectors) {

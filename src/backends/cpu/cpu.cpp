@@ -62,7 +62,9 @@ class CpuBackend final : public Backend {
   MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) override {
     return CpuMatrix::load(work_.pool, parts, layout.experts);
   }
-  MatrixPtr make_subset(const Matrix& full, int rows) override { return CpuMatrix::of(full).zeros_like(rows); }
+  MatrixPtr make_subset(const Matrix& full, int rows, Fidelity /*fidelity*/) override {
+    return CpuMatrix::of(full).zeros_like(rows);
+  }
   void fill_subset(Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count) override {
     if (work_.reserving) return;
     for (int at = 0; at < count; ++at)

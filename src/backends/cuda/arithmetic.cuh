@@ -11,6 +11,8 @@ constexpr float kLog2E = 1.4426950408889634F;
 
 __device__ inline int thread_index() { return static_cast<int>(threadIdx.x); }
 __device__ inline int warp_index() { return static_cast<int>(threadIdx.x / 32); }
+// Tells the compiler that a value is equal across the warp, so that it keeps what follows from it in uniform registers.
+__device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 __device__ inline int thread_in_warp() { return static_cast<int>(threadIdx.x % 32); }
 
 __device__ inline float low_float(uint32_t pair) { return __uint_as_float(pair << 16); }
@@ -18,6 +20,11 @@ __device__ inline float high_float(uint32_t pair) { return __uint_as_float(pair 
 
 __device__ inline float sigmoid(float x) { return hardware_reciprocal(1 + hardware_exp2(x * -kLog2E)); }
 __device__ inline float silu(float x) { return x * sigmoid(x); }
+
+// Rounded down, for a dividend under 2^20, in a fifth of the instructions that `/` takes.
+__device__ inline int small_quotient(int dividend, int divisor) {
+  return static_cast<int>((static_cast<float>(dividend) + 0.5F) * hardware_reciprocal(static_cast<float>(divisor)));
+}
 
 // Over each aligned group of `Threads` threads, which all get the same bits.
 template <int Threads = 32>

@@ -48,7 +48,9 @@ class CudaBackend final : public Backend {
   MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) override {
     return loader_.load(parts, layout);
   }
-  MatrixPtr make_subset(const Matrix& full, int rows) override { return cuda::make_subset(context_, full, rows); }
+  MatrixPtr make_subset(const Matrix& full, int rows, Fidelity fidelity) override {
+    return cuda::make_subset(context_, full, rows, fidelity);
+  }
   void fill_subset(Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count) override {
     cuda::fill_subset(context_, subset, full, first, rows, count);
   }

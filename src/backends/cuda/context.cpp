@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-#include "backends/cuda/tune.h"
 #include "base/error.h"
 
 namespace lockstep::cuda {
@@ -31,8 +30,7 @@ Context::Context(const cudaDeviceProp& properties)
           kernel.name);
     // Kernels can share a multiprocessor only if they agree on how much of its cache is shared memory.
     if (overlaps_launches_ && !kernel.loads_weights)
-      check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout, tune("T_CARVE", 100)),
-            kernel.name);
+      check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout, 100), kernel.name);
   }
 }
 

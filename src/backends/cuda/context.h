@@ -13,6 +13,11 @@ namespace lockstep::cuda {
 
 // The most shared memory that a block has on sm_86, 89, 120 and 121.
 inline constexpr int kPortableSharedBytes = 99 * 1024;
+// Two blocks of this size fit a Hopper multiprocessor, so the next kernel can start beside one and fetch its weights.
+inline constexpr int kHopperHalfBytes = 113 * 1024 - 128;
+// A block of this size fits beside one of those, but not beside its like. A kernel that starts early is placed wherever
+// there is room, and would else give some multiprocessors two blocks and others none.
+inline constexpr int kHopperAloneBytes = 113 * 1024 + 128;
 inline constexpr int kCounters = 1 << 16;
 
 class Context {

@@ -9,7 +9,7 @@
 #include <typeinfo>
 
 #include "backends/cuda/context.h"
-#include "backends/cuda/ptx.cuh"
+#include "backends/cuda/shared.cuh"
 #include "base/error.h"
 
 namespace lockstep::cuda {
@@ -26,15 +26,22 @@ struct Kernel {
   static constexpr bool kLoadsWeights = false;
 };
 
-// A kernel starts while the one before it still runs; all earlier ones have ended. Until `wait` it writes no global
-// memory, and reads only what that one kernel does not write. Every thread waits, or skips, before it returns.
+// A kernel starts while the one before it still runs. Until `wait` it writes no global memory. Every thread waits, or
+// skips, before it returns.
+//
+// As a rule a kernel lets the next one start only after its own wait, so that one may at once read whatever its
+// predecessor does not write. A short kernel can call `release_next_kernel` first instead, to give the next one longer
+// to fetch its weights; then the kernel after it must read nothing else that could still be written. Products keep to
+// that, and they stand between such kernels and all others in every architecture.
 struct Turn {
   uint64_t* stamp;
 
   __device__ void wait() const {
+    uint64_t* mine = (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0 ? stamp : nullptr;
+    compute_now(mine);
     wait_for_previous_kernel();
     release_next_kernel();
-    if (stamp != nullptr && (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0) *stamp = clock_nanoseconds();
+    if (mine != nullptr) *mine = clock_nanoseconds();
   }
 
   // In place of `wait`, for a block that finds it has no work: it gives its room up at once. The grid's first block
@@ -58,7 +65,8 @@ inline const KernelEntry* const kRegistered = register_kernel({readable_name(typ
                                                                K::kHopperOnly, K::kLoadsWeights});
 
 template <typename K>
-void launch(Context& context, const K& kernel, dim3 grid, size_t shared_bytes = K::kMaxSharedBytes) {
+void launch(Context& context, const K& kernel, dim3 grid, size_t shared_bytes = K::kMaxSharedBytes,
+            int threads = K::kThreads) {
   static_assert(K::kHopperOnly || K::kMaxSharedBytes <= kPortableSharedBytes);
   const KernelEntry& registered = *kRegistered<K>;
   if (const int limit = registered.shared_limit(context.hopper()); shared_bytes > static_cast<size_t>(limit)) {
@@ -70,7 +78,7 @@ void launch(Context& context, const K& kernel, dim3 grid, size_t shared_bytes = 
   overlap.val.programmaticStreamSerializationAllowed = 1;
   cudaLaunchConfig_t config{};
   config.gridDim = grid;
-  config.blockDim = dim3(K::kThreads);
+  config.blockDim = dim3(threads);
   config.dynamicSmemBytes = shared_bytes;
   config.stream = context.stream();
   config.attrs = &overlap;

@@ -17,6 +17,10 @@ Format packed_format(const MatrixSource& part) {
   return part.format == WeightFormat::kMxfp8 ? Format::kMxfp8 : Format::kBf16;
 }
 
+bool alike(const MatrixSource& a, const MatrixSource& b) {
+  return packed_format(a) == packed_format(b) && a.global_scale == b.global_scale;
+}
+
 // Parts whose rows are interleaved need one format. Where they differ that is bf16, which holds the others exactly.
 Format common_format(std::span<const MatrixSource> parts, int columns) {
   const Format first = packed_format(parts.front());
@@ -30,7 +34,7 @@ Format common_format(std::span<const MatrixSource> parts, int columns) {
 void choose_slices(Packed& packed, bool experts) {
   const int wanted = experts ? 128 : 768;
   int slices = 1;
-  while (slices < 8 && packed.tiles * slices < wanted && packed.units >= 8 * slices) slices *= 2;
+  while (slices < kMostSlices && packed.tiles * slices < wanted && packed.units >= 8 * slices) slices *= 2;
   packed.slice_units = ceil_div(packed.units, slices);
   packed.slices = ceil_div(packed.units, packed.slice_units);
 }
@@ -61,13 +65,14 @@ void load_row_scales(Context& context, Band& band, std::span<const MatrixSource>
                           [&](const MatrixSource& part) { return part.global_scale == parts[0].global_scale; })) {
     return;
   }
-  packed.scales_by_expert = placements.front().layout.experts > 0;
-  std::vector<float> scales(static_cast<size_t>(packed.scales_by_expert ? packed.banks : packed.tiles) * kTileRows);
+  packed.tiles_share_scales = placements.front().layout.kind != Kind::kHcDown;
+  std::vector<float> scales(static_cast<size_t>(packed.tiles_share_scales ? packed.banks : packed.tiles) * kTileRows);
   for (size_t i = 0; i < parts.size(); ++i) {
-    const int rows = packed.scales_by_expert ? std::min(parts[i].rows, kTileRows) : parts[i].rows;
+    const int rows = packed.tiles_share_scales ? std::min(parts[i].rows, kTileRows) : parts[i].rows;
     for (int row = 0; row < rows; ++row) {
       const int packed_row = placements[i].packed_row(row, parts[i].rows);
-      const int index = packed.scales_by_expert ? placements[i].bank * kTileRows + packed_row % kTileRows : packed_row;
+      const int index =
+          packed.tiles_share_scales ? placements[i].bank * kTileRows + packed_row % kTileRows : packed_row;
       scales[index] = parts[i].global_scale * makeup;
     }
   }
@@ -161,7 +166,7 @@ MatrixPtr Loader::load(std::span<const MatrixSource> parts, MatrixLayout layout)
   const bool banded = layout.kind == Kind::kStacked && layout.experts == 0;
   for (size_t first = 0; first < parts.size();) {
     size_t end = first + 1;
-    while (end < parts.size() && (!banded || packed_format(parts[end]) == packed_format(parts[first]))) ++end;
+    while (end < parts.size() && (!banded || alike(parts[end], parts[first]))) ++end;
     matrix->bands.push_back(load_band(parts.subspan(first, end - first), layout));
     matrix->bands.back().first_row = total_rows(parts.first(first));
     first = end;
@@ -169,11 +174,12 @@ MatrixPtr Loader::load(std::span<const MatrixSource> parts, MatrixLayout layout)
   return matrix;
 }
 
-MatrixPtr make_subset(Context& context, const Matrix& full, int rows) {
+MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity fidelity) {
   if (bands_of(full).size() != 1 || packed_of(full).scales != nullptr) fail("a subset needs a matrix of one part");
   auto subset = std::make_unique<PackedMatrix>(rows, full.columns());
   Band& band = subset->bands.emplace_back(Band{.packed = packed_of(full), .rows = rows});
   band.packed.tiles = ceil_div(rows, kTileRows);
+  if (fidelity == Fidelity::kCoarse && band.packed.format == Format::kBf16) band.packed.format = Format::kMxfp8;
   allocate_zeros(context, band);
   return subset;
 }

@@ -23,7 +23,7 @@ class Loader {
   Buffer unfit_;
 };
 
-MatrixPtr make_subset(Context& context, const Matrix& full, int rows);
+MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity fidelity);
 void fill_subset(Context& context, Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count);
 
 }  // namespace lockstep::cuda

@@ -1,13 +1,14 @@
-// The narrow product of one block: up to eight tokens, held in shared memory, against a run of tiles.
+// The narrow product of one block: up to eight tokens, held in shared memory, against some of a matrix's tiles.
 //
 // A warp takes one slice of one tile at a time, and streams its weights through a ring of its own, so warps meet only
-// to add a tile's slices. The ring is filled before the kernel's wait. Memory limits it, and for small matrices
-// latency.
+// to add a tile's slices. Memory limits a large matrix, and unpacking nearly so. A small one waits on its own
+// instructions, about 3 ns each, so the ring is filled and every address is made ready before the kernel's wait.
 #pragma once
 
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/narrow_plan.h"
 #include "backends/cuda/output.cuh"
+#include "backends/cuda/weight_ring.cuh"
 
 namespace lockstep::cuda {
 
@@ -15,214 +16,343 @@ struct NarrowKernel : Kernel {
   static constexpr int kThreads = 32 * kNarrowWarps;
   static constexpr int kBlocksPerMultiprocessor = 2;
   static constexpr int kMaxSharedBytes = kPortableSharedBytes;
-  static constexpr int kHopperSharedBytes = kHopperNarrowBytes;
+  static constexpr int kHopperSharedBytes = kHopperAloneBytes;
 };
 
-__device__ inline void wait_for_stage(int stages) {
-  static_assert(kMostStages == 8);
-  if (stages <= 2) return stages == 2 ? wait_for_copies<1>() : wait_for_copies<0>();
-  if (stages <= 4) return stages == 4 ? wait_for_copies<3>() : wait_for_copies<2>();
-  if (stages <= 6) return stages == 6 ? wait_for_copies<5>() : wait_for_copies<4>();
-  return stages == 8 ? wait_for_copies<7>() : wait_for_copies<6>();
-}
-
-__device__ inline unsigned char* staged_input(const NarrowPlan& plan, int token) {
-  return dynamic_shared() + plan.input_offset + token * plan.input_stride;
-}
-
-// The whole block copies one token's input, padded with zeros to whole units.
-__device__ inline void stage_input(const NarrowPlan& plan, const Packed& weights, int token, const Bf16* row) {
-  for (int column = thread_index() * 8; column < weights.units * kUnitColumns; column += blockDim.x * 8) {
-    const bool present = column < weights.columns;
-    copy_async(staged_input(plan, token) + 2 * column, present ? row + column : row, present);
+// A block's tokens in shared memory, padded with zeros to whole units. Chunk i (16 bytes) of token t is in place i ^ t.
+class NarrowInput {
+ public:
+  __device__ NarrowInput(SharedAddress base, const Packed& weights, const NarrowPlan& plan)
+      : start_(base + plan.input_offset), stride_(plan.input_stride), chunks_(weights.columns / 8) {
+    if (chunks_ % 8 == 0) return;
+    for (int i = thread_index(); i < 8 * plan.tokens; i += static_cast<int>(blockDim.x)) {
+      if (i % 8 >= chunks_ % 8) store_shared(chunk(i / 8, chunks_ / 8 * 8 + i % 8), uint4{});
+    }
   }
-}
 
-__device__ inline void finish_staging() {
-  commit_copies();
-  wait_for_copies<0>();
-  __syncthreads();
-}
+  [[nodiscard]] __device__ SharedAddress chunk(int token, int index) const {
+    return start_ + token * stride_ + (index ^ token) * 16;
+  }
 
-// Thread 4 g + c of a tile's first warp gets rows g and g + 8 for tokens 2 c and 2 c + 1.
-struct TileSums {
-  float at[2][2];  // [row][token]
+  // Threads `thread` of `threads` copy consecutive rows; `mine` is this thread's first chunk of the first.
+  __device__ void fetch(const Bf16* mine, int row_stride, int count, int thread, int threads) const {
+#pragma unroll 1
+    for (int index = thread; index < chunks_; index += threads, mine += 8 * threads) {
+      const Bf16* from = mine;
+#pragma unroll 1
+      for (int token = 0; token < count; ++token, from += row_stride) copy_async(chunk(token, index), from);
+    }
+  }
+
+  // One warp copies one row.
+  __device__ void fetch_by_warp(int token, const Bf16* row) const {
+    SharedAddress to = chunk(token, thread_in_warp());
+    row += 8 * thread_in_warp();
+#pragma unroll 1
+    for (int index = thread_in_warp(); index < chunks_; index += 32, to += 512, row += 256) copy_async(to, row);
+  }
+
+  __device__ static void wait() {
+    commit_copies();
+    wait_for_copies<0>();
+    __syncthreads();
+  }
+
+ private:
+  SharedAddress start_;
+  int stride_;
+  int chunks_;
 };
 
+// Thread 4 g + c of a tile's first warp gets rows g and g + 8 for tokens 2 c and 2 c + 1, as `multiply_add` leaves
+// them.
+struct TileSums {
+  float at[4];
+};
+
+// A warp can keep its first `Held` units unpacked in registers, so that only their products remain when the input
+// arrives. With `Short` (the plan must be) it unpacks them after the kernel's wait and runs straight through; else the
+// plan must allow holding, and it unpacks them before the wait.
+template <Format F, int Held = 0, bool Short = false>
 class NarrowProduct {
  public:
-  // Starts to fetch the weights of part `part` of `parts` of the tiles.
-  __device__ NarrowProduct(const Packed& weights, const NarrowPlan& plan, int bank, int part, int parts)
-      : weights_(weights), plan_(plan), bank_(bank) {
-    team_ = warp_index() / weights.slices;
-    slice_ = warp_index() % weights.slices;
-    first_tile_ = weights.tiles * part / parts + team_;
-    end_tile_ = team_ < plan.teams ? weights.tiles * (part + 1) / parts : 0;
-    if (first_tile_ >= end_tile_) return;
-    units_ = min(weights.slice_units, weights.units - slice_ * weights.slice_units);
-    ring_ = dynamic_shared() + plan.ring_offset + warp_index() * plan.stages * stage_bytes(weights.format);
-    source_ = weights.unit_at(bank, first_tile_, slice_ * weights.slice_units) + thread_in_warp() * 16;
-    source_tile_ = first_tile_;
-    source_bytes_ = units_ * unit_bytes(weights.format);
-    for (int stage = 0; stage < plan.stages; ++stage) {
-      fetch(ring_ + stage * stage_bytes(weights.format), weights.format);
-    }
-    const int ahead = source_tile_ < end_tile_ ? min(source_bytes_, plan.prefetch_bytes) : 0;
-    for (int offset = thread_in_warp() * 128; offset < ahead; offset += 32 * 128) {
-      prefetch_to_l2(source_ - thread_in_warp() * 16 + offset);
+  __device__ NarrowProduct(SharedAddress base, const Packed& weights, const NarrowPlan& plan)
+      : weights_(weights),
+        plan_(plan),
+        warp_(uniform(warp_index())),
+        team_(warp_ * plan.team_multiplier >> 8),
+        slice_(warp_ - team_ * weights.slices),
+        units_(min(weights.slice_units, weights.units - slice_ * weights.slice_units)),
+        ring_(base + plan.ring_offset + warp_ * plan.stages * plan.stage_units * unit_bytes(F),
+              base + warp_ * kMostStages * kBarrierBytes, plan.stages, plan.stage_units * unit_bytes(F),
+              plan.read_once) {
+    const int token = min(thread_in_warp() % 8, plan.tokens - 1);
+    input_ = base + plan.input_offset + token * plan.input_stride + slice_ * weights.slice_units * kInputBytes +
+             (thread_in_warp() / 8 ^ token) * 16;
+    const int c = min(thread_in_warp() % 4, (plan.tokens - 1) / 2);  // threads past the tokens repeat the last ones
+    partial_ = base + plan.partial_offset + warp_ * plan.partial_stride + c * 128 + thread_in_warp() / 4 * 16;
+    stores_partial_ = slice_ != 0 && c == thread_in_warp() % 4 ? 1 : 0;
+    compute_now(input_);
+    compute_now(partial_);
+    compute_now(stores_partial_);
+  }
+
+  // Takes every `parts`-th tile from `part` on.
+  __device__ void take_share(int part, int parts) {
+    tile_ = team_ < plan_.teams ? team_ * parts + part : weights_.tiles;
+    tile_step_ = plan_.teams * parts;
+    const int tile_bytes = weights_.units * unit_bytes(F);
+    runs_ = {weights_.data + (size_t{1} * tile_ * tile_bytes + slice_ * weights_.slice_units * unit_bytes(F)),
+             uniform(small_quotient(max(weights_.tiles - tile_, 0) + tile_step_ - 1, tile_step_)),
+             units_ * unit_bytes(F), tile_step_ * tile_bytes - units_ * unit_bytes(F)};
+  }
+
+  // Starts to fetch the share's weights. If that is `early`, before the kernel's wait, `prepare` must follow the wait.
+  __device__ void start(int bank, bool early = true) {
+    runs_.next += size_t{static_cast<uint32_t>(bank * weights_.tiles * weights_.units)} * unit_bytes(F);
+    ring_.start(runs_, early ? plan_.early_stages : plan_.stages, early);
+  }
+
+  // Just before the kernel's wait.
+  __device__ __forceinline__ void hold() {
+    if constexpr (Held > 0 && !Short) {
+      static_assert(Held == kHeldUnits);
+      if (tile_ >= weights_.tiles) return;
+      UnitAddress unit = offsets_.plus(ring_.front());
+      hold_units<0, 2>(unit);
+      unit = unit.plus(2 * unit_bytes(F));
+      if (plan_.stage_units == 2) {
+        ring_.fill_from(plan_.early_stages);
+        ring_.pop();
+        unit = offsets_.plus(ring_.front());
+      }
+      hold_units<2, 2>(unit);
     }
   }
 
-  // The inputs must be staged. A tile's first warp calls `sink.begin(tile)` early, for loads that `sink.end(tile,
-  // sums)` needs. With `Scaled` the sums include the rows' scales.
-  template <bool Scaled = true, typename Sink>
-  __device__ void run(Sink sink) {
-    const int token = min(thread_in_warp() % 8, plan_.tokens - 1);
-    const unsigned char* input =
-        staged_input(plan_, token) + slice_ * weights_.slice_units * 2 * kUnitColumns + thread_in_warp() / 8 * 16;
-    for (int tile = first_tile_; tile < end_tile_; tile += plan_.teams) {
-      float scales[2] = {1, 1};
-      if (slice_ == 0) sink.begin(tile);
-      if (Scaled && slice_ == 0) {
-        for (int half = 0; half < 2; ++half) {
-          scales[half] = weights_.row_scale(bank_, tile * kTileRows + 8 * half + thread_in_warp() / 4);
-        }
+  // After the kernel's wait, once the input has been asked for.
+  __device__ __forceinline__ void prepare() {
+    if (tile_ >= weights_.tiles) return;
+    if constexpr (Short) {
+      short_stage_ = offsets_.plus(ring_.front());
+      hold_units<0, Held>(short_stage_);
+    } else {
+      if (Held == 0 || plan_.stage_units != 2) ring_.fill_from(plan_.early_stages);
+      if (Held > 0) ring_.pop();
+    }
+  }
+
+  [[nodiscard]] __device__ int first_tile() const { return tile_; }
+  [[nodiscard]] __device__ int tile_step() const { return tile_step_; }
+
+  // The input must have arrived. A tile's first warp calls `sink(tile, sums)`; the sums lack the rows' scales.
+  template <typename Sink>
+  __device__ __forceinline__ void run(Sink sink) {
+    if constexpr (Held > 0) {
+      if (tile_ >= weights_.tiles) return;
+      TileSums sums{};
+#pragma unroll
+      for (int i = 0; i < (Short ? kShortUnits : Held); ++i) {
+        sum_unit(sums.at, i < Held ? held_[i] : unpack_unit<F>(short_stage_.plus(i * unit_bytes(F))), input_, i);
       }
-      float sums[4] = {};
-      if (weights_.format == Format::kNvfp4) {
-        sum_slice<Format::kNvfp4>(sums, input);
-      } else if (weights_.format == Format::kMxfp8) {
-        sum_slice<Format::kMxfp8>(sums, input);
-      } else {
-        sum_slice<Format::kBf16>(sums, input);
+      if constexpr (!Short) sum_slice(sums.at);
+      if (weights_.slices > 1) add_slices(sums.at, false);
+      if (slice_ == 0) sink(tile_, sums);
+    } else {
+#pragma unroll 1
+      while (tile_ < weights_.tiles) {
+        TileSums sums{};
+        sum_slice(sums.at);
+        const int tile = tile_;
+        tile_ += tile_step_;
+        if (weights_.slices > 1) add_slices(sums.at, tile_ < weights_.tiles);
+        if (slice_ == 0) sink(tile, sums);
       }
-      if (weights_.slices > 1) add_slices(sums, tile + plan_.teams < end_tile_);
-      if (slice_ != 0) continue;
-      sink.end(tile, TileSums{{{scaled(sums[0], scales[0]), scaled(sums[1], scales[0])},
-                               {scaled(sums[2], scales[1]), scaled(sums[3], scales[1])}}});
     }
   }
 
  private:
-  // Always commits, so that the count of groups in flight stays that of the stages.
-  __device__ __forceinline__ void fetch(unsigned char* stage, Format format) {
-    if (source_tile_ < end_tile_) {
-      const int bytes = min(source_bytes_, stage_bytes(format));
-      const int mine = bytes - thread_in_warp() * 16;
+  static constexpr int kInputBytes = 2 * kUnitColumns;
+
+  template <int First, int Count>
+  __device__ __forceinline__ void hold_units(const UnitAddress& unit) {
 #pragma unroll
-      for (int offset = 0; offset < stage_bytes(Format::kNvfp4); offset += 512) {
-        if (offset < mine) copy_async(stage + thread_in_warp() * 16 + offset, source_ + offset);
-      }
-      source_ += bytes;
-      source_bytes_ -= bytes;
-      if (source_bytes_ == 0) {
-        source_tile_ += plan_.teams;
-        source_bytes_ = units_ * unit_bytes(format);
-        source_ += plan_.teams * weights_.units * unit_bytes(format) - source_bytes_;
-      }
+    for (int i = 0; i < Count; ++i) {
+      held_[First + i] = unpack_unit<F>(unit.plus(i * unit_bytes(F)));
+#pragma unroll
+      for (int j = 0; j < 16; ++j) compute_now(held_[First + i].at[j / 4][j % 4]);
     }
-    commit_copies();
   }
 
-  template <Format F>
-  __device__ __forceinline__ static void sum_unit(float (&sums)[4], const unsigned char* unit,
-                                                  const unsigned char* input) {
+  __device__ __forceinline__ static void sum_unit(float (&sums)[4], const Fragments& fragments, SharedAddress input,
+                                                  int unit) {
     uint32_t tokens[2][4];
-    load_matrices(tokens[0], input);
-    load_matrices(tokens[1], input + 64);
-    const Fragments fragments = unpack_unit<F>(unit);
+    load_matrices(tokens[0], input + unit * kInputBytes);
+    load_matrices(tokens[1], (input ^ 64) + unit * kInputBytes);
 #pragma unroll
     for (int step = 0; step < 4; ++step) {
       multiply_add(sums, fragments.at[step], tokens[step / 2][step % 2 * 2], tokens[step / 2][step % 2 * 2 + 1]);
     }
   }
 
-  template <Format F>
-  __device__ __forceinline__ void sum_slice(float (&sums)[4], const unsigned char* input) {
+  __device__ __forceinline__ void sum_slice(float (&sums)[4]) {
+    SharedAddress input = input_ + Held * kInputBytes;
+    int left = units_ - Held;
 #pragma unroll 1
-    for (int left = units_; left > 0; left -= stage_units(F)) {
-      unsigned char* stage = ring_ + stage_ * stage_bytes(F);
-      wait_for_stage(plan_.stages);
-      __syncwarp();
-#pragma unroll
-      for (int i = 0; i < stage_units(F); ++i) {
-        if (i < left) sum_unit<F>(sums, stage + i * unit_bytes(F), input + i * 2 * kUnitColumns);
+    do {
+      UnitAddress unit = offsets_.plus(ring_.front());
+      int count = min(left, plan_.stage_units);
+      left -= count;
+#pragma unroll 1
+      for (; count >= 2; count -= 2, unit = unit.plus(2 * unit_bytes(F)), input += 2 * kInputBytes) {
+        sum_unit(sums, unpack_unit<F>(unit), input, 0);
+        sum_unit(sums, unpack_unit<F>(unit.plus(unit_bytes(F))), input, 1);
       }
-      input += stage_units(F) * 2 * kUnitColumns;
-      __syncwarp();
-      fetch(stage, F);
-      stage_ = stage_ + 1 == plan_.stages ? 0 : stage_ + 1;
-    }
+      if (count == 1) {
+        sum_unit(sums, unpack_unit<F>(unit), input, 0);
+        input += kInputBytes;
+      }
+      ring_.pop();
+    } while (left > 0);
   }
 
   __device__ __forceinline__ void add_slices(float (&sums)[4], bool more_tiles) const {
-    const int warp_stride = ceil_div(plan_.tokens, 2) * 8;
-    const int c = thread_in_warp() % 4;
-    const bool live = 2 * c < plan_.tokens;
-    float4* mine = reinterpret_cast<float4*>(dynamic_shared() + plan_.partial_offset) + warp_index() * warp_stride +
-                   c * 8 + thread_in_warp() / 4;
-    if (slice_ != 0 && live) *mine = {sums[0], sums[1], sums[2], sums[3]};
+    const auto add = [&](int slice) {
+      const uint4 other = load_shared_quad(partial_ + slice * plan_.partial_stride);
+      sums[0] += __uint_as_float(other.x);
+      sums[1] += __uint_as_float(other.y);
+      sums[2] += __uint_as_float(other.z);
+      sums[3] += __uint_as_float(other.w);
+    };
+    if (stores_partial_ != 0)
+      store_shared(partial_, uint4{bits_of(sums[0]), bits_of(sums[1]), bits_of(sums[2]), bits_of(sums[3])});
     sync_group(1 + team_, 32 * weights_.slices);
-    if (slice_ == 0 && live) {
-#pragma unroll 7
-      for (int slice = 1; slice < weights_.slices; ++slice) {
-        const float4 other = mine[slice * warp_stride];
-        sums[0] += other.x;
-        sums[1] += other.y;
-        sums[2] += other.z;
-        sums[3] += other.w;
-      }
+    if (slice_ == 0 && weights_.slices == kMostSlices) {
+#pragma unroll
+      for (int slice = 1; slice < kMostSlices; ++slice) add(slice);
+    } else if (slice_ == 0) {
+#pragma unroll 1
+      for (int slice = 1; slice < weights_.slices; ++slice) add(slice);
     }
     if (more_tiles) sync_group(1 + team_, 32 * weights_.slices);
   }
 
   const Packed& weights_;
   const NarrowPlan& plan_;
-  int bank_;
+  int warp_;
   int team_;
   int slice_;
-  int first_tile_;
-  int end_tile_;
-  int units_ = 0;
-  unsigned char* ring_ = nullptr;
-  int stage_ = 0;
-  const std::byte* source_ = nullptr;  // this thread's next chunk
-  int source_tile_ = 0;
-  int source_bytes_ = 0;  // left in that tile's slice
+  int units_;
+  WeightRing ring_;
+  UnitAddress offsets_ = UnitAddress::offsets<F>();
+  SharedAddress input_;
+  SharedAddress partial_;
+  int stores_partial_;
+  WeightRuns runs_{};
+  int tile_ = 0;
+  int tile_step_ = 0;
+  UnitAddress short_stage_;
+  Fragments held_[Held > 0 ? Held : 1];
 };
 
-// Writes sums to the rows of `out` that this thread's two tokens go to; kNone for no token.
-struct RowSink {
-  const Output& out;
-  int rows[2];
-
-  __device__ static RowSink consecutive(const Output& out, int first, int count) {
-    const int token = thread_in_warp() % 4 * 2;
-    return {out, {token < count ? first + token : kNone, token + 1 < count ? first + token + 1 : kNone}};
-  }
-  __device__ void begin(int /*tile*/) const {}
-  __device__ void end(int tile, const TileSums& sums) const {
+// Writes a thread's sums to the rows of the output that its two tokens go to.
+template <Output::Kind K>
+class RowSink {
+ public:
+  // A row of kNone takes nothing.
+  __device__ RowSink(const Output& out, const Packed& weights, int bank, int even_row, int odd_row) {
+    const int g = thread_in_warp() / 4;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (rows[i] != kNone) store_sums(out, rows[i], tile, thread_in_warp() / 4, sums.at[0][i], sums.at[1][i]);
+      const int row = i == 0 ? even_row : odd_row;
+      to_[i] = static_cast<Element*>(out.data) + (row * out.stride + g);
+      columns_[i] = row == kNone ? 0 : out.columns - g;
+      scales_[i] = K == Output::Kind::kPartial ? 1 : weights.row_scale(bank, 8 * i + g);
+      compute_now(to_[i]);
+      compute_now(columns_[i]);
     }
   }
+
+  __device__ static RowSink consecutive(const Output& out, const Packed& weights, int first, int count) {
+    const int token = thread_in_warp() % 4 * 2;
+    return {out, weights, 0, token < count ? first + token : kNone, token + 1 < count ? first + token + 1 : kNone};
+  }
+
+  __device__ __forceinline__ void operator()(int tile, const TileSums& sums) const {
+    const int column = tile * (K == Output::Kind::kGated ? 8 : kTileRows);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float upper = scaled(sums.at[i], scales_[0]);
+      const float lower = scaled(sums.at[2 + i], scales_[1]);
+      const Element first = element(K == Output::Kind::kGated ? gated(upper, lower) : upper);
+      if (column < columns_[i]) to_[i][column] = first;
+      if (K != Output::Kind::kGated && column + 8 < columns_[i]) to_[i][column + 8] = element(lower);
+    }
+  }
+
+ private:
+  static constexpr bool kFloats = K == Output::Kind::kFloat || K == Output::Kind::kPartial;
+  using Element = std::conditional_t<kFloats, float, Bf16>;
+
+  __device__ static Element element(float value) {
+    if constexpr (kFloats) {
+      return value;
+    } else {
+      return to_bf16(value);
+    }
+  }
+
+  Element* to_[2];
+  int columns_[2];
+  float scales_[2];
 };
+
+// Which tiles and tokens a block takes. Blocks that read the same weights are neighbours.
+struct NarrowShare {
+  int part;
+  int first = 0;
+  int count;
+
+  __device__ NarrowShare(const NarrowPlan& plan, int block, int tokens) : part(block), count(tokens) {
+    if (plan.token_groups == 1) return;
+    part = uniform(small_quotient(block, plan.token_groups));
+    first = (block - part * plan.token_groups) * plan.tokens;
+    count = min(plan.tokens, tokens - first);
+  }
+};
+
+// Calls `body` with the format as a type whose `value` is a constant.
+template <typename Body>
+__device__ __forceinline__ void with_format(Format format, Body body) {
+  if (format == Format::kNvfp4) return body(std::integral_constant<Format, Format::kNvfp4>());
+  if (format == Format::kMxfp8) return body(std::integral_constant<Format, Format::kMxfp8>());
+  body(std::integral_constant<Format, Format::kBf16>());
+}
 
 // A product of consecutive rows, as blocks of any kernel.
 struct NarrowJob {
   Product product;
   NarrowPlan plan;
 
+  template <Output::Kind K, int Held = 0, bool Short = false>
   __device__ __forceinline__ void run(Turn turn, int block) const {
-    NarrowProduct narrow(product.weights, plan, 0, block / plan.token_groups, plan.tile_blocks);
-    const int first = block % plan.token_groups * plan.tokens;
-    const int count = min(plan.tokens, product.in.count - first);
-    turn.wait();
-    for (int token = 0; token < count; ++token)
-      stage_input(plan, product.weights, token, product.in.row(first + token));
-    finish_staging();
-    narrow.run(RowSink::consecutive(product.out, first, count));
+    with_format(product.weights.format, [&](auto format) {
+      const SharedAddress base = shared_base();
+      const NarrowShare share(plan, block, product.in.count);
+      NarrowProduct<decltype(format)::value, Held, Short> narrow(base, product.weights, plan);
+      narrow.take_share(share.part, plan.tile_blocks);
+      narrow.start(0);
+      const NarrowInput input(base, product.weights, plan);
+      const auto sink = RowSink<K>::consecutive(product.out, product.weights, share.first, share.count);
+      const Bf16* mine = product.in.row(share.first) + 8 * thread_index();
+      compute_now(mine);
+      narrow.hold();
+      turn.wait();
+      input.fetch(mine, product.in.stride, share.count, thread_index(), static_cast<int>(blockDim.x));
+      narrow.prepare();
+      NarrowInput::wait();
+      narrow.run(sink);
+    });
   }
 };
 

@@ -7,26 +7,31 @@ namespace lockstep::cuda {
 
 inline constexpr int kNarrowTokens = 8;
 inline constexpr int kNarrowWarps = 16;
-inline constexpr int kMostStages = 8;
-// Half a multiprocessor's, so that the next kernel can start beside this one and fetch its weights.
-inline constexpr int kHopperNarrowBytes = 113 * 1024;
-
-LOCKSTEP_HOST_DEVICE constexpr int stage_units(Format format) { return 8 / row_words(format); }
-LOCKSTEP_HOST_DEVICE constexpr int stage_bytes(Format format) { return stage_units(format) * unit_bytes(format); }
+inline constexpr int kMostStages = 4;
+inline constexpr int kShortUnits = 5;
+inline constexpr int kHeldUnits = 4;
+// Shared memory starts with a barrier for each warp's stages. The kernel's own bytes follow.
+inline constexpr int kNarrowOwnOffset = 8 * kNarrowWarps * kMostStages;
 
 struct NarrowPlan {
-  int tokens = 0;        // a block; 0 if the matrix is too wide for this kernel
+  int tokens = 0;        // a block; 0 if this kernel cannot take the matrix
   int token_groups = 0;  // each reads all the weights
   int tile_blocks = 0;
-  int teams = 0;   // of one warp a slice; a team takes one tile at a time
-  int stages = 0;  // of a warp's ring of weights
-  // Shared memory: the kernel's own bytes, then these.
+  int teams = 0;  // of one warp a slice; a team takes one tile at a time
+  int warps = 0;
+  int team_multiplier = 0;  // a warp's team is its index times this, over 256
+  int stages = 0;           // of a warp's ring of weights
+  int stage_units = 0;
   int input_offset = 0;
   int input_stride = 0;
   int partial_offset = 0;
+  int partial_stride = 0;  // between warps
   int ring_offset = 0;
   int shared_bytes = 0;
-  int prefetch_bytes = 0;  // a warp, past its ring
+  bool read_once = false;
+  int early_stages = 0;   // fetched before the kernel's wait
+  bool is_short = false;  // each warp has at most one slice, of kShortUnits, in one stage
+  bool can_hold = false;  // each has at most one slice, whose first kHeldUnits are whole stages
 
   [[nodiscard]] LOCKSTEP_HOST_DEVICE int blocks() const { return token_groups * tile_blocks; }
 };
@@ -35,7 +40,8 @@ struct NarrowWish {
   int tokens = 0;
   int blocks = 0;  // to spread the tiles over
   int own_bytes = 0;
-  int warps = kNarrowWarps;
+  int most_tokens = kNarrowTokens;  // a block
+  int most_warps = kNarrowWarps;
 };
 
 NarrowPlan plan_narrow(const Context& context, const Packed& weights, const NarrowWish& wish);

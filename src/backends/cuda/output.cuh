@@ -8,8 +8,8 @@ namespace lockstep::cuda {
 
 __device__ inline float gated(float gate, float up) { return silu(gate) * up; }
 
-// One stream's term of the mix.
-__device__ inline float mix_term(float sum, float normed) { return round_to_bf16(sigmoid(sum) * normed); }
+// One stream's term of the mix, which is rounded to bf16 before it is added.
+__device__ inline float mix_product(float sum, float normed) { return sigmoid(sum) * normed; }
 
 // Stores the sums of rows g and g + 8 of a tile. Not for a mix.
 __device__ inline void store_sums(const Output& out, int token, int tile, int g, float upper, float lower) {
@@ -28,17 +28,22 @@ __device__ inline void store_sums(const Output& out, int token, int tile, int g,
   }
 }
 
-// One bank's slices of four packed rows, added in order.
-__device__ inline float4 add_partials(const Partials& partials, int bank, int token, int row) {
-  const size_t slice_stride = static_cast<size_t>(partials.tokens) * partials.stride;
+__device__ inline float4 add_four(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+// One bank's slices of four packed rows, added in order; zeros if it is not `present`. No load waits for another.
+template <int MostSlices = kMostSlices>
+__device__ inline float4 add_partials(const Partials& partials, int bank, int token, int row, bool present = true) {
+  const int slice_stride = partials.tokens * partials.stride;
   const float* first = partials.data + bank * partials.slices * slice_stride + token * partials.stride + row;
-  float4 total = *reinterpret_cast<const float4*>(first);
-#pragma unroll 7
-  for (int slice = 1; slice < partials.slices; ++slice) {
-    const float4 next = *reinterpret_cast<const float4*>(first + slice * slice_stride);
-    total = {total.x + next.x, total.y + next.y, total.z + next.z, total.w + next.w};
+  float4 slices[MostSlices] = {};
+#pragma unroll
+  for (int slice = 0; slice < MostSlices; ++slice) {
+    if (present && slice < partials.slices)
+      slices[slice] = *reinterpret_cast<const float4*>(first + slice * slice_stride);
   }
-  return total;
+#pragma unroll
+  for (int slice = 1; slice < MostSlices; ++slice) slices[0] = add_four(slices[0], slices[slice]);
+  return slices[0];
 }
 
 }  // namespace lockstep::cuda

@@ -17,6 +17,7 @@ enum class Format : int32_t { kBf16, kMxfp8, kNvfp4 };
 
 inline constexpr int kTileRows = 16;
 inline constexpr int kUnitColumns = 64;
+inline constexpr int kMostSlices = 8;
 
 // The 32-bit words that hold one thread's eight pairs of one row.
 LOCKSTEP_HOST_DEVICE constexpr int row_words(Format format) {
@@ -48,7 +49,7 @@ struct Packed {
   std::byte* data = nullptr;
   const float* scales = nullptr;  // null: every row has `scale`
   float scale = 1;
-  bool scales_by_expert = false;  // kTileRows scales an expert, which all its tiles share; else one a packed row
+  bool tiles_share_scales = false;  // kTileRows scales a bank; else one a packed row
   Format format = Format::kBf16;
   int tiles = 0;
   int columns = 0;
@@ -65,14 +66,14 @@ struct Packed {
   }
   [[nodiscard]] LOCKSTEP_HOST_DEVICE float row_scale(int bank, int row) const {
     if (scales == nullptr) return scale;
-    return scales[scales_by_expert ? bank * kTileRows + row % kTileRows : row];
+    return scales[tiles_share_scales ? bank * kTileRows + row % kTileRows : row];
   }
 };
 
 // The up projection of a hyper-connection keeps all streams of a column together, this many packed rows apart.
 LOCKSTEP_HOST_DEVICE constexpr int padded_streams(int streams) { return streams <= 2 ? streams : streams <= 4 ? 4 : 8; }
 
-// Consecutive rows that share a format. Only a stacked matrix can have more than one.
+// Consecutive rows that share a format and a scale. Only a stacked matrix can have more than one.
 struct Band {
   Packed packed;
   int first_row = 0;

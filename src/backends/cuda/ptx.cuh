@@ -155,6 +155,13 @@ __device__ inline uint32_t both_halves(uint32_t pair, int half) {
   return twice;
 }
 
+// (value & mask) | bits, in one instruction even where both are constants.
+__device__ inline uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(value), "r"(mask), "r"(bits));
+  return result;
+}
+
 // Within 2 and 1 units in the last place; subnormals count as zero.
 __device__ inline float hardware_exp2(float x) {
   float y;

@@ -140,6 +140,33 @@ struct CopyPackedRows : LoadKernel {
   int first;
   int count;
 
+  // One group of 32 bf16 columns as MXFP8. Each of the row's four threads finds the group's scale for itself.
+  __device__ static void narrow_group(const std::byte* source, int source_row, std::byte* target, int target_row,
+                                      int group) {
+    const int c = thread_index() % 4;
+    uint32_t largest = 0;
+    for (int i = 0; i < 16; ++i) {
+      const uint32_t pair = unpack_pair<Format::kBf16>(source, source_row, 4 * group + i / 4, i % 4);
+      largest = max(largest, max(pair & 0x7FFFU, pair >> 16 & 0x7FFFU));
+    }
+    // The exponent of the multiplier that brings the largest code, which rounds to 256 at most, back to its value.
+    const int exponent = min(static_cast<int>(largest >> 7) + 113, 253);
+    const float inverse = float_from_bits(static_cast<uint32_t>(254 - exponent) << 23);
+    const auto code = [&](float value) {
+      const uint32_t magnitude = min((bits_of(fabsf(value) * inverse) + 0x80000U) >> 20, 0x7FU);
+      return (bits_of(value) >> 16 & 0x8000U) | magnitude << 4;
+    };
+    for (int word = 2 * group; word < 2 * group + 2; ++word) {
+      uint32_t bits = 0;
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t pair = unpack_pair<Format::kBf16>(source, source_row, 2 * word + i, c);
+        bits |= place_pair(Format::kMxfp8, code(low_float(pair)) | code(high_float(pair)) << 16, i);
+      }
+      *reinterpret_cast<uint32_t*>(target + word_offset(target_row, c, word)) = bits;
+    }
+    if (c == 0) target[scale_offset(Format::kMxfp8, target_row) + group] = static_cast<std::byte>(exponent);
+  }
+
   __device__ void run(Turn turn) const {
     turn.wait();
     const int c = thread_index() % 4;
@@ -150,6 +177,10 @@ struct CopyPackedRows : LoadKernel {
     const int target_row = (first + i) % kTileRows;
     const std::byte* source = from.unit_at(0, rows[i] / kTileRows, unit);
     std::byte* target = to.unit_at(0, (first + i) / kTileRows, unit);
+    if (to.format != from.format) {
+      for (int group = 0; group < 2; ++group) narrow_group(source, source_row, target, target_row, group);
+      return;
+    }
     for (int word = 0; word < row_words(from.format); ++word) {
       *reinterpret_cast<uint32_t*>(target + word_offset(target_row, c, word)) =
           *reinterpret_cast<const uint32_t*>(source + word_offset(source_row, c, word));

@@ -35,6 +35,7 @@ void expand_scales(Context& context, const uint8_t* fixed, const uint32_t* excep
                    uint8_t* scales, int rows, int columns);
 // Sets `*unfit` for an MXFP8 value that is NaN or whose scale is over 2^7. A packed bf16 takes any stored format.
 void repack(Context& context, const StoredPart& part, const Packed& packed, const Placement& placement, int32_t* unfit);
+// The formats are equal, or `from` is bf16 and `to` MXFP8, which takes values up to 2^14.
 void copy_packed_rows(Context& context, const Packed& to, const Packed& from, int first, const int32_t* rows,
                       int count);
 

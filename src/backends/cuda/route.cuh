@@ -2,12 +2,15 @@
 #pragma once
 
 #include "backends/cuda/arithmetic.cuh"
+#include "backends/cuda/shared.cuh"
 #include "ops/batch.h"
 
 namespace lockstep::cuda {
 
-constexpr int kMostExperts = 1024;
-constexpr int kMostChosen = 32;
+constexpr int kMostExperts = 512;
+constexpr int kMostChosen = 16;
+// A warp's shared memory: its groups' best logits, a count, the result, and the candidates with room for padding.
+constexpr int kRoutingBytes = 256 + (kMostExperts + 8) * 8;
 
 struct Routing {
   const float* logits;  // [rows][stride]; the shared expert's gate follows the experts
@@ -21,96 +24,108 @@ struct Routing {
 
   [[nodiscard]] __device__ bool live(int row) const { return rows[row].segment != kNone; }
   [[nodiscard]] __device__ const float* logits_of(int row) const { return logits + row * stride; }
-  // The shared memory that `choose` needs.
-  [[nodiscard]] LOCKSTEP_HOST_DEVICE int scratch_bytes() const { return count * 8 + (kMostChosen + 2) * 4; }
 
-  // Thread r gets the expert of rank r, for r below `chosen`. The lower index wins a tie.
+  // Thread r gets the expert of rank r, or kNone from `chosen` on. The lower index wins a tie.
   //
-  // The `chosen`-th best of the threads' own bests is a floor that few experts reach; those few are ranked in full.
-  __device__ int choose(int row, unsigned char* scratch) const {
-    auto* candidates = reinterpret_cast<uint64_t*>(scratch);
-    auto* ranked = reinterpret_cast<int*>(candidates + count);
-    int* found = ranked + kMostChosen;
+  // Of sixteen groups' best logits, the `chosen`-th is a floor that few experts reach; those few are ranked in full.
+  __device__ __forceinline__ int choose(const float* row, SharedAddress scratch) const {
+    const SharedAddress ranked = scratch + 64;
+    const SharedAddress candidates = scratch + 256;
     const int thread = thread_in_warp();
-    if (thread == 0) *found = 0;
+    float values[16];
+    load_logits(row, values);
+    float best = fmaxf(-INFINITY, values[0]);
+#pragma unroll
+    for (int i = 1; i < 16; ++i) best = fmaxf(best, values[i]);
+    const float floor = chosen_th(fmaxf(best, __shfl_xor_sync(kWholeWarp, best, 16)), scratch);
 
-    uint32_t keys[kMostExperts / 128][4];
-    uint32_t best = 0;
+    uint32_t reaching = 0;
 #pragma unroll
-    for (int i = 0; i < kMostExperts / 128; ++i) {
-      const int first = i * 128 + thread * 4;
-      const uint4 bits = first < count ? *reinterpret_cast<const uint4*>(logits_of(row) + first) : uint4{};
-      keys[i][0] = bits.x;
-      keys[i][1] = bits.y;
-      keys[i][2] = bits.z;
-      keys[i][3] = bits.w;
+    for (int i = 0; i < 16; ++i) reaching |= values[i] >= floor ? 1U << i : 0;
+    int total = 0;
+#pragma unroll 1
+    for (unsigned active; (active = __ballot_sync(kWholeWarp, reaching != 0)) != 0; total += __popc(active)) {
+      if (reaching == 0) continue;
+      const int i = 31 - __clz(reaching);
+      reaching ^= 1U << i;
+      const int expert = i / 4 * 128 + thread * 4 + i % 4;
+      const int place = total + __popc(active & ((1U << thread) - 1));
+      store_shared(candidates + place * 8, uint2{~static_cast<uint32_t>(expert), rising_key(row[expert])});
     }
-#pragma unroll
-    for (int i = 0; i < kMostExperts / 32; ++i) {
-      if (i / 4 * 128 >= count) break;
-      uint32_t& key = keys[i / 4][i % 4];
-      key = i / 4 * 128 + thread * 4 + i % 4 < count ? max(rising_key(key), 1U) : 0;
-      best = max(best, key);
-    }
-    int better = 0;
-#pragma unroll
-    for (int other = 0; other < 32; ++other) better += __shfl_sync(kWholeWarp, best, other) > best ? 1 : 0;
-    const uint32_t floor = max(__reduce_min_sync(kWholeWarp, better < chosen ? best : 0xFFFFFFFFU), 1U);
-
-    int mine = 0;
-#pragma unroll
-    for (int i = 0; i < kMostExperts / 32; ++i) {
-      if (i / 4 * 128 >= count) break;
-      mine += keys[i / 4][i % 4] >= floor ? 1 : 0;
-    }
+    if (thread < 8) store_shared(candidates + (total + thread) * 8, uint2{});
     __syncwarp();
-    int place = atomicAdd(found, mine);
-#pragma unroll
-    for (int i = 0; i < kMostExperts / 32; ++i) {
-      if (i / 4 * 128 >= count) break;
-      const auto expert = static_cast<uint32_t>(i / 4 * 128 + thread * 4 + i % 4);
-      if (keys[i / 4][i % 4] >= floor) candidates[place++] = uint64_t{keys[i / 4][i % 4]} << 32 | ~expert;
-    }
-    __syncwarp();
-    const int total = *found;
+#pragma unroll 1
     for (int i = thread; i < total; i += 32) {
-      const uint64_t candidate = candidates[i];
+      const uint2 mine = load_shared_pair(candidates + i * 8);
+      const auto beats = [&](uint32_t low, uint32_t high) {
+        return joined(low, high) > joined(mine.x, mine.y) ? 1 : 0;
+      };
       int rank = 0;
-#pragma unroll 4
-      for (int other = 0; other < total; ++other) rank += candidates[other] > candidate ? 1 : 0;
-      if (rank < chosen) ranked[rank] = static_cast<int>(~static_cast<uint32_t>(candidate));
+#pragma unroll 1
+      for (int first = 0; first < total; first += 8) {
+#pragma unroll
+        for (int other = 0; other < 8; other += 2) {
+          const uint4 two = load_shared_quad(candidates + (first + other) * 8);
+          rank += beats(two.x, two.y) + beats(two.z, two.w);
+        }
+      }
+      if (rank < chosen) store_shared(ranked + rank * 4, ~mine.x);
     }
     __syncwarp();
-    return thread < chosen ? ranked[thread] : kNone;
+    if (thread >= chosen) return kNone;
+    // Only a row of NaN has too few candidates, and then any experts will do.
+    return total < chosen ? thread : static_cast<int>(load_shared_word(ranked + thread * 4));
   }
 
-  // Writes the softmax weight of each thread's `expert`.
-  __device__ void weigh(int row, int expert) const {
-    const float logit = expert != kNone ? logits_of(row)[expert] : 0;
+  // The softmax weight of each thread's `expert`.
+  __device__ float weigh(const float* row, int expert) const {
+    const float logit = expert != kNone ? row[expert] : 0;
     const float lead = __shfl_sync(kWholeWarp, logit, 0);
     const float weight = expert != kNone ? expf(logit - lead) : 0;
     float share = normalize ? weight : 0;
-    for (int other = thread_in_warp(); !normalize && other < count; other += 32)
-      share += expf(logits_of(row)[other] - lead);
-    const float total = warp_sum(share);
-    if (expert != kNone) weights[row * chosen + thread_in_warp()] = weight / total;
+#pragma unroll 1
+    for (int other = thread_in_warp(); !normalize && other < count; other += 32) share += expf(row[other] - lead);
+    return weight * hardware_reciprocal(warp_sum(share));
   }
 
  private:
-  // Orders a float's bits as its value is ordered.
-  __device__ static uint32_t rising_key(uint32_t bits) {
-    return bits ^ (static_cast<uint32_t>(static_cast<int32_t>(bits) >> 31) | 0x80000000U);
+  __device__ static uint64_t joined(uint32_t low, uint32_t high) { return uint64_t{high} << 32 | low; }
+
+  // Orders floats as unsigned numbers.
+  __device__ static uint32_t rising_key(float value) {
+    return bits_of(value) ^ (static_cast<uint32_t>(__float_as_int(value) >> 31) | 0x80000000U);
+  }
+
+  // Past the experts a thread holds NaN, which is never best and reaches no floor.
+  __device__ __forceinline__ void load_logits(const float* row, float (&values)[16]) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float4 four = reinterpret_cast<const float4*>(row)[i * 32 + thread_in_warp()];
+      values[4 * i] = four.x;
+      values[4 * i + 1] = four.y;
+      values[4 * i + 2] = four.z;
+      values[4 * i + 3] = four.w;
+    }
+    if (count == kMostExperts) return;
+#pragma unroll
+    for (int i = 0; i < 16; ++i) values[i] = i / 4 * 128 + thread_in_warp() * 4 + i % 4 < count ? values[i] : NAN;
+  }
+
+  // Threads t and t + 16 hold the same of sixteen values.
+  __device__ __forceinline__ float chosen_th(float value, SharedAddress scratch) const {
+    if (thread_in_warp() < 16) store_shared(scratch + thread_in_warp() * 4, bits_of(value));
+    __syncwarp();
+    int reached = 0;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const uint4 others = load_shared_quad(scratch + thread_in_warp() / 16 * 32 + i * 16);
+      for (const uint32_t other : {others.x, others.y, others.z, others.w})
+        reached += __uint_as_float(other) >= value ? 1 : 0;
+    }
+    reached += __shfl_xor_sync(kWholeWarp, reached, 16);
+    const uint32_t key = __reduce_max_sync(kWholeWarp, reached >= chosen ? rising_key(value) : 0);
+    return __uint_as_float(key ^ (static_cast<uint32_t>(static_cast<int32_t>(~key) >> 31) | 0x80000000U));
   }
 };
-
-// The sum over this thread and those before it in the warp.
-__device__ inline int running_total(int value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int before = __shfl_up_sync(kWholeWarp, value, distance);
-    if (thread_in_warp() >= distance) value += before;
-  }
-  return value;
-}
 
 }  // namespace lockstep::cuda

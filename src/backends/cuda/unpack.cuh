@@ -6,6 +6,7 @@
 
 #include "backends/cuda/arithmetic.cuh"
 #include "backends/cuda/packed.h"
+#include "backends/cuda/shared.cuh"
 
 namespace lockstep::cuda {
 
@@ -42,7 +43,7 @@ __device__ inline uint32_t place_pair(Format format, uint32_t pair, int index) {
 // and three of mantissa, an MXFP8 one as a whole exponent.
 template <Format F>
 __device__ inline uint32_t take_scales(uint32_t word, int odd) {
-  if constexpr (F == Format::kNvfp4) return ((odd != 0 ? word >> 4 : word << 4) & 0x0FF00FF0U) | 0x70007000U;
+  if constexpr (F == Format::kNvfp4) return mask_and_set(odd != 0 ? word >> 4 : word << 4, 0x0FF00FF0U, 0x70007000U);
   return (odd != 0 ? word >> 1 : word << 7) & 0x7F807F80U;
 }
 
@@ -51,24 +52,36 @@ struct Fragments {
   uint32_t at[4][4];
 };
 
+// Where one thread's part of a unit is.
+struct UnitAddress {
+  SharedAddress codes;
+  SharedAddress scales;
+
+  template <Format F>
+  __device__ static UnitAddress offsets() {
+    UnitAddress offsets{threadIdx.x % 32 * 16, code_bytes(F) + threadIdx.x % 32 / 4 * 2 * row_scale_bytes(F)};
+    compute_now(offsets.codes);
+    compute_now(offsets.scales);
+    return offsets;
+  }
+  [[nodiscard]] __device__ UnitAddress plus(uint32_t bytes) const { return {codes + bytes, scales + bytes}; }
+};
+
 template <Format F>
-__device__ inline Fragments unpack_unit(const unsigned char* unit) {
+__device__ inline Fragments unpack_unit(const UnitAddress& unit) {
   constexpr int kPairsPerWord = 8 / row_words(F);
   uint32_t words[2][row_words(F)];
 #pragma unroll
   for (int i = 0; i < row_words(F) / 2; ++i) {
-    const uint4 chunk = reinterpret_cast<const uint4*>(unit)[i * 32 + thread_in_warp()];
+    const uint4 chunk = load_shared_quad(unit.codes + i * 512);
     words[0][2 * i] = chunk.x;
     words[1][2 * i] = chunk.y;
     words[0][2 * i + 1] = chunk.z;
     words[1][2 * i + 1] = chunk.w;
   }
   uint2 scales{};
-  if constexpr (F == Format::kNvfp4)
-    scales = reinterpret_cast<const uint2*>(unit + code_bytes(F))[thread_in_warp() / 4];
-  if constexpr (F == Format::kMxfp8) {
-    scales.x = reinterpret_cast<const uint32_t*>(unit + code_bytes(F))[thread_in_warp() / 4];
-  }
+  if constexpr (F == Format::kNvfp4) scales = load_shared_pair(unit.scales);
+  if constexpr (F == Format::kMxfp8) scales.x = load_shared_word(unit.scales);
   Fragments fragments;
 #pragma unroll
   for (int pair = 0; pair < 8; ++pair) {

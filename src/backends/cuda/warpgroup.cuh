@@ -51,9 +51,9 @@ __device__ inline void pin(WideSums<Tokens>& sums) {
 __device__ inline void publish_input() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 template <int Tokens>
-__device__ inline void start_unit(WideSums<Tokens>& sums, Fragments& weights, const unsigned char* input) {
+__device__ inline void start_unit(WideSums<Tokens>& sums, Fragments& weights, SharedAddress input) {
   // Eight tokens are 1,024 bytes apart, swizzled over 128.
-  const uint64_t descriptor = (shared_address(input) >> 4 & 0x3FFF) | 1ULL << 16 | 64ULL << 32 | 1ULL << 62;
+  const uint64_t descriptor = (input >> 4 & 0x3FFF) | 1ULL << 16 | 64ULL << 32 | 1ULL << 62;
   pin(sums);
 #pragma unroll
   for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(weights.at[i / 4][i % 4])::"memory");
@@ -74,11 +74,11 @@ __device__ inline void await_unit(WideSums<Tokens>& sums) {
 __device__ inline void publish_input() {}
 
 template <int Tokens>
-__device__ inline void start_unit(WideSums<Tokens>& sums, Fragments& weights, const unsigned char* input) {
+__device__ inline void start_unit(WideSums<Tokens>& sums, Fragments& weights, SharedAddress input) {
   const int token = thread_in_warp() % 8;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const unsigned char* row = input + token * 128 + ((4 * half + thread_in_warp() / 8) ^ token) * 16;
+    const SharedAddress row = input + token * 128 + ((4 * half + thread_in_warp() / 8) ^ token) * 16;
 #pragma unroll
     for (int eight = 0; eight < Tokens / 8; ++eight) {
       uint32_t tokens[4];

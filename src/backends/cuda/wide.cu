@@ -3,8 +3,6 @@
 
 #include <cmath>
 
-#include "backends/cuda/tune.h"
-
 namespace lockstep::cuda {
 namespace {
 
@@ -32,21 +30,30 @@ struct AddSlices : Kernel {
   }
 };
 
+template <Format F, int Tokens, bool Sliced>
+void launch_tile(Context& context, const WideTask& task, dim3 grid) {
+  using K = Wide<F, Tokens, Sliced>;
+  const bool alone = context.hopper() && static_cast<int>(grid.x * grid.y * grid.z) <= context.multiprocessors();
+  launch(context, K{{}, task}, grid, alone ? kHopperAloneBytes : K::kMaxSharedBytes);
+}
+
 template <Format F>
 void launch_format(Context& context, const WideTask& task, int tokens, dim3 grid) {
-  if (tokens == 16) return launch(context, Wide<F, 16, true>{{}, task}, grid);
-  if (tokens == 32) return launch(context, Wide<F, 32, true>{{}, task}, grid);
-  if (tokens == 64) return launch(context, Wide<F, 64, true>{{}, task}, grid);
-  if (task.product.weights.slices > task.slices_apart) return launch(context, Wide<F, 128, true>{{}, task}, grid);
-  launch(context, Wide<F, 128, false>{{}, task}, grid);
+  if (tokens == 16) return launch_tile<F, 16, true>(context, task, grid);
+  if (tokens == 32) return launch_tile<F, 32, true>(context, task, grid);
+  if (tokens == 64) return launch_tile<F, 64, true>(context, task, grid);
+  if (task.product.weights.slices > task.slices_apart) return launch_tile<F, 128, true>(context, task, grid);
+  launch_tile<F, 128, false>(context, task, grid);
 }
 
 void launch_wide(Context& context, WideTask task, int tokens) {
   const Packed& weights = task.product.weights;
-  task.fence = tune("T_FENCE", 1);
+
   const bool grouped = task.groups.list != nullptr;
   const int token_blocks = grouped ? task.groups.most : ceil_div(task.product.in.count, tokens);
   task.neighbours = std::min(token_blocks, grouped ? 1 : kWideNeighbours);
+
+  task.read_once = grouped ? tokens == 16 : token_blocks == 1;
   const dim3 grid(ceil_div(weights.tiles, kWideTiles) * task.neighbours, ceil_div(token_blocks, task.neighbours),
                   (grouped ? 1 : weights.banks) * task.slices_apart);
   if (weights.format == Format::kNvfp4) return launch_format<Format::kNvfp4>(context, task, tokens, grid);
@@ -62,7 +69,7 @@ struct WideShape {
 // The largest tile that the rows fill; then, while multiprocessors would idle, slices apart and smaller tiles.
 WideShape choose_shape(const Context& context, const Packed& weights, int rows, bool may_split) {
   WideShape shape;
-  while (shape.tokens < std::min(rows, weights.slices > 1 ? tune("T_SLICED_N", 128) : 128)) shape.tokens *= 2;
+  while (shape.tokens < std::min(rows, 128)) shape.tokens *= 2;
   const auto blocks = [&] {
     return ceil_div(weights.tiles, kWideTiles) * weights.banks * shape.slices_apart * ceil_div(rows, shape.tokens);
   };
@@ -91,17 +98,17 @@ void multiply_wide(Context& context, const Product& product) {
 
 int wide_group_tokens(double mean_tokens) {
   // A block costs as much as this many more tokens would; an expert's count varies by about its square root.
-  const double overhead_tokens = tune("T_OVERHEAD", 40);
+  constexpr double kOverheadTokens = 40;
   const auto cost = [&](int tokens) {
     double blocks = 0;
     for (const double spread : {-1.3, -0.5, 0.0, 0.5, 1.3}) {
       blocks += std::ceil(std::max(1.0, mean_tokens + spread * std::sqrt(mean_tokens)) / tokens);
     }
-    return blocks * (tokens + overhead_tokens);
+    return blocks * (tokens + kOverheadTokens);
   };
   int best = 16;
   for (const int tokens : {32, 64, 128}) best = cost(tokens) < cost(best) ? tokens : best;
-  return tune("T_GROUP", best);
+  return best;
 }
 
 void multiply_wide(Context& context, const Product& product, const Groups& groups) {
@@ -113,8 +120,10 @@ Partials multiply_wide_by_bank(Context& context, const Packed& weights, Rows in)
 }
 
 void multiply_wide_and_mix(Context& context, const Product& product, Rows normed, int streams) {
-  launch_wide(context, {.product = product, .normed = normed, .streams = streams},
-              choose_shape(context, product.weights, product.in.count, false).tokens);
+  launch_wide(
+      context,
+      {.product = product, .normed = normed, .streams = streams, .inverse_streams = 1.0F / static_cast<float>(streams)},
+      choose_shape(context, product.weights, product.in.count, false).tokens);
 }
 
 }  // namespace lockstep::cuda

@@ -6,6 +6,7 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/output.cuh"
 #include "backends/cuda/warpgroup.cuh"
+#include "backends/cuda/weight_ring.cuh"
 
 namespace lockstep::cuda {
 
@@ -22,7 +23,8 @@ struct WideTask {
   int slices_apart = 1;  // 1 or all
   Rows normed;           // for a mix
   int streams = 1;
-  int fence = 1;
+  float inverse_streams = 1;
+  bool read_once = false;
 };
 
 // What one block works on.
@@ -56,10 +58,15 @@ __device__ inline Octet mix_octet(const WideTask& task, const float* sums, int p
     const Octet normed = Octet::load(task.normed.row(row) + stream * task.product.out.columns + column);
     const Octet own = Octet::load(sums + stream * part_stride);
 #pragma unroll
-    for (int i = 0; i < 8; ++i) mixed.at[i] += mix_term(own.at[i], normed.at[i]);
+    for (int i = 0; i < 8; i += 2) {
+      const uint32_t terms =
+          pack_bf16(mix_product(own.at[i], normed.at[i]), mix_product(own.at[i + 1], normed.at[i + 1]));
+      mixed.at[i] += low_float(terms);
+      mixed.at[i + 1] += high_float(terms);
+    }
   }
 #pragma unroll
-  for (float& value : mixed.at) value *= 1.0F / static_cast<float>(task.streams);
+  for (float& value : mixed.at) value *= task.inverse_streams;
   return mixed;
 }
 
@@ -115,46 +122,34 @@ struct Wide : Kernel {
   static constexpr int kThreads = 32 * kWideTiles;
   // With no second block to keep the tensor cores busy, it unpacks a unit while they work on the one before.
   static constexpr bool kAlone = Tokens == 128 && Sliced;
-  static constexpr int kBlocksPerMultiprocessor = kAlone ? 1 : Tokens >= 64 ? 2 : 3;
+  static constexpr int kBlocksPerMultiprocessor = kAlone ? 1 : 2;
   static constexpr int kInputBytes = Tokens * 2 * kUnitColumns;
-  static constexpr int kStageBytes = kInputBytes + kWideTiles * unit_bytes(F);
-  static constexpr int kStages = std::min(8, (Tokens >= 64 || F == Format::kBf16 ? 98 : 72) * 1024 / kStageBytes);
-  static constexpr int kRingBytes = kStages * kStageBytes;
-  static constexpr int kMaxSharedBytes = kRingBytes + Tokens * static_cast<int>(sizeof(int));
+  static constexpr int kStages = Tokens == 128 && F != Format::kMxfp8 ? 3 : Tokens >= 64 ? 4 : 6;  // of the input
+  static constexpr int kStageUnits = 8 / row_words(F);                                             // of weights
+  static constexpr int kWeightBytes = kStageUnits * unit_bytes(F);
+  static constexpr int kWeightStages = (98 * 1024 - kStages * kInputBytes) / (kWideTiles * kWeightBytes);
+  static constexpr int kRingBytes = kStages * kInputBytes + kWideTiles * kWeightStages * kWeightBytes;
+  static constexpr int kRowsOffset = kRingBytes + kWideTiles * kWeightStages * kBarrierBytes;
+  static constexpr int kMaxSharedBytes = kRowsOffset + Tokens * static_cast<int>(sizeof(int));
+  static constexpr int kHopperSharedBytes = kHopperAloneBytes;
   static constexpr int kInputCopies = ceil_div(Tokens * 8, kThreads);  // a thread and unit
-  
-  static_assert(Tokens * kSumsStride * sizeof(float) <= kRingBytes);
+  static_assert(kWeightStages >= 2 && Tokens * kSumsStride * sizeof(float) <= kRingBytes);
   WideTask task;
 
-  __device__ static unsigned char* input_stage(int stage) { return dynamic_shared() + stage * kInputBytes; }
-  __device__ static unsigned char* weight_stage(int stage) {
-    return dynamic_shared() + kStages * kInputBytes + (stage * kWideTiles + warp_index()) * unit_bytes(F);
-  }
-
-  // Copies one unit after another into the ring.
+  // Copies one unit of the input after another.
   struct Fetcher {
-    const std::byte* weights;          // this thread's first chunk of the next unit
-    const Bf16* inputs[kInputCopies];  // of its tokens, in the first unit
+    const Bf16* inputs[kInputCopies];  // this thread's chunk of each of its tokens, in the next unit
     int tokens;                        // how many of those it has; other places keep what they held
-    int column = 0;                    // of the next unit, from there
-    int columns;                       // past these the input is zeros
+    int columns;                       // left from that chunk on; past them the input is zeros
+    SharedAddress to;                  // in the first stage
 
-    __device__ void fetch_weights(int stage) {
-      unsigned char* to = weight_stage(stage) + thread_in_warp() * 16;
-#pragma unroll
-      for (int offset = 0; offset < code_bytes(F); offset += 512) copy_async(to + offset, weights + offset);
-      if (thread_in_warp() < row_scale_bytes(F)) copy_async(to + code_bytes(F), weights + code_bytes(F));
-      weights += unit_bytes(F);
-    }
-
-    __device__ void fetch_input(int stage) {
-      const int token = thread_index() / 8;
-      unsigned char* to = input_stage(stage) + token * 128 + ((thread_index() ^ token) & 7) * 16;
+    __device__ void fetch(int stage) {
 #pragma unroll
       for (int i = 0; i < kInputCopies; ++i) {
-        if (i < tokens) copy_async(to + i * kThreads * 16, inputs[i] + column, column < columns);
+        if (i < tokens) copy_async(to + stage * kInputBytes + i * kThreads * 16, inputs[i], columns > 0);
+        inputs[i] += kUnitColumns;
       }
-      column += kUnitColumns;
+      columns -= kUnitColumns;
     }
   };
 
@@ -183,45 +178,55 @@ struct Wide : Kernel {
     if (grouped) turn.wait();
     const WideShare share = find_share();
     if (share.count <= 0) return grouped ? void() : turn.wait();
-    const int tile = min(share.first_tile + warp_index(), weights.tiles - 1);
-    const int first_column = share.first_unit * kUnitColumns + thread_index() % 8 * 8;
-    Fetcher fetcher{.weights = weights.unit_at(share.bank, tile, share.first_unit) + thread_in_warp() * 16,
-                    .tokens = ceil_div(share.count - thread_index() / 8, kThreads / 8),
-                    .columns = weights.columns - first_column};
-    const int primed = min(kStages - 1, share.end_unit - share.first_unit);
-    for (int stage = 0; stage < primed; ++stage) fetcher.fetch_weights(stage);
+    const int warp = uniform(warp_index());
+    const int tile = min(share.first_tile + warp, weights.tiles - 1);
+    const int units = share.end_unit - share.first_unit;
+    const SharedAddress base = shared_base();
+    WeightRing ring(base + kStages * kInputBytes + warp * kWeightStages * kWeightBytes,
+                    base + kRingBytes + warp * kWeightStages * kBarrierBytes, kWeightStages, kWeightBytes,
+                    task.read_once);
+    ring.start({weights.unit_at(uniform(share.bank), tile, share.first_unit), 1, units * unit_bytes(F), 0},
+               kWeightStages);
 
-    int* rows = reinterpret_cast<int*>(dynamic_shared() + kRingBytes);
+    const int first_column = share.first_unit * kUnitColumns + thread_index() % 8 * 8;
+    Fetcher fetcher{.tokens = ceil_div(share.count - thread_index() / 8, kThreads / 8),
+                    .columns = weights.columns - first_column,
+                    .to = base + (threadIdx.x ^ (threadIdx.x / 8 % 8)) * 16};
+    compute_now(fetcher.to);
+    const int primed = min(kStages - 1, units);
+    int* rows = reinterpret_cast<int*>(dynamic_shared() + kRowsOffset);
 #pragma unroll
     for (int i = 0; i < kInputCopies; ++i) {
       const int token = min((thread_index() + i * kThreads) / 8, share.count - 1);
       const int row = grouped ? task.groups.pairs[share.first + token] : share.first + token;
       if (i < fetcher.tokens && thread_index() % 8 == 0) rows[token] = row;
-      fetcher.inputs[i] = task.product.in.row(row / task.groups.pairs_per_row) + first_column +
-                          (grouped ? 0 : share.bank * weights.columns);
+      fetcher.inputs[i] = task.product.in.row(grouped ? small_quotient(row, task.groups.pairs_per_row) : row) +
+                          first_column + (grouped ? 0 : share.bank * weights.columns);
     }
     if (!grouped) turn.wait();
     for (int stage = 0; stage < kStages - 1; ++stage) {
-      if (stage < primed) fetcher.fetch_input(stage);
+      if (stage < primed) fetcher.fetch(stage);
       commit_copies();
     }
 
     int stage = 0;
-    int unfetched = share.end_unit - share.first_unit - primed;
+    int place = 0;  // in the oldest stage of weights
+    const UnitAddress offsets = UnitAddress::offsets<F>();
+    SharedAddress unit = 0;
+    int unfetched = units - primed;
     const auto sum_unit = [&](WideSums<Tokens>& sums) {
       wait_for_copies<kStages - 2>();
-      if (task.fence) publish_input();
-      __syncwarp();
+      publish_input();
+
+      if (place == 0) unit = ring.front();
       if (!kAlone) await_unit(sums);
-      Fragments fragments = unpack_unit<F>(weight_stage(stage));
+      Fragments fragments = unpack_unit<F>(offsets.plus(unit + place * unit_bytes(F)));
       if (kAlone) await_unit(sums);
       __syncthreads();
-      start_unit(sums, fragments, input_stage(stage));
-      if (unfetched-- > 0) {
-        const int freed = stage == 0 ? kStages - 1 : stage - 1;
-        fetcher.fetch_weights(freed);
-        fetcher.fetch_input(freed);
-      }
+      start_unit(sums, fragments, base + stage * kInputBytes);
+      place = (place + 1) % kStageUnits;
+      if (place == 0) ring.pop();
+      if (unfetched-- > 0) fetcher.fetch(stage == 0 ? kStages - 1 : stage - 1);
       commit_copies();
       stage = stage + 1 == kStages ? 0 : stage + 1;
     };

@@ -25,7 +25,9 @@ class ForwardingBackend : public Backend {
   MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) override {
     return inner_.load(parts, layout);
   }
-  MatrixPtr make_subset(const Matrix& full, int rows) override { return inner_.make_subset(full, rows); }
+  MatrixPtr make_subset(const Matrix& full, int rows, Fidelity fidelity) override {
+    return inner_.make_subset(full, rows, fidelity);
+  }
   void fill_subset(Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count) override {
     inner_.fill_subset(subset, full, first, rows, count);
   }

@@ -82,6 +82,8 @@ inline uint32_t multiply_bf16(uint32_t a, uint32_t b) {
 
 inline uint32_t both_halves(uint32_t pair, int half) { return (pair >> (16 * half) & 0xFFFF) * 0x10001; }
 
+inline uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) { return (value & mask) | bits; }
+
 inline float hardware_exp2(float x) { return exp2f(x); }
 inline float hardware_reciprocal(float x) { return 1 / x; }
 

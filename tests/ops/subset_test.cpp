@@ -1,0 +1,69 @@
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "ops/chosen_backend.h"
+
+namespace lockstep {
+namespace {
+
+using Subset = OnChosenBackend;
+
+template <typename T>
+Buffer on_backend(Backend& ops, const std::vector<T>& values) {
+  Buffer buffer = ops.allocate(values.size() * sizeof(T));
+  ops.upload(buffer.data(), values.data(), buffer.size_bytes());
+  return buffer;
+}
+
+TEST_F(Subset, ACoarseCopyStaysWithinItsBound) {
+  constexpr int kRows = 40;
+  constexpr int kColumns = 104;
+  const std::vector<int32_t> taken = {39, 0, 17, 16, 5, 5, 22, 31};
+  const auto count = static_cast<int>(taken.size());
+
+  // Magnitudes differ by up to 2^23 within a row, and row 0 is zeros.
+  std::vector<Bf16> weights(size_t{kRows} * kColumns);
+  for (size_t i = kColumns; i < weights.size(); ++i) {
+    const auto exponent = static_cast<int>(recipe_random(2, i) % 24) - 18;
+    weights[i] = to_bf16(std::ldexp(recipe_normal({.seed = 1, .deviation = 1}, i), exponent));
+  }
+  std::vector<Bf16> identity(size_t{kColumns} * kColumns);
+  for (size_t i = 0; i < kColumns; ++i) identity[i * (kColumns + 1)] = to_bf16(1);
+
+  Backend& ops = backend();
+  const MatrixSource source{
+      .name = "weights",
+      .rows = kRows,
+      .columns = kColumns,
+      .codes = {.mapped = reinterpret_cast<const std::byte*>(weights.data()), .size_bytes = 2 * weights.size()}};
+  const MatrixPtr full = ops.load({&source, 1}, {});
+  const MatrixPtr subset = ops.make_subset(*full, count, Fidelity::kCoarse);
+  const Buffer rows = on_backend(ops, taken);
+  const Buffer in = on_backend(ops, identity);
+  std::vector<Bf16> copied(size_t{kColumns} * count);
+  const Buffer out = on_backend(ops, copied);
+  ops.fill_subset(*subset, *full, 0, rows.data<int32_t>(), count);
+  ops.linear(*subset, {in.data<Bf16>(), kColumns, kColumns, kColumns}, {out.data<Bf16>(), kColumns, count, count});
+  ops.download(copied.data(), out.data(), out.size_bytes());
+  ops.wait();
+
+  for (int i = 0; i < count; ++i) {
+    const auto weight = [&](int column) { return to_float(weights[taken[i] * kColumns + column]); };
+    for (int column = 0; column < kColumns; ++column) {
+      float largest = 0;
+      const int first = column / 32 * 32;
+      for (int other = first; other < std::min(first + 32, kColumns); ++other) {
+        largest = std::max(largest, std::abs(weight(other)));
+      }
+      const float bound = std::max(std::abs(weight(column)) / 16, std::ldexp(largest, -17));
+      ASSERT_NEAR(to_float(copied[column * count + i]), weight(column), bound) << "row " << i << ", column " << column;
+    }
+  }
+  if (!ops.info().is_host) {
+    EXPECT_LT(subset->size_bytes(), ops.make_subset(*full, count, Fidelity::kExact)->size_bytes());
+  }
+}
+
+}  // namespace
+}  // namespace lockstep
