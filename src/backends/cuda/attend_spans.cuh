@@ -98,7 +98,7 @@ class Team {
       const int in_tile = work.first_pair + warp_index() / 4 * kTeamPairs + pair(i);
       const int row = in_tile / args.group;
       keys_seen_[i] = row < work.tile.rows ? args.keys_seen(work.tile.position + row) : 0;
-      const int head =
+      [[maybe_unused]] const int head =  // nvcc 13 misses its use below
           (work.tile.first_row + row) * args.query_heads + (static_cast<int>(blockIdx.z) - row) * args.group + in_tile;
       if (threadIdx.x % 4 == 0) kept(i) = {{}, head};
     }
