@@ -18,7 +18,7 @@ __device__ inline void init_bulk(SharedAddress barrier) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "n"(kArrivals) : "memory");
 }
 
-// Orders this thread's writes to shared memory before later bulk copies.
+// Orders this thread's reads and writes of shared memory before later bulk copies.
 __device__ inline void fence_bulk() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");

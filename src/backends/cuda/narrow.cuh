@@ -113,7 +113,7 @@ class NarrowProduct {
     ring_.start(runs_, early ? plan_.early_stages : plan_.stages, early);
   }
 
-  // Just before the kernel's wait.
+  // Just before the kernel's wait. No product has used the loads yet, so fences keep the refills from overtaking them.
   __device__ __forceinline__ void hold() {
     if constexpr (Held > 0 && !Short) {
       static_assert(Held == kHeldUnits);
@@ -123,10 +123,12 @@ class NarrowProduct {
       unit = unit.plus(2 * unit_bytes(F));
       if (plan_.stage_units == 2) {
         ring_.fill_from(plan_.early_stages);
+        fence_bulk();
         ring_.pop();
         unit = offsets_.plus(ring_.front());
       }
       hold_units<2, 2>(unit);
+      fence_bulk();
     }
   }
 

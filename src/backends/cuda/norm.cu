@@ -42,6 +42,7 @@ struct NormRows : Kernel {
     }
     __syncthreads();
     float squares = 0;
+#pragma unroll 5
     for (int group = 0; group < task.groups(); ++group) squares += group_sums[group];
     const float factor = norm_factor(task, squares);
 #pragma unroll
@@ -64,9 +65,9 @@ void launch_chunks(Context& context, const NormTask& task) {
 void launch_norm(Context& context, const NormTask& task) {
   constexpr int kChunkColumns = 8 * NormRows<1>::kThreads;
   if (task.width <= kChunkColumns) return launch_chunks<1>(context, task);
-  if (task.width > 5 * kChunkColumns)
-    fail("the CUDA backend norms up to {} values, found {}", 5 * kChunkColumns, task.width);
-  launch_chunks<5>(context, task);
+  if (task.width > 4 * kChunkColumns)
+    fail("the CUDA backend norms up to {} values, found {}", 4 * kChunkColumns, task.width);
+  launch_chunks<4>(context, task);
 }
 
 void norm(Context& context, const Norm& norm, Rows residual, Rows pending, Rows out) {

@@ -15,6 +15,8 @@ struct WideSums {
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
 
+constexpr bool kHasWarpgroups = true;
+
 #define LOCKSTEP_SUMS_8(j) "+f"(s.at[j][0]), "+f"(s.at[j][1]), "+f"(s.at[j][2]), "+f"(s.at[j][3])
 #define LOCKSTEP_SUMS_16(j) LOCKSTEP_SUMS_8(j), LOCKSTEP_SUMS_8(j + 1)
 #define LOCKSTEP_SUMS_32(j) LOCKSTEP_SUMS_16(j), LOCKSTEP_SUMS_16(j + 2)
@@ -70,6 +72,8 @@ __device__ inline void await_unit(WideSums<Tokens>& sums) {
 }
 
 #else
+
+constexpr bool kHasWarpgroups = false;
 
 __device__ inline void publish_input() {}
 

@@ -51,7 +51,7 @@ class WeightRing {
     return stages_ + stage_ * stage_bytes_;
   }
 
-  // Refills the oldest stage, whose values every thread has used.
+  // Refills the oldest stage, whose values every thread has used in a product, or read before a fence.
   __device__ void pop() {
     if (runs_.count > 0) {
       __syncwarp();

@@ -122,7 +122,8 @@ struct Wide : Kernel {
   static constexpr int kThreads = 32 * kWideTiles;
   // With no second block to keep the tensor cores busy, it unpacks a unit while they work on the one before.
   static constexpr bool kAlone = Tokens == 128 && Sliced;
-  static constexpr int kBlocksPerMultiprocessor = kAlone ? 1 : 2;
+  static constexpr int kBlocksPerMultiprocessor =
+      kAlone || !kHasWarpgroups ? 1 : 2;  // elsewhere one fills shared memory
   static constexpr int kInputBytes = Tokens * 2 * kUnitColumns;
   static constexpr int kStages = Tokens == 128 && F != Format::kMxfp8 ? 3 : Tokens >= 64 ? 4 : 6;  // of the input
   static constexpr int kStageUnits = 8 / row_words(F);                                             // of weights
