@@ -54,7 +54,7 @@ def _over(field: str, streams: int, mode: str, base: str = "greedy") -> Measure:
 
 
 def _long_context(run: Scenarios) -> Measured:
-    short, long = run.decode(1, "greedy"), run.after_long_prompt(131072)
+    short, long = run.after_short_prompt(), run.after_long_prompt(131072)
     return ratio(long.rounds_a_second, short.rounds_a_second), [long, short]
 
 

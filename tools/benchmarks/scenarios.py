@@ -14,6 +14,11 @@ SHORT_PROMPT_TOKENS = 30
 QUICK_REPEATS = 5  # of what takes milliseconds
 
 
+def _middle_in_rounds(runs: list[Rates]) -> Rates:
+    """A reply whose drafts are often kept gets longer rounds, so the median run by tokens is not the one by rounds."""
+    return sorted(runs, key=lambda rates: rates.rounds_a_second or 0)[(len(runs) - 1) // 2]
+
+
 class Scenarios:
     def __init__(self, server: Server, ledger: Ledger, reps: int, shrink: int) -> None:
         self.server = server
@@ -23,7 +28,8 @@ class Scenarios:
         self._reps = reps
         self._shrink = shrink
         self._decoder = Decoder(server, ledger, max(REPLY_TOKENS // shrink, 8), self._size(PROMPT_TOKENS))
-        self._cold: dict[int, Reply] = {}
+        self._cold: dict[int, list[Reply]] = {}
+        self._runs: dict[tuple[str, int], list[Rates]] = {}
         self._client.alone(self._fresh(PROMPT_TOKENS, 2))  # nothing is timed on a server's first request
 
     def _size(self, tokens: int) -> int:
@@ -46,16 +52,16 @@ class Scenarios:
 
     def decode(self, streams: int, mode: str) -> Rates:
         if (mode, streams) not in self.decoded:
-            self.decoded[mode, streams] = middle([self._decoder.measure(streams, mode) for _ in range(self._reps)])
+            self._runs[mode, streams] = [self._decoder.measure(streams, mode) for _ in range(self._reps)]
+            self.decoded[mode, streams] = middle(self._runs[mode, streams])
         return self.decoded[mode, streams]
 
     def cold(self, prompt_tokens: int, tokens: int) -> Reply:
         if prompt_tokens not in self._cold:
-            replies = self._checked([self._client.alone(self._fresh(prompt_tokens, tokens)) for _ in range(self._reps)])
-            self._cold[prompt_tokens] = sorted(replies, key=lambda reply: prompt_rate(reply) or 0)[
-                (self._reps - 1) // 2
-            ]
-        return self._cold[prompt_tokens]
+            self._cold[prompt_tokens] = self._checked(
+                [self._client.alone(self._fresh(prompt_tokens, tokens)) for _ in range(self._reps)]
+            )
+        return sorted(self._cold[prompt_tokens], key=lambda reply: prompt_rate(reply) or 0)[(self._reps - 1) // 2]
 
     def short_first_token_ms(self, streams: int) -> float:
         replies = []
@@ -93,4 +99,9 @@ class Scenarios:
         return 1000 * longest_gap(stream.arrivals, start, end)
 
     def after_long_prompt(self, prompt_tokens: int) -> Rates:
-        return rates_of([self.cold(prompt_tokens, REPLY_TOKENS)])
+        self.cold(prompt_tokens, REPLY_TOKENS)
+        return _middle_in_rounds([rates_of([reply]) for reply in self._cold[prompt_tokens]])
+
+    def after_short_prompt(self) -> Rates:
+        self.decode(1, "greedy")
+        return _middle_in_rounds(self._runs["greedy", 1])
