@@ -22,7 +22,6 @@ def _middle_in_rounds(runs: list[Rates]) -> Rates:
 class Scenarios:
     def __init__(self, server: Server, ledger: Ledger, reps: int, shrink: int) -> None:
         self.server = server
-        self.decoded: dict[tuple[str, int], Rates] = {}
         self._client = server.client
         self._ledger = ledger
         self._reps = reps
@@ -51,10 +50,13 @@ class Scenarios:
         return float(found[1]) / (1 if found[2] == "G" else 1024) if found else None
 
     def decode(self, streams: int, mode: str) -> Rates:
-        if (mode, streams) not in self.decoded:
+        if (mode, streams) not in self._runs:
             self._runs[mode, streams] = [self._decoder.measure(streams, mode) for _ in range(self._reps)]
-            self.decoded[mode, streams] = middle(self._runs[mode, streams])
-        return self.decoded[mode, streams]
+        return middle(self._runs[mode, streams])
+
+    @property
+    def decoded(self) -> dict[tuple[str, int], Rates]:
+        return {cell: middle(runs) for cell, runs in self._runs.items()}
 
     def cold(self, prompt_tokens: int, tokens: int) -> Reply:
         if prompt_tokens not in self._cold:
