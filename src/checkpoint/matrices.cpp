@@ -131,6 +131,10 @@ std::string_view format_name(WeightFormat format) {
       return "NVFP4";
     case WeightFormat::kMxfp8:
       return "MXFP8";
+    case WeightFormat::kBlockFp8:
+      return "block FP8";
+    case WeightFormat::kAffine:
+      return "affine";
   }
   return "unknown";
 }
@@ -139,6 +143,10 @@ size_t loaded_bytes(const MatrixSource& matrix) {
   const size_t values = static_cast<size_t>(matrix.rows) * matrix.columns;
   if (matrix.format == WeightFormat::kNvfp4) return values / 2 + values / kNvfp4Group;
   if (matrix.format == WeightFormat::kMxfp8) return values + values / kMxfp8Group;
+  if (matrix.format == WeightFormat::kAffine) return matrix.codes.size_bytes + 2 * matrix.scales.size_bytes;
+  if (matrix.format == WeightFormat::kBlockFp8) {
+    return values + sizeof(float) * matrix.rows * ceil_div(matrix.columns, kFp8Block);
+  }
   return values * sizeof(Bf16);
 }
 

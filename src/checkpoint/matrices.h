@@ -25,7 +25,7 @@ std::vector<MatrixSource> take_fused_matrices(TensorStore& tensors, const std::s
 float take_scale(TensorStore& tensors, const std::string& name);
 
 std::string_view format_name(WeightFormat format);
-// In memory, with compressed scales expanded and wider numbers rounded to bf16.
+// In memory, with compressed scales expanded, block scales repeated for each row, and wider numbers rounded to bf16.
 size_t loaded_bytes(const MatrixSource& matrix);
 
 }  // namespace lockstep

@@ -23,7 +23,17 @@ enum class WeightFormat : int32_t {
   kF32,    // the same; rounded to bf16 at load
   kNvfp4,  // codes [rows, columns / 2], the even column in the low nibble; E4M3 scales [rows, columns / 16]
   kMxfp8,  // E4M3 codes [rows, columns]; E8M0 scales [rows, columns / 32]
+  // E4M3 codes [rows, columns]; scales [rows / 128, columns / 128], both rounded up: w = scale * code
+  kBlockFp8,
+  // Each row of codes is one little-endian stream of unsigned `bits`-bit numbers, columns * bits / 8 bytes long; scales
+  // and biases [rows, columns / group]: w = scale * code + bias
+  kAffine,
 };
+
+// What the scales and biases of block FP8 and affine weights are stored as.
+enum class ScaleType : int32_t { kBf16, kF16, kF32 };
+
+inline constexpr int kFp8Block = 128;
 
 // One matrix [out, in]. The checkpoint has checked every size, and every exception's index, against the shape.
 struct MatrixSource {
@@ -36,6 +46,29 @@ struct MatrixSource {
   bool compressed_scales = false;  // NVFP4: `scales` holds nvfp4_csf_fixed, and `scale_exceptions` its patches
   ByteSource scale_exceptions;
   float global_scale = 1;  // multiplies the fp32 sum
+
+  ScaleType scale_type = ScaleType::kBf16;  // block FP8 and affine, whose global scale is 1
+  ByteSource biases;                        // affine
+  int bits = 0;                             // affine: 2, 3, 4, 5, 6 or 8
+  int group = 0;                            // affine: 32, 64 or 128, and it divides `columns`
 };
+
+LOCKSTEP_HOST_DEVICE constexpr int scale_type_bytes(ScaleType type) { return type == ScaleType::kF32 ? 4 : 2; }
+
+// Element `index` of stored scales or biases.
+LOCKSTEP_HOST_DEVICE inline float scale_at(const void* scales, ScaleType type, size_t index) {
+  const uint8_t* bytes = static_cast<const uint8_t*>(scales) + index * scale_type_bytes(type);
+  const auto low = static_cast<uint16_t>(bytes[0] | (bytes[1] << 8));
+  if (type == ScaleType::kF32) return float_from_bits(low | (uint32_t{bytes[2]} << 16) | (uint32_t{bytes[3]} << 24));
+  return type == ScaleType::kBf16 ? to_float(Bf16{low}) : f16_to_float(low);
+}
+
+// Code `index` of an affine row. Rows end on a word, so an index may also run on through the whole matrix.
+LOCKSTEP_HOST_DEVICE inline uint32_t affine_code(const void* codes, int bits, size_t index) {
+  const uint8_t* bytes = static_cast<const uint8_t*>(codes) + index * bits / 8;
+  const auto shift = static_cast<int>(index * bits % 8);
+  const uint32_t window = bytes[0] | (shift + bits > 8 ? uint32_t{bytes[1]} << 8 : 0);
+  return (window >> shift) & ((1U << bits) - 1);
+}
 
 }  // namespace lockstep

@@ -113,6 +113,8 @@ void HostMatrix::choose_recipes(Dice& dice, Options options) {
       }
       break;
     }
+    default:
+      break;
   }
 }
 

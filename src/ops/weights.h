@@ -25,6 +25,11 @@ struct MatrixLayout {
 };
 
 // A matrix, or a bank of equal ones, packed as its backend likes.
+//
+// Block FP8 and affine weights are not exact in bf16, so a product never forms them. It sums code * x over a group of
+// columns in fp32, from zero, and adds the groups in rising order: total = fma(scale, sum, total), and for affine
+// weights then total = fma(bias, the group's sum of x, total). A backend may cut groups into equal smaller ones. A row
+// that is read out, as by embed, is bf16(fma(scale, code, bias)).
 class Matrix {
  public:
   Matrix(int rows, int columns) : rows_(rows), columns_(columns) {}
