@@ -22,6 +22,7 @@ void choose_stages(NarrowPlan& plan, const Packed& weights, int ring_units, int 
 NarrowPlan plan_narrow(const Context& context, const Packed& weights, const NarrowWish& wish) {
   const int budget = context.hopper() ? kHopperHalfBytes : kPortableSharedBytes;
   NarrowPlan plan;
+  if (weights.has_group_scales()) return plan;
   plan.input_offset = round_up(kNarrowOwnOffset + wish.own_bytes, 128);
   plan.input_stride = weights.units * kUnitColumns * static_cast<int>(sizeof(Bf16));
   const int fitting = std::min(wish.most_tokens, (budget * 5 / 9 - plan.input_offset) / plan.input_stride);

@@ -58,6 +58,8 @@ struct Packed {
   int slices = 0;
   int banks = 1;
 
+  // Whether scales apply to each group's sum. Only the wide product's entry points take such a matrix.
+  [[nodiscard]] bool has_group_scales() const { return format > Format::kNvfp4; }
   [[nodiscard]] LOCKSTEP_HOST_DEVICE size_t bank_bytes() const {
     return static_cast<size_t>(tiles) * units * unit_bytes(format);
   }
