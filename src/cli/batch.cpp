@@ -14,13 +14,14 @@ class BatchCommand final : public Command {
     flags_.declare(options);
     options.required("INPUT", input_, "Requests in OpenAI's batch format, one a line");
     options.required("OUTPUT", output_, "Where records are appended; lines that it answers are not run again");
+    options.example("lockstep batch Qwen/Qwen3.5-0.8B requests.jsonl replies.jsonl --parallel 32");
   }
 
   int run() override {
     BatchFile batch(input_, output_);
     const BatchCounts& counts = batch.counts();
     if (counts.left() > 0) {
-      ServedModel served(flags_, {});
+      ServedModel served(flags_);
       ProgressBar bar("batch", counts.lines, ProgressBar::Unit::kCount);
       // Twice the lanes, so that the next prompt is already queued when one frees.
       batch.run(served.service, 2 * flags_.engine.parallel, stop_signal(),

@@ -49,10 +49,15 @@ class Options {
     add({name, "X", help, [=, &target](const std::string& text) { target = parse_real(name, text, least, most); }});
   }
 
+  // A whole command line, shown at the end of --help. Every subcommand has one or more.
+  void example(std::string line) { examples_.push_back(std::move(line)); }
+
   [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
+  [[nodiscard]] const std::vector<std::string>& examples() const { return examples_; }
 
  private:
   std::vector<Entry> entries_;
+  std::vector<std::string> examples_;
 };
 
 class Command {

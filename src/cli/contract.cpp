@@ -19,6 +19,8 @@ class ContractCommand final : public Command {
     options.choice("--widths", widths_, {"small", "published"},
                    "published adds the full-size model's shapes (the default on CUDA)");
     options.integer("--max-rows", settings_.max_rows, "Leave out passes of more rows than this", 8);
+    options.example("lockstep contract");
+    options.example("lockstep contract linear,attend --backend cpu --max-rows 17");
   }
 
   int run() override {

@@ -8,11 +8,6 @@
 namespace lockstep {
 namespace {
 
-std::string environment_text(const char* name) {
-  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): read before any thread starts
-  return value == nullptr ? "" : value;
-}
-
 void add_ablations(const std::string& list, Ablations& ablate) {
   for (const std::string& name : split_list(list)) {
     if (name == "sampled-heads") {
@@ -54,6 +49,11 @@ void declare_engine(Options& options, EngineOptions& engine) {
 
 }  // namespace
 
+std::string environment_text(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe): read before any thread starts
+  return value == nullptr ? "" : value;
+}
+
 void BackendFlags::declare(Options& options) {
   options.choice("--backend", backend, {"auto", "cpu", "cuda"}, "Where to compute (default auto: CUDA if it can run)");
   options.integer("--threads", threads, "Threads of the CPU backend (default: one a core)", 0, 4096);
@@ -63,23 +63,23 @@ void ServeFlags::declare(Options& options) {
   options.required("MODEL", model, "A folder, a Hugging Face name, or synthetic:flash-next-fp4");
   options.text("--host", host, "Address to listen on (default 127.0.0.1)");
   options.integer("--port", port, "Port to listen on; 0 picks a free one (default 8080)", 0, 65535);
-  options.text("--name", name, "The model's name in /v1/models (default: MODEL's)");
-  api_key = environment_text("LOCKSTEP_API_KEY");
-  options.text("--api-key", api_key, "Require this key of clients (default: LOCKSTEP_API_KEY, or none)");
+  options.text("--name", service.name, "The model's name in /v1/models (default: MODEL's)");
+  service.access.api_key = environment_text("LOCKSTEP_API_KEY");
+  options.text("--api-key", service.access.api_key, "Require this key of clients (default: LOCKSTEP_API_KEY, or none)");
 
   device.declare(options);
   declare_engine(options, engine);
   options.choice("--kv-cache", kv_cache, {"bf16"}, "Type of the cached keys and values");
 
-  options.integer("--max-tokens", max_tokens, "Default limit on a reply (default: the room left)", 1);
-  options.real("--temperature", temperature, "Default temperature; 0 is greedy", 0, 1e6);
-  options.real("--top-p", top_p, "Default top_p", 0, 1);
-  options.integer("--top-k", top_k, "Default top_k; 0 keeps every token", -1);
-  options.real("--min-p", min_p, "Default min_p", 0, 1);
+  options.integer("--max-tokens", service.max_tokens, "Default limit on a reply (default: the room left)", 1);
+  options.real("--temperature", service.temperature, "Default temperature; 0 is greedy", 0, 1e6);
+  options.real("--top-p", service.top_p, "Default top_p", 0, 1);
+  options.integer("--top-k", service.top_k, "Default top_k; 0 keeps every token", -1);
+  options.real("--min-p", service.min_p, "Default min_p", 0, 1);
   options.add({"--thinking", "", "Reason before answering, unless a request says otherwise",
-               [this](const std::string&) { thinking = true; }});
+               [this](const std::string&) { service.thinking = true; }});
   options.add({"--no-thinking", "", "Answer at once, unless a request says otherwise",
-               [this](const std::string&) { thinking = false; }});
+               [this](const std::string&) { service.thinking = false; }});
 }
 
 void ServeFlags::declare_some(Options& options, const std::vector<std::string>& names) {

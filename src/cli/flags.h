@@ -1,14 +1,17 @@
 // The flags that several subcommands share.
 #pragma once
 
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "cli/command.h"
 #include "engine/engine.h"
+#include "server/service.h"
 
 namespace lockstep {
+
+// Empty if it is not set. Only for use before any thread starts.
+std::string environment_text(const char* name);
 
 struct BackendFlags {
   std::string backend = "auto";
@@ -25,17 +28,8 @@ struct ServeFlags {
 
   std::string host = "127.0.0.1";
   int port = 8080;
-  std::string name;     // in /v1/models; empty for MODEL's own
-  std::string api_key;  // `declare` starts it from LOCKSTEP_API_KEY
   std::string kv_cache = "bf16";
-
-  // For requests that do not say. They override generation_config.json.
-  std::optional<int> max_tokens;
-  std::optional<double> temperature;
-  std::optional<double> top_p;
-  std::optional<int> top_k;
-  std::optional<double> min_p;
-  std::optional<bool> thinking;
+  ServiceOptions service;  // `declare` starts its key from LOCKSTEP_API_KEY
 
   void declare(Options& options);
   // For a command that has a use for only a few.

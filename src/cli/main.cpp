@@ -42,6 +42,9 @@ int run_command_line(int argc, char** argv) {
     commands[name]->declare(options);
     CLI::App* subcommand = app.add_subcommand(name, entry->summary);
     for (const auto& option : options.entries()) declare_to(*subcommand, option);
+    std::string examples;
+    for (const std::string& line : options.examples()) examples += "\n  " + line;
+    if (!examples.empty()) subcommand->footer("Examples:" + examples);
   }
 
   try {

@@ -8,7 +8,10 @@ namespace {
 
 class PullCommand final : public Command {
  public:
-  void declare(Options& options) override { options.required("MODEL", model_, "OWNER/NAME[@REVISION] on the hub"); }
+  void declare(Options& options) override {
+    options.required("MODEL", model_, "OWNER/NAME[@REVISION] on the hub");
+    options.example("lockstep pull Qwen/Qwen3.5-0.8B");
+  }
 
   int run() override {
     fmt::print("{}\n", pull_model(model_).string());

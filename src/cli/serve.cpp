@@ -46,13 +46,15 @@ class ServeCommand final : public Command {
  public:
   void declare(Options& options) override {
     flags_.declare(options);
+    flags_.service.max_queue = 4096;
     options.add({"--api-key-file", "PATH", "Require the key that this file holds",
                  [this](const std::string& path) { file_key_ = read_key(path); }});
     options.add({"--allow-origin", "LIST", "Web pages that may call, such as https://chat.example; * for any",
-                 [this](const std::string& list) { service_.access.origins = split_list(list); }});
+                 [this](const std::string& list) { flags_.service.access.origins = split_list(list); }});
     options.add({"--allow-host", "LIST", "More names that a server on loopback answers to; * for any",
-                 [this](const std::string& list) { service_.access.hosts = split_list(list); }});
-    options.integer("--max-queue", service_.max_queue, "Waiting replies past which requests get 429 (default 4096)", 1);
+                 [this](const std::string& list) { flags_.service.access.hosts = split_list(list); }});
+    options.integer("--max-queue", flags_.service.max_queue,
+                    "Waiting replies past which requests get 429 (default 4096)", 1);
     options.real("--drain-seconds", drain_seconds_, "How long open requests may go on after SIGTERM (default 30)", 0,
                  86400);
     options.choice("--log-format", log_format_, {"text", "json", "none"},
@@ -61,13 +63,13 @@ class ServeCommand final : public Command {
 
   int run() override {
     HttpServer server(flags_.host, flags_.port);
-    service_.access.api_key = file_key_.value_or(flags_.api_key);
-    service_.access.on_loopback = server.on_loopback();
-    if (log_format_ != "none") service_.log = log_format_ == "json" ? RequestLog::kJson : RequestLog::kText;
-    if (!server.on_loopback() && service_.access.api_key.empty()) {
+    flags_.service.access.api_key = file_key_.value_or(flags_.service.access.api_key);
+    flags_.service.access.on_loopback = server.on_loopback();
+    if (log_format_ != "none") flags_.service.log = log_format_ == "json" ? RequestLog::kJson : RequestLog::kText;
+    if (!server.on_loopback() && flags_.service.access.api_key.empty()) {
       log_info("warning: anyone who can reach {} may use this server; set --api-key", flags_.host);
     }
-    ServedModel served(flags_, service_);
+    ServedModel served(flags_);
     Service& service = served.service;
     const Bell& stop = stop_signal();
     server.listen();
@@ -85,7 +87,6 @@ class ServeCommand final : public Command {
 
  private:
   ServeFlags flags_;
-  ServiceOptions service_{.max_queue = 4096};
   std::optional<std::string> file_key_;
   double drain_seconds_ = 30;
   std::string log_format_ = "text";

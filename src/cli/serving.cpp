@@ -3,25 +3,9 @@
 #include <csignal>
 
 namespace lockstep {
-namespace {
 
-ServiceOptions with_defaults(ServiceOptions options, const ServeFlags& flags) {
-  options.name = flags.name;
-  options.max_tokens = flags.max_tokens;
-  options.temperature = flags.temperature;
-  options.top_p = flags.top_p;
-  options.top_k = flags.top_k;
-  options.min_p = flags.min_p;
-  options.thinking = flags.thinking;
-  return options;
-}
-
-}  // namespace
-
-ServedModel::ServedModel(const ServeFlags& flags, ServiceOptions options)
-    : loaded(flags),
-      service(*loaded.checkpoint, *loaded.backend, *loaded.model, flags.engine,
-              with_defaults(std::move(options), flags)) {}
+ServedModel::ServedModel(const ServeFlags& flags)
+    : loaded(flags), service(*loaded.checkpoint, *loaded.backend, *loaded.model, flags.engine, flags.service) {}
 
 const Bell& stop_signal() {
   static const Bell bell;

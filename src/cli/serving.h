@@ -9,8 +9,7 @@ namespace lockstep {
 
 // The model that the flags name, loaded and ready for requests.
 struct ServedModel {
-  // The flags add the name and the defaults for requests to `options`.
-  ServedModel(const ServeFlags& flags, ServiceOptions options);
+  explicit ServedModel(const ServeFlags& flags);
 
   LoadedModel loaded;
   Service service;

@@ -20,6 +20,7 @@ class VerifyCommand : public Command {
   void declare(Options& options) override {
     flags_.declare(options);
     options.flag("--long", long_, fmt::format("Add a prompt of {} tokens", kLongVerifyTokens));
+    options.example("lockstep verify Qwen/Qwen3.5-0.8B");
   }
 
   int run() override {
