@@ -2,8 +2,8 @@
 # What ./run and ./check share: system packages and the CMake build. Sourced; `root` is the repository.
 
 build_packages=(
-  g++ cmake ninja-build libboost1.81-dev libcli11-dev libcurl4-openssl-dev libfmt-dev libhwy-dev libpcre2-dev
-  libssl-dev libutf8proc-dev nlohmann-json3-dev python3-pip
+  g++ cmake ninja-build libboost1.81-dev libcli11-dev libcurl4-openssl-dev libedit-dev libfmt-dev libhwy-dev
+  libjs-marked libpcre2-dev libssl-dev libutf8proc-dev nlohmann-json3-dev python3-pip
 )
 build=$(realpath -m "${LOCKSTEP_BUILD:-$root/build}")
 jobs=${LOCKSTEP_JOBS:-$(nproc)}

@@ -7,3 +7,8 @@ set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_VER
 foreach(layer server contract engine models cuda cpu ops text checkpoint base)
   target_link_libraries(lockstep PRIVATE $<TARGET_NAME_IF_EXISTS:lockstep_${layer}>)
 endforeach()
+
+find_path(LIBEDIT_INCLUDE_DIR histedit.h REQUIRED)
+find_library(LIBEDIT_LIBRARY edit REQUIRED)
+target_include_directories(lockstep SYSTEM PRIVATE ${LIBEDIT_INCLUDE_DIR})
+target_link_libraries(lockstep PRIVATE ${LIBEDIT_LIBRARY})
