@@ -57,7 +57,8 @@ size_t take_body_bytes(char* data, size_t size, size_t count, void* context) {
   return bytes.size();
 }
 
-// The library knows only where the system that built it keeps certificates.
+}  // namespace
+
 std::string certificate_bundle() {
   for (const char* variable : {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}) {
     if (std::string path = environment(variable); !path.empty()) return path;
@@ -68,8 +69,6 @@ std::string certificate_bundle() {
   }
   return "";
 }
-
-}  // namespace
 
 std::string HttpReply::header(const std::string& name) const {
   const auto entry = headers.find(name);

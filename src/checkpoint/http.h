@@ -38,6 +38,9 @@ class HttpClient {
   std::unique_ptr<void, void (*)(void*)> handle_;
 };
 
+// A file for CURLOPT_CAINFO, or nothing. The library knows only where the system that built it keeps certificates.
+std::string certificate_bundle();
+
 // Percent-encodes all but unreserved characters and those in `kept`.
 std::string escape_url(std::string_view text, std::string_view kept = "");
 
