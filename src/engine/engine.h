@@ -36,8 +36,10 @@ struct EngineOptions {
 struct EngineStats {
   int waiting = 0;
   int running = 0;
+  int lanes = 0;
   int pages_used = 0;  // by lanes
   int pages_total = 0;
+  size_t page_bytes = 0;  // of one
   size_t cache_bytes = 0;
   uint64_t rounds = 0;
   uint64_t prompt_tokens = 0;

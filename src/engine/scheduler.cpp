@@ -74,6 +74,8 @@ bool Scheduler::step(std::vector<StreamPtr>& ended) {
 
 EngineStats Scheduler::stats() const {
   EngineStats stats = totals_;
+  stats.lanes = workspace_.plan.store.lanes;
+  stats.page_bytes = workspace_.model.info().lane_bytes.page;
   seating_.describe(stats);
   return stats;
 }
