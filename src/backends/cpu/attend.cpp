@@ -1,8 +1,10 @@
 // A pass stores every row's keys, then finishes the indexer's blocks, chooses among them and attends. A task attends
-// for one row and one KV head, over the keys that the row sees, in rising order and in spans of a fixed count.
+// for one KV head and a few neighbouring rows, over the keys that each sees, in rising order and in spans of a fixed
+// count.
 //
-// A page holds [kv head][position][key, value], then every position's raw indexer key, then the blocks' keys. With
-// all raw keys kept, the indexer rolls back by length as the rest does.
+// A page holds [kv head][keys, values][position], then every position's raw indexer key, then the blocks' keys. With
+// all raw keys kept, the indexer rolls back by length as the rest does. Without an indexer a span is a page, whose keys
+// lie as two panels, so that scoring them is a matrix product.
 #include <algorithm>
 #include <cmath>
 #include <functional>
@@ -15,7 +17,14 @@
 namespace lockstep {
 namespace {
 
-constexpr int kSpanKeys = 64;
+static_assert(kSpanKeys == kPageTokens);
+constexpr int kRunQueries = 24;
+
+// Rows of one segment and one page, which attend together.
+struct RowRun {
+  int first = 0;
+  int count = 0;
+};
 
 class AttendPass {
  public:
@@ -29,11 +38,29 @@ class AttendPass {
         keys_column_(layer.query_heads * layer.head_width * (layer.gated ? 2 : 1)),
         index_column_(keys_column_ + 2 * layer.kv_heads * layer.head_width),
         most_blocks_(indexed_ ? batch.memory.pages_per_lane * (kPageTokens / layer.index_block) : 0),
+        run_rows_(indexed_ ? 1 : std::max(1, kRunQueries / group_)),
+        runs_(work.take<RowRun>(1, batch.row_count).data),
         turns_(work.take<float>(batch.row_count, layer.rotary_width)),
         chosen_(work.take<int32_t>(batch.row_count, std::min(budget_blocks_, most_blocks_))),
+        rounded_(work.take_per_thread<Bf16>(std::max(layer.head_width, layer.index_width))),
+        packed_(
+            work.take<InputChunk>(work.pool.threads(), run_rows_ * group_ * ceil_div(layer.head_width, kChunkColumns))),
         scratch_(work.take_per_thread<float>(
-            std::max(group_ * (2 * layer.head_width + kSpanKeys + 2) + layer.head_width,
+            std::max(run_rows_ * group_ * (2 * layer.head_width + kSpanKeys + 2),
                      (layer.index_heads + 1) * (layer.index_width + kSpanKeys) + 2 * most_blocks_))) {}
+
+  [[nodiscard]] std::span<const RowRun> list_runs() const {
+    size_t count = 0;
+    for (int row = 0; row < batch_.row_count; ++row) {
+      const Row& own = batch_.rows[row];
+      if (own.segment == kNone) continue;
+      const bool joins = row > 0 && batch_.rows[row - 1].segment == own.segment && own.position % kPageTokens != 0 &&
+                         runs_[count - 1].count < run_rows_;
+      if (!joins) runs_[count++] = {row, 0};
+      ++runs_[count - 1].count;
+    }
+    return {runs_, count};
+  }
 
   void store(int row, int thread) const {
     const int position = batch_.rows[row].position;
@@ -42,11 +69,14 @@ class AttendPass {
     make_turns(position, turns_[row]);
     for (int head = 0; head < layer_.kv_heads; ++head) {
       const Bf16* raw = projected_.row(row) + keys_column_ + head * width;
-      Bf16* stored = key_at(row, head, position);
       widen(raw, width, key);
       norm_and_rotate(layer_.key_norm, turns_[row], width, key);
-      narrow(key, width, stored);
-      std::copy_n(raw + layer_.kv_heads * width, width, stored + width);
+      narrow(key, width, indexed_ ? key_at(row, head, position) : rounded_[thread]);
+      if (!indexed_) {
+        Bf16* pairs = key_at(row, head, position / kPanelRows * kPanelRows) + position % kPanelRows * 2;
+        for (int at = 0; at < width; at += 2) std::copy_n(rounded_[thread] + at, 2, pairs + at * kPanelRows);
+      }
+      std::copy_n(raw + layer_.kv_heads * width, width, key_at(row, head, position) + kPageTokens * width);
     }
     if (!indexed_) return;
     std::copy_n(projected_.row(row) + index_column_ + layer_.index_heads * layer_.index_width, layer_.index_width,
@@ -75,7 +105,7 @@ class AttendPass {
     if (blocks <= budget_blocks_) return;
     float* scores = scratch_[thread];
     float* ranked = scores + most_blocks_;
-    score_blocks(row, blocks, ranked + most_blocks_, scores);
+    score_blocks(row, thread, blocks, ranked + most_blocks_, scores);
     std::copy_n(scores, blocks, ranked);
     std::nth_element(ranked, ranked + budget_blocks_ - 1, ranked + blocks, std::greater<>());
     const float least = ranked[budget_blocks_ - 1];
@@ -86,43 +116,42 @@ class AttendPass {
     }
   }
 
-  void attend(int row, int head, int thread, Bf16* out) const {
+  void attend(RowRun run, int head, int thread, Rows out) const {
     const int width = layer_.head_width;
-    const int query_step = layer_.gated ? 2 * width : width;
-    const Bf16* raw = projected_.row(row) + head * group_ * query_step;
-    float* queries = scratch_[thread];
-    float* sums = queries + group_ * width;
-    float* weights = sums + group_ * width;
-    float* leads = weights + group_ * kSpanKeys;
-    float* totals = leads + group_;
-    float* gates = totals + group_;
-    load_queries(row, raw, group_, query_step, width, layer_.query_norm, queries);
-    std::fill_n(sums, group_ * width, 0.0F);
-    std::fill_n(leads, group_, -HUGE_VALF);
-    std::fill_n(totals, group_, 0.0F);
+    const int count = run.count * group_;
+    float* weights = scratch_[thread];
+    float* sums = weights + count * kSpanKeys;
+    float* queries = sums + count * width;
+    float* leads = queries + count * width;
+    const Softmax softmax{weights, leads, leads + count, sums, width};
+    const PackedInputs packed{packed_[thread], count};
+    for (int query = 0; query < count; ++query) {
+      const int row = run.first + query / group_;
+      load_query(row, thread, raw_query(row, head, query % group_), width, layer_.query_norm, queries + query * width);
+      if (!indexed_) simd().pack_input(rounded_[thread], width, false, packed.from(query));
+    }
+    std::fill_n(sums, count * width, 0.0F);
+    std::fill_n(softmax.leads, count, -HUGE_VALF);
+    std::fill_n(softmax.totals, count, 0.0F);
 
-    const int skipped = indexed_ ? std::max(0, complete_blocks(row) - budget_blocks_) * layer_.index_block : 0;
-    const int seen = batch_.rows[row].position + 1 - skipped;
-    for (int first = 0; first < seen; first += kSpanKeys) {
-      const int count = std::min(kSpanKeys, seen - first);
-      const Bf16* keys[kSpanKeys];
-      list_keys(row, head, skipped, first, count, keys);
-      simd().score_keys(queries, group_, width, keys, count, weights);
-      for (int own = 0; own < group_; ++own) {
-        weigh_span(weights + own * count, count, leads[own], totals[own], sums + own * width);
+    if (indexed_) {
+      walk_chosen(run.first, head, queries, softmax);
+    } else {
+      walk_pages(run, head, packed, softmax);
+    }
+
+    for (int query = 0; query < count; ++query) {
+      const int row = run.first + query / group_;
+      float* sum = sums + query * width;
+      scale_all(sum, width, 1 / softmax.totals[query]);
+      if (layer_.gated) {
+        float* gates = queries;
+        widen(raw_query(row, head, query % group_) + width, width, gates);
+        simd().sigmoid(gates, width);
+        for (int at = 0; at < width; ++at) sum[at] *= gates[at];
       }
-      simd().add_values(weights, group_, width, keys, width, count, sums);
+      narrow(sum, width, out.row(row) + (head * group_ + query % group_) * width);
     }
-
-    for (int own = 0; own < group_; ++own) {
-      float* sum = sums + own * width;
-      scale_all(sum, width, 1 / totals[own]);
-      if (!layer_.gated) continue;
-      widen(raw + own * query_step + width, width, gates);
-      simd().sigmoid(gates, width);
-      for (int at = 0; at < width; ++at) sum[at] *= gates[at];
-    }
-    narrow(sums, group_ * width, out + head * group_ * width);
   }
 
  private:
@@ -133,8 +162,13 @@ class AttendPass {
     return reinterpret_cast<Bf16*>(memory.pages + page * memory.page_bytes + layer_.offset.page);
   }
 
+  // Or the start of a panel of keys. The position's value lies kPageTokens rows further.
   [[nodiscard]] Bf16* key_at(int row, int head, int position) const {
-    return page_of(row, position) + (head * kPageTokens + position % kPageTokens) * 2 * layer_.head_width;
+    return page_of(row, position) + (head * 2 * kPageTokens + position % kPageTokens) * layer_.head_width;
+  }
+
+  [[nodiscard]] const Bf16* raw_query(int row, int head, int member) const {
+    return projected_.row(row) + (head * group_ + member) * layer_.head_width * (layer_.gated ? 2 : 1);
   }
 
   [[nodiscard]] Bf16* index_part(int row, int position) const {
@@ -173,20 +207,22 @@ class AttendPass {
     }
   }
 
-  void load_queries(int row, const Bf16* raw, int heads, int step, int width, const Norm& norm, float* queries) const {
-    for (int head = 0; head < heads; ++head) {
-      widen(raw + head * step, width, queries + head * width);
-      norm_and_rotate(norm, turns_[row], width, queries + head * width);
-    }
-    round_all_to_bf16(queries, heads * width);
+  // Leaves the same numbers in `query` and in the thread's row of `rounded_`.
+  void load_query(int row, int thread, const Bf16* raw, int width, const Norm& norm, float* query) const {
+    widen(raw, width, query);
+    norm_and_rotate(norm, turns_[row], width, query);
+    narrow(query, width, rounded_[thread]);
+    widen(rounded_[thread], width, query);
   }
 
   // A NaN counts as 0, so that the scores can be ranked. Their common factor changes no rank and is left out.
-  void score_blocks(int row, int blocks, float* queries, float* scores) const {
+  void score_blocks(int row, int thread, int blocks, float* queries, float* scores) const {
     const int heads = layer_.index_heads;
     const int width = layer_.index_width;
     float* products = queries + heads * width;
-    load_queries(row, projected_.row(row) + index_column_, heads, width, width, layer_.index_query_norm, queries);
+    for (int at = 0; at < heads * width; at += width) {
+      load_query(row, thread, projected_.row(row) + index_column_ + at, width, layer_.index_query_norm, queries + at);
+    }
     std::fill_n(scores, blocks, 0.0F);
     for (int first = 0; first < blocks; first += kSpanKeys) {
       const int count = std::min(kSpanKeys, blocks - first);
@@ -194,7 +230,7 @@ class AttendPass {
       for (int at = 0; at < count; ++at) keys[at] = block_key_at(row, first + at);
       simd().score_keys(queries, heads, width, keys, count, products);
       for (int head = 0; head < heads; ++head) {
-        for (int at = 0; at < count; ++at) scores[first + at] += std::max(0.0F, products[head * count + at]);
+        for (int at = 0; at < count; ++at) scores[first + at] += std::max(0.0F, products[head * kSpanKeys + at]);
       }
     }
   }
@@ -206,27 +242,55 @@ class AttendPass {
       const int block = (first + at) / run;
       const int position = skipped > 0 && block < budget_blocks_ ? chosen_[row][block] * run : first + at + skipped;
       const Bf16* key = key_at(row, head, position);
-      for (int next = at; next < std::min(at + run, count); ++next, key += 2 * layer_.head_width) keys[next] = key;
+      for (int next = at; next < std::min(at + run, count); ++next, key += layer_.head_width) keys[next] = key;
     }
   }
 
-  // Turns a span's products into weights, and rescales what came before if the span holds a new largest score.
-  void weigh_span(float* weights, int count, float& lead, float& total, float* sum) const {
-    const float factor = 1 / std::sqrt(static_cast<float>(layer_.head_width));
-    const float span_lead = *std::max_element(weights, weights + count);
-    if (span_lead > lead) {
-      float shrink = (lead - span_lead) * factor;
-      simd().exp(&shrink, 1);
-      total *= shrink;
-      scale_all(sum, layer_.head_width, shrink);
-      lead = span_lead;
+  void walk_chosen(int row, int head, const float* queries, const Softmax& softmax) const {
+    const int skipped = std::max(0, complete_blocks(row) - budget_blocks_) * layer_.index_block;
+    const int total = batch_.rows[row].position + 1 - skipped;
+    for (int first = 0; first < total; first += kSpanKeys) {
+      const int seen = std::min(kSpanKeys, total - first);
+      const Bf16* listed[kSpanKeys];
+      list_keys(row, head, skipped, first, seen, listed);
+      simd().score_keys(queries, group_, softmax.width, listed, seen, softmax.weights);
+      simd().weigh_span(softmax, group_, seen);
+      for (int at = 0; at < seen; ++at) listed[at] += kPageTokens * softmax.width;
+      simd().add_values(softmax, group_, listed, 0, seen, listed[0]);
     }
-    const float subtracted = lead;
-    for (int at = 0; at < count; ++at) weights[at] = (weights[at] - subtracted) * factor;
-    simd().exp(weights, count);
-    float span_total = 0;
-    for (int at = 0; at < count; ++at) span_total += weights[at];
-    total += span_total;
+  }
+
+  // A panel's later keys may be anything. Their scores are never read.
+  void walk_pages(RowRun run, int head, PackedInputs queries, const Softmax& softmax) const {
+    const int width = softmax.width;
+    const int count = run.count * group_;
+    const int position = batch_.rows[run.first].position;
+    for (int first = 0; first <= position; first += kPageTokens) {
+      Bf16* keys = key_at(run.first, head, first);
+      const Bf16* next_keys =
+          key_at(run.first, head, std::min(first + kPageTokens, position) / kPageTokens * kPageTokens);
+      const auto seen_by = [&](int member) { return std::min(kSpanKeys, position + member + 1 - first); };
+      const int most_seen = seen_by(run.count - 1);
+      const Bf16* values[kSpanKeys];
+      for (int at = 0; at < most_seen; ++at) values[at] = keys + (kPageTokens + at) * width;
+      for (int at = 0; at < most_seen; at += kPanelRows) {
+        const Panel panel{{.columns = width}, reinterpret_cast<std::byte*>(keys + at * width)};
+        simd().multiply_panel(panel, queries, count, softmax.weights + at,
+                              reinterpret_cast<const std::byte*>(values[at]));
+      }
+      const int shared = seen_by(0);
+      if (shared == most_seen) {
+        simd().weigh_span(softmax, count, shared);
+      } else {
+        for (int member = 0; member < run.count; ++member) {
+          simd().weigh_span(softmax.from(int64_t{member} * group_), group_, seen_by(member));
+        }
+      }
+      simd().add_values(softmax, count, values, 0, shared, next_keys);
+      for (int member = 1; member < run.count && shared < most_seen; ++member) {
+        simd().add_values(softmax.from(int64_t{member} * group_), group_, values, shared, seen_by(member), next_keys);
+      }
+    }
   }
 
   const Attention& layer_;
@@ -238,8 +302,12 @@ class AttendPass {
   int keys_column_;
   int index_column_;
   int most_blocks_;
+  int run_rows_;
+  RowRun* runs_;
   Grid<float> turns_;
   Grid<int32_t> chosen_;
+  Grid<Bf16> rounded_;
+  Grid<InputChunk> packed_;
   Grid<float> scratch_;
 };
 
@@ -274,24 +342,22 @@ void cpu_attend(Workspace& work, const Attention& layer, const Batch& batch, Row
   const AttendPass pass(work, layer, batch, projected);
   if (work.reserving) return;
 
-  const auto for_live_rows = [&](int tasks_a_row, int64_t cycles, const auto& step) {
-    work.pool.run(batch.row_count * tasks_a_row, cycles, [&](int task, int thread) {
-      if (batch.rows[task / tasks_a_row].segment != kNone) step(task / tasks_a_row, task % tasks_a_row, thread);
+  const auto for_live_rows = [&](int64_t cycles, auto step) {
+    work.pool.run(batch.row_count, cycles, [&](int row, int thread) {
+      if (batch.rows[row].segment != kNone) (pass.*step)(row, thread);
     });
   };
   int64_t context = 1;
   for (int row = 0; row < batch.row_count; ++row) context = std::max<int64_t>(context, batch.rows[row].position);
 
-  for_live_rows(1, 4000, [&](int row, int /*task*/, int thread) { pass.store(row, thread); });
-  if (layer.index_heads > 0) {
-    for_live_rows(1, 1000, [&](int row, int /*task*/, int thread) { pass.finish_block(row, thread); });
-  }
+  for_live_rows(4000, &AttendPass::store);
+  if (layer.index_heads > 0) for_live_rows(1000, &AttendPass::finish_block);
   if (out.empty()) return;
-  if (layer.index_heads > 0) {
-    for_live_rows(1, 20 * context, [&](int row, int /*task*/, int thread) { pass.choose_blocks(row, thread); });
-  }
-  for_live_rows(layer.kv_heads, context * out.width / layer.kv_heads / 4 + 1000,
-                [&](int row, int head, int thread) { pass.attend(row, head, thread, out.row(row)); });
+  if (layer.index_heads > 0) for_live_rows(20 * context, &AttendPass::choose_blocks);
+  const std::span<const RowRun> runs = pass.list_runs();
+  const auto count = static_cast<int>(runs.size());
+  work.pool.run(count * layer.kv_heads, context * out.width / layer.kv_heads / 2 + 2000,
+                [&](int task, int thread) { pass.attend(runs[task % count], task / count, thread, out); });
 }
 
 }  // namespace lockstep

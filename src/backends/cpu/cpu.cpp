@@ -60,10 +60,10 @@ class CpuBackend final : public Backend {
   void wait() override {}
 
   MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) override {
-    return CpuMatrix::load(work_.pool, parts, layout.experts);
+    return CpuMatrix::load(work_.pool, weights_, parts, layout.experts);
   }
   MatrixPtr make_subset(const Matrix& full, int rows, Fidelity /*fidelity*/) override {
-    return CpuMatrix::of(full).zeros_like(rows);
+    return CpuMatrix::of(full).zeros_like(weights_, rows);
   }
   void fill_subset(Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count) override {
     if (work_.reserving) return;
@@ -164,6 +164,7 @@ class CpuBackend final : public Backend {
   }
 
   Workspace work_;
+  WeightArena weights_;
   bool profiling_ = false;
   std::vector<LaunchTime> times_;
 };

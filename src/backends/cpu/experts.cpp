@@ -74,10 +74,12 @@ void cpu_experts(Workspace& work, const Experts& experts, const Batch& batch, Ro
   const int rows = in.count;
   const int most_sorted = rows * experts.chosen;
   const bool shared = experts.shared.down != nullptr;
-  const Grid<float> inputs = work.take<float>(rows, in.width);
-  const Grid<float> hidden = work.take<float>(most_sorted, experts.routed.gate_up->rows());
-  const Rows outputs{work.take<Bf16>(most_sorted, out.width).data, most_sorted, out.width, out.width};
-  const Grid<float> shared_hidden = work.take<float>(rows, shared ? experts.shared.gate_up->rows() : 0);
+  const int inner = experts.routed.down->columns();
+  const int shared_inner = shared ? experts.shared.down->columns() : 0;
+  InputChunk* room = take_input_room(work, most_sorted, std::max({in.width, inner, shared_inner}));
+  const Rows hidden = work.take_rows(most_sorted, inner);
+  const Rows outputs = work.take_rows(most_sorted, out.width);
+  const Rows shared_hidden = work.take_rows(rows, shared_inner);
   const Grid<float> logits = work.take<float>(rows, experts.router->rows());
   const Grid<Route> routes = work.take<Route>(rows, experts.chosen);
   ExpertRows* all_groups = work.take<ExpertRows>(1, experts.count).data;
@@ -86,20 +88,19 @@ void cpu_experts(Workspace& work, const Experts& experts, const Batch& batch, Ro
   if (work.reserving) return;
 
   ThreadPool& pool = work.pool;
-  widen_rows(pool, in, inputs);
-  multiply(pool, {.matrix = *experts.router, .in = inputs, .sums = logits}, rows);
+  multiply(pool, room, {.matrix = *experts.router, .in = in, .sums = logits});
   pool.run(rows, int64_t{10} * experts.count,
            [&](int row, int /*thread*/) { route_row(experts, logits[row], routes[row]); });
   const std::span<ExpertRows> groups = sort_by_expert(experts, batch, routes, all_groups, input_rows);
   if (groups.empty()) return;
 
-  multiply(pool, {.matrix = *experts.routed.gate_up, .in = inputs, .in_rows = input_rows, .sums = hidden}, groups);
-  activate_gated(pool, hidden, groups.back().first + groups.back().count);
-  multiply(pool, {.matrix = *experts.routed.down, .in = hidden, .rounded = outputs}, groups);
+  multiply(pool, room,
+           {.matrix = *experts.routed.gate_up, .in = in, .in_rows = input_rows, .rounded = hidden, .gated = true},
+           groups);
+  multiply(pool, room, {.matrix = *experts.routed.down, .in = hidden, .rounded = outputs}, groups);
   if (shared) {
-    multiply(pool, {.matrix = *experts.shared.gate_up, .in = inputs, .sums = shared_hidden}, rows);
-    activate_gated(pool, shared_hidden, rows);
-    multiply(pool, {.matrix = *experts.shared.down, .in = shared_hidden, .rounded = out}, rows);
+    multiply(pool, room, {.matrix = *experts.shared.gate_up, .in = in, .rounded = shared_hidden, .gated = true});
+    multiply(pool, room, {.matrix = *experts.shared.down, .in = shared_hidden, .rounded = out});
   }
 
   pool.run(rows, int64_t{experts.chosen} * out.width, [&](int row, int thread) {

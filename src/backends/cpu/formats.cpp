@@ -1,18 +1,13 @@
 #include "backends/cpu/formats.h"
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "base/error.h"
 
 namespace lockstep {
 namespace {
-
-std::array<float, 256> tabulate_bytes(float (*decode)(uint8_t)) {
-  std::array<float, 256> table{};
-  for (int code = 0; code < 256; ++code) table[code] = decode(static_cast<uint8_t>(code));
-  return table;
-}
 
 template <typename Stored, typename ToFloat>
 void read_rounded_row(const MatrixSource& source, int row, uint32_t* words, const ToFloat& convert) {
@@ -26,16 +21,42 @@ void read_rounded_row(const MatrixSource& source, int row, uint32_t* words, cons
 
 }  // namespace
 
-RowLayout row_layout(WeightFormat format, int columns) {
-  if (format == WeightFormat::kNvfp4) return {4, 16, columns / 8, columns / 16};
-  if (format == WeightFormat::kMxfp8) return {8, 32, columns / 4, columns / 32};
-  return {16, 0, ceil_div(columns, 2), 0};
+PanelLayout panel_layout(const MatrixSource& source) {
+  const auto scaled = [&](int code_bits, int group, int scale_bytes, int multiple) {
+    if (source.columns % multiple != 0) {
+      fail("{}: expected a multiple of {} columns, found {}", source.name, multiple, source.columns);
+    }
+    return PanelLayout{source.format, source.scale_type, source.columns, code_bits, group, scale_bytes};
+  };
+  const int scale_bytes = scale_type_bytes(source.scale_type);
+  if (source.format == WeightFormat::kNvfp4) return scaled(4, 16, 1, source.compressed_scales ? 32 : 16);
+  if (source.format == WeightFormat::kMxfp8) return scaled(8, 32, 1, 32);
+  if (source.format == WeightFormat::kBlockFp8) return scaled(8, kFp8Block, scale_bytes, 4);
+  if (source.format != WeightFormat::kAffine) return {.columns = source.columns};
+  if (source.bits < 2 || source.bits > 8 || source.bits == 7) {
+    fail("{}: expected 2, 3, 4, 5, 6 or 8 bits, found {}", source.name, source.bits);
+  }
+  if (source.group != 32 && source.group != 64 && source.group != 128) {
+    fail("{}: expected groups of 32, 64 or 128, found {}", source.name, source.group);
+  }
+  return scaled(source.bits, source.group, scale_bytes, source.group);
 }
 
-const std::array<float, 256>& scale_table(WeightFormat format) {
-  static const std::array<float, 256> e4m3 = tabulate_bytes(e4m3_to_float);
-  static const std::array<float, 256> e8m0 = tabulate_bytes(e8m0_to_float);
-  return format == WeightFormat::kNvfp4 ? e4m3 : e8m0;
+float weight_of(const PanelLayout& layout, uint32_t code, const std::byte* scale, const std::byte* bias) {
+  const auto byte = static_cast<uint8_t>(code);
+  switch (layout.format) {
+    case WeightFormat::kNvfp4:
+      return e2m1_to_float(byte) * e4m3_to_float(static_cast<uint8_t>(*scale));
+    case WeightFormat::kMxfp8:
+      return e4m3_to_float(byte) * e8m0_to_float(static_cast<uint8_t>(*scale));
+    case WeightFormat::kBlockFp8:
+      return e4m3_to_float(byte) * scale_at(scale, layout.scale_type, 0);
+    case WeightFormat::kAffine:
+      return std::fma(scale_at(scale, layout.scale_type, 0), static_cast<float>(code & ((1U << layout.code_bits) - 1)),
+                      scale_at(bias, layout.scale_type, 0));
+    default:
+      return float_from_bits(code << 16);
+  }
 }
 
 void read_source(const ByteSource& source, size_t offset, size_t size_bytes, void* out) {
@@ -57,8 +78,8 @@ void read_source(const ByteSource& source, size_t offset, size_t size_bytes, voi
 }
 
 void read_row_words(const MatrixSource& source, int row, uint32_t* words) {
-  const RowLayout layout = row_layout(source.format, source.columns);
-  std::fill_n(words, layout.words, 0);
+  const PanelLayout layout = panel_layout(source);
+  std::fill_n(words, layout.words(), 0);
   if (source.format == WeightFormat::kF16) {
     read_rounded_row<uint16_t>(source, row, words, f16_to_float);
   } else if (source.format == WeightFormat::kF32) {
@@ -70,10 +91,13 @@ void read_row_words(const MatrixSource& source, int row, uint32_t* words) {
 }
 
 void read_row_scales(const MatrixSource& source, int row, uint8_t* scales) {
-  const size_t count = row_layout(source.format, source.columns).scales;
+  const PanelLayout layout = panel_layout(source);
+  const size_t count = static_cast<size_t>(layout.groups()) * layout.scale_bytes;
   if (count == 0) return;
   if (!source.compressed_scales) {
-    read_source(source.scales, row * count, count, scales);
+    read_source(source.scales, (source.format == WeightFormat::kBlockFp8 ? row / kFp8Block : row) * count, count,
+                scales);
+    if (source.format == WeightFormat::kAffine) read_source(source.biases, row * count, count, scales + count);
     return;
   }
   const size_t slab = row / 16 * (16 + 8 * count);

@@ -18,9 +18,9 @@ void write_pending(const Streams& streams, int row) {
 }
 
 // Overwrites `mix`, which holds the up projection's sums.
-void mix_streams(const float* normed, float* mix, int count, int width, Bf16* out) {
+void mix_streams(const Bf16* normed, float* mix, int count, int width, Bf16* out) {
   simd().sigmoid(mix, count * width);
-  for (int at = 0; at < count * width; ++at) mix[at] = round_to_bf16(mix[at] * normed[at]);
+  for (int at = 0; at < count * width; ++at) mix[at] = round_to_bf16(mix[at] * to_float(normed[at]));
   for (int stream = 1; stream < count; ++stream) {
     for (int at = 0; at < width; ++at) mix[at] += mix[stream * width + at];
   }
@@ -39,32 +39,35 @@ void cpu_hc_write(Workspace& work, const Streams& streams) {
 void cpu_hc_read(Workspace& work, const HyperConnection& connection, const Streams& streams, Rows out) {
   const int count = connection.streams;
   const int width = out.width;
-  const Grid<float> normed = work.take<float>(out.count, count * width);
+  InputChunk* room = take_input_room(work, out.count, std::max(count * width, connection.rank));
+  const Rows normed = work.take_rows(out.count, count * width);
+  const Rows activated = work.take_rows(out.count, connection.rank);
   const Grid<float> mix = work.take<float>(out.count, count * width);
   const Grid<float> lowered = work.take<float>(out.count, connection.down->rows());
   if (work.reserving) return;
 
   work.pool.run(out.count, int64_t{3} * normed.width, [&](int row, int /*thread*/) {
     if (!streams.pending.empty()) write_pending(streams, row);
-    widen(streams.values.row(row), normed.width, normed[row]);
+    float* values = mix[row];
+    widen(streams.values.row(row), normed.width, values);
     for (int at = 0; at < normed.width; at += width) {
-      normalize(normed[row] + at, width, connection.norm.weight.data<float>() + at, connection.norm.epsilon);
+      normalize(values + at, width, connection.norm.weight.data<float>() + at, connection.norm.epsilon);
     }
-    round_all_to_bf16(normed[row], normed.width);
+    narrow(values, normed.width, normed.row(row));
   });
-  multiply(work.pool, {.matrix = *connection.down, .in = normed, .sums = lowered}, out.count);
+  multiply(work.pool, room, {.matrix = *connection.down, .in = normed, .sums = lowered});
   work.pool.run(out.count, int64_t{5} * lowered.width, [&](int row, int /*thread*/) {
     float* sums = lowered[row];
     scale_all(sums, lowered.width, 1 / static_cast<float>(count));
     silu_all(sums, connection.rank);
-    round_all_to_bf16(sums, connection.rank);
+    narrow(sums, connection.rank, activated.row(row));
     for (int stream = 0; stream < lowered.width - connection.rank; ++stream) {
       streams.gates[row * count + stream] = 2 * sigmoid(sums[connection.rank + stream]);
     }
   });
-  multiply(work.pool, {.matrix = *connection.up, .in = lowered, .sums = mix}, out.count);
+  multiply(work.pool, room, {.matrix = *connection.up, .in = activated, .sums = mix});
   work.pool.run(out.count, int64_t{4} * mix.width,
-                [&](int row, int /*thread*/) { mix_streams(normed[row], mix[row], count, width, out.row(row)); });
+                [&](int row, int /*thread*/) { mix_streams(normed.row(row), mix[row], count, width, out.row(row)); });
 }
 
 }  // namespace lockstep

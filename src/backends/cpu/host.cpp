@@ -67,12 +67,19 @@ Buffer allocate_host(size_t size_bytes) {
   return {data, size_bytes, [](void* memory) { std::free(memory); }};
 }
 
-Buffer allocate_host_weights(size_t size_bytes) {
+std::shared_ptr<std::byte> WeightArena::allocate(size_t size_bytes) {
   constexpr size_t kHugePageBytes = size_t{2} << 20;
-  Buffer buffer = allocate_host(size_bytes);
-  const size_t skipped = -reinterpret_cast<uintptr_t>(buffer.data()) % kHugePageBytes;
-  if (size_bytes >= skipped + kHugePageBytes) madvise(buffer.data() + skipped, size_bytes - skipped, MADV_HUGEPAGE);
-  return buffer;
+  constexpr size_t kBlockBytes = size_t{64} << 20;  // what is never written costs nothing
+  std::shared_ptr<Buffer> block = block_.lock();
+  if (!block || used_bytes_ + size_bytes > block->size_bytes()) {
+    block = std::make_shared<Buffer>(allocate_host(std::max(size_bytes, kBlockBytes) + kHugePageBytes));
+    block_ = block;
+    used_bytes_ = -reinterpret_cast<uintptr_t>(block->data()) % kHugePageBytes;
+    madvise(block->data() + used_bytes_, block->size_bytes() - used_bytes_, MADV_HUGEPAGE);
+  }
+  std::byte* data = block->data() + used_bytes_;
+  used_bytes_ += round_up<size_t>(size_bytes, 64);
+  return {block, data};
 }
 
 }  // namespace lockstep

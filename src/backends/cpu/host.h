@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <string>
 
 #include "ops/tensor.h"
@@ -19,7 +20,16 @@ HostMemory host_memory();
 
 // Throws an Error when there is no room.
 Buffer allocate_host(size_t size_bytes);
-// The same, on huge pages where the system gives them: for memory that is all written, and read again and again.
-Buffer allocate_host_weights(size_t size_bytes);
+
+// Lays weights end to end on huge pages, where the system gives them, so that a pass reads one long stream. A block
+// goes back to the system with the last of its pieces.
+class WeightArena {
+ public:
+  std::shared_ptr<std::byte> allocate(size_t size_bytes);
+
+ private:
+  std::weak_ptr<Buffer> block_;
+  size_t used_bytes_ = 0;
+};
 
 }  // namespace lockstep

@@ -1,76 +1,88 @@
-// A task multiplies one panel of weights by one block of input rows. Each output is one chain of additions in column
-// order, so neither the blocks nor the threads change a bit. Memory limits a few rows, and arithmetic many.
+// A task multiplies one panel of weights, or a gate's and its up's, by one block of input rows. The order of each
+// output's sum follows from the matrix alone, so neither the blocks nor the threads change a bit.
 #include "backends/cpu/linear.h"
 
 #include <algorithm>
 
 #include "backends/cpu/matrix.h"
 #include "backends/cpu/ops.h"
-#include "backends/cpu/vectors.h"
+#include "backends/cpu/simd.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int kBlockInputs = 96;  // enough to hide the decoding of a panel; their sums stay in the first cache
+// A block has enough inputs to hide the decoding of a panel, and if it can, few enough to stay in the second cache.
+constexpr int kLeastBlockInputs = 48;
+constexpr int kMostBlockInputs = 132;
+constexpr int kBlockValues = 100'000;
+constexpr int kTileInputs = 12;
 
-void multiply_block(const Product& product, const Panel& panel, int first, int count) {
-  const float* in[kBlockInputs];
-  alignas(64) float sums[kBlockInputs][kPanelRows];
-  for (int i = 0; i < count; ++i)
-    in[i] = product.in[product.in_rows != nullptr ? product.in_rows[first + i] : first + i];
-  simd().multiply_panel(panel, product.matrix.columns(), in, count, &sums[0][0]);
-  if (panel.global_scale != 1) scale_all(&sums[0][0], count * kPanelRows, panel.global_scale);
-  for (int i = 0; i < count; ++i) {
-    if (product.rounded.empty()) {
-      std::copy_n(sums[i], panel.rows, product.sums[first + i] + panel.first_row);
-    } else {
-      narrow(sums[i], panel.rows, product.rounded.row(first + i) + panel.first_row);
+int block_inputs(int rows, int columns) {
+  const int most = std::clamp(kBlockValues / columns / kTileInputs * kTileInputs, kLeastBlockInputs, kMostBlockInputs);
+  return round_up(ceil_div(rows, ceil_div(rows, most)), kTileInputs);
+}
+
+void multiply_block(const Product& product, PackedInputs in, std::span<const Panel> panels, int index, int first,
+                    int count) {
+  alignas(64) float sums[kMostBlockInputs * kSumStride];
+  for (int half = 0; half < (product.gated ? 2 : 1); ++half) {
+    const Panel& panel = panels[index + half * panels.size() / 2];
+    // A thread's next panel nearly always follows this one in memory.
+    const std::byte* ahead = panel.data + std::max(panel.layout.chunk_bytes(), 4096);
+    simd().multiply_panel(panel, in.from(first), count, sums + half * kPanelRows, ahead);
+  }
+  const Panel& panel = panels[index];
+  if (product.rounded.empty()) {
+    for (int i = 0; i < count; ++i) {
+      std::copy_n(sums + i * kSumStride, panel.rows, product.sums[first + i] + panel.first_row);
     }
+  } else {
+    const Rows out{product.rounded.row(first) + panel.first_row, count, panel.rows, product.rounded.stride};
+    simd().round_sums(sums, product.gated, out);
   }
 }
 
 }  // namespace
 
-void multiply(ThreadPool& pool, const Product& product, std::span<const ExpertRows> groups) {
-  if (groups.empty()) return;
+InputChunk* take_input_room(Workspace& work, int rows, int columns) {
+  return work.take<InputChunk>(rows, ceil_div(columns, kChunkColumns)).data;
+}
+
+void multiply(ThreadPool& pool, InputChunk* room, const Product& product, std::span<const ExpertRows> groups) {
+  const int rows = groups.empty() ? 0 : groups.back().first + groups.back().count;
+  if (rows == 0) return;
   const CpuMatrix& matrix = CpuMatrix::of(product.matrix);
-  const auto panels = static_cast<int>(matrix.panels(0).size());
-  int most_rows = 0;
-  for (const ExpertRows& group : groups) most_rows = std::max(most_rows, group.count);
-  const int blocks = ceil_div(most_rows, kBlockInputs);
-  const int64_t cycles = int64_t{matrix.columns()} * (8 + 2 * std::min(most_rows, kBlockInputs));
+  const int columns = matrix.columns();
+  const PackedInputs in{room, rows};
+  pool.run(rows, columns / 2, [&](int row, int /*thread*/) {
+    const Bf16* values = product.in.row(product.in_rows != nullptr ? product.in_rows[row] : row);
+    simd().pack_input(values, columns, matrix.has_biases(), in.from(row));
+  });
+
+  const int halves = product.gated ? 2 : 1;
+  const int panels = static_cast<int>(matrix.panels(0).size()) / halves;
+  const int most_rows = std::ranges::max(groups, {}, &ExpertRows::count).count;
+  const int block = block_inputs(most_rows, columns);
+  const int blocks = ceil_div(most_rows, block);
+  const int64_t cycles = int64_t{halves} * columns * (8 + std::min(most_rows, block));
   pool.run(static_cast<int>(groups.size()) * blocks * panels, cycles, [&](int task, int /*thread*/) {
     const ExpertRows& group = groups[task / panels / blocks];
-    const int first = task / panels % blocks * kBlockInputs;
+    const int first = task / panels % blocks * block;
     if (first >= group.count) return;
-    multiply_block(product, matrix.panels(group.expert)[task % panels], group.first + first,
-                   std::min(kBlockInputs, group.count - first));
+    multiply_block(product, in, matrix.panels(group.expert), task % panels, group.first + first,
+                   std::min(block, group.count - first));
   });
 }
 
-void multiply(ThreadPool& pool, const Product& product, int rows) {
-  const ExpertRows all{0, 0, rows};
-  multiply(pool, product, {&all, 1});
-}
-
-void widen_rows(ThreadPool& pool, Rows in, Grid<float> out) {
-  pool.run(in.count, in.width / 2, [&](int row, int /*thread*/) { widen(in.row(row), in.width, out[row]); });
-}
-
-void activate_gated(ThreadPool& pool, Grid<float> sums, int rows) {
-  const int width = sums.width / 2;
-  pool.run(rows, int64_t{4} * width, [&](int row, int /*thread*/) {
-    float* gates = sums[row];
-    silu_all(gates, width);
-    for (int at = 0; at < width; ++at) gates[at] = round_to_bf16(gates[at] * gates[width + at]);
-  });
+void multiply(ThreadPool& pool, InputChunk* room, const Product& product) {
+  const ExpertRows all{0, 0, product.in.count};
+  multiply(pool, room, product, {&all, 1});
 }
 
 void cpu_linear(Workspace& work, const Matrix& matrix, Rows in, Rows out) {
-  const Grid<float> inputs = work.take<float>(in.count, in.width);
+  InputChunk* room = take_input_room(work, in.count, in.width);
   if (work.reserving) return;
-  widen_rows(work.pool, in, inputs);
-  multiply(work.pool, {.matrix = matrix, .in = inputs, .rounded = out}, in.count);
+  multiply(work.pool, room, {.matrix = matrix, .in = in, .rounded = out});
 }
 
 }  // namespace lockstep

@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "backends/cpu/panel.h"
 #include "backends/cpu/workspace.h"
 #include "ops/weights.h"
 
@@ -17,18 +18,18 @@ struct ExpertRows {
 
 struct Product {
   const Matrix& matrix;
-  Grid<float> in;
-  const int32_t* in_rows = nullptr;  // if set, row i of the product reads in[in_rows[i]]
+  Rows in;
+  const int32_t* in_rows = nullptr;  // if set, row i of the product reads in.row(in_rows[i])
   Grid<float> sums;                  // where the fp32 sums go; or else
   Rows rounded;
+  bool gated = false;  // the matrix holds gates, then as many ups, and `rounded` takes silu(gate) * up
 };
 
-void multiply(ThreadPool& pool, const Product& product, std::span<const ExpertRows> groups);
-void multiply(ThreadPool& pool, const Product& product, int rows);
+// Room for the inputs of a product of up to this size. An op's products may share it.
+InputChunk* take_input_room(Workspace& work, int rows, int columns);
 
-void widen_rows(ThreadPool& pool, Rows in, Grid<float> out);
-
-// Each row holds gates, then as many ups. Its first half becomes bf16(silu(gate) * up).
-void activate_gated(ThreadPool& pool, Grid<float> sums, int rows);
+// The groups follow each other from row 0.
+void multiply(ThreadPool& pool, InputChunk* room, const Product& product, std::span<const ExpertRows> groups);
+void multiply(ThreadPool& pool, InputChunk* room, const Product& product);
 
 }  // namespace lockstep

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "backends/cpu/formats.h"
-#include "backends/cpu/host.h"
 #include "base/error.h"
 
 namespace lockstep {
@@ -21,76 +20,129 @@ int rows_of_one_expert(std::span<const MatrixSource> parts, int experts) {
       fail("{}: expected the shape [{}, {}], found [{}, {}]", part.name, parts[index % per_expert].rows,
            parts[0].columns, part.rows, part.columns);
     }
-    const int group = row_layout(part.format, part.columns).group_columns * (part.compressed_scales ? 2 : 1);
-    if (group > 0 && part.columns % group != 0) {
-      fail("{}: expected a multiple of {} columns, found {}", part.name, group, part.columns);
-    }
     if (index < per_expert) rows += part.rows;
   }
   return rows;
 }
 
-size_t panel_bytes(const RowLayout& layout) {
-  return round_up<size_t>((layout.words * sizeof(uint32_t) + layout.scales) * kPanelRows, 64);
-}
+// One row of a panel.
+class PanelRow {
+ public:
+  PanelRow(const Panel& panel, int row)
+      : layout_(panel.layout),
+        data_(panel.data),
+        row_(row),
+        chunk_bytes_(layout_.chunk_bytes()),
+        chunk_scale_bytes_(layout_.chunk_scale_bytes()) {}
 
-// Rows that no source fills get a scale that is a normal number in both formats.
-void clear_panel(const Panel& panel, const RowLayout& layout) {
-  std::fill_n(panel.words, layout.words * kPanelRows, 0);
-  std::fill_n(panel.scales, layout.scales * kPanelRows, 0x38);
+  // Calls visit(index, word) for each word of the stored row.
+  template <typename Visit>
+  void for_each_word(const Visit& visit) const {
+    const int words = layout_.words();
+    const int chunk_words = layout_.chunk_words();
+    std::byte* chunk = data_ + chunk_scale_bytes_;
+    for (int first = 0; first < words; first += chunk_words, chunk += chunk_bytes_) {
+      uint32_t* word = reinterpret_cast<uint32_t*>(chunk) + row_;
+      for (int index = first; index < std::min(first + chunk_words, words); ++index, word += kPanelRows) {
+        visit(index, *word);
+      }
+    }
+  }
+
+  // Plane 1 holds the biases.
+  [[nodiscard]] std::byte* scale(int group, int plane = 0) const {
+    const int column = group * layout_.group;
+    const int slot = column % kChunkColumns / layout_.group * layout_.planes() + plane;
+    return data_ + column / kChunkColumns * chunk_bytes_ + (slot * kPanelRows + row_) * layout_.scale_bytes;
+  }
+
+  [[nodiscard]] std::vector<uint32_t> words() const {
+    std::vector<uint32_t> words(layout_.words());
+    for_each_word([&](int index, uint32_t word) { words[index] = word; });
+    return words;
+  }
+
+  // `scale_of(group, plane)` points at what to store.
+  template <typename ScaleOf>
+  void write(const std::vector<uint32_t>& words, const ScaleOf& scale_of) const {
+    for_each_word([&](int index, uint32_t& word) { word = words[index]; });
+    for (int plane = 0; plane < layout_.planes(); ++plane) {
+      for (int group = 0; group < layout_.groups(); ++group) {
+        memcpy(scale(group, plane), scale_of(group, plane), layout_.scale_bytes);
+      }
+    }
+  }
+
+ private:
+  PanelLayout layout_;
+  std::byte* data_;
+  int row_;
+  int64_t chunk_bytes_;
+  int chunk_scale_bytes_;
+};
+
+// Makes every weight zero. A one-byte scale of zeros would be subnormal, and slow.
+void clear_panel(const Panel& panel) {
+  const size_t size_bytes = panel.layout.size_bytes();
+  memset(panel.data, 0, size_bytes);
+  if (panel.layout.scale_bytes != 1) return;
+  for (size_t at = 0; at < size_bytes; at += panel.layout.chunk_bytes()) {
+    memset(panel.data + at, 0x38, panel.layout.chunk_scale_bytes());
+  }
 }
 
 // Whether one of the four E4M3 codes is NaN: all ones but for the sign.
 bool holds_e4m3_nan(uint32_t word) { return (((word & 0x7F7F7F7FU) + 0x01010101U) & 0x80808080U) != 0; }
 
 void fill_panel(const Panel& panel, const MatrixSource& source, int first_source_row) {
-  const RowLayout layout = row_layout(source.format, source.columns);
-  if (panel.rows < kPanelRows) clear_panel(panel, layout);
-  std::vector<uint32_t> words(layout.words);
-  std::vector<uint8_t> scales(layout.scales);
+  const PanelLayout& layout = panel.layout;
+  clear_panel(panel);
+  const size_t groups = layout.groups();
+  std::vector<uint32_t> words(layout.words());
+  std::vector<uint8_t> scales(groups * layout.planes() * layout.scale_bytes);
+  const auto scale_of = [&](int group, int plane) { return &scales[(plane * groups + group) * layout.scale_bytes]; };
+  const bool e4m3 = layout.format == WeightFormat::kMxfp8 || layout.format == WeightFormat::kBlockFp8;
   for (int row = 0; row < panel.rows; ++row) {
     read_row_words(source, first_source_row + row, words.data());
     read_row_scales(source, first_source_row + row, scales.data());
-    for (int at = 0; at < layout.words; ++at) {
-      panel.words[at * kPanelRows + row] = words[at];
-      // The vector decoder knows no NaN code, so the group's scale carries it.
-      if (source.format == WeightFormat::kMxfp8 && holds_e4m3_nan(words[at])) scales[at / 8] = 0xFF;
+    // The vector decoder knows no NaN code, so the group's scale carries it: all ones is NaN in every type.
+    for (int at = 0; e4m3 && at < std::ssize(words); ++at) {
+      if (holds_e4m3_nan(words[at])) memset(scale_of(4 * at / layout.group, 0), 0xFF, layout.scale_bytes);
     }
-    for (int at = 0; at < layout.scales; ++at) panel.scales[at * kPanelRows + row] = scales[at];
+    PanelRow(panel, row).write(words, scale_of);
   }
 }
 
 void patch_scales(const Panel* panels, const MatrixSource& source) {
   std::vector<uint32_t> exceptions(source.scale_exceptions.size_bytes / sizeof(uint32_t));
   read_source(source.scale_exceptions, 0, exceptions.size() * sizeof(uint32_t), exceptions.data());
-  const int per_row = row_layout(source.format, source.columns).scales;
+  const int per_row = panel_layout(source).groups();
   for (const uint32_t exception : exceptions) {
     const auto index = static_cast<int>(exception & 0xFFFFFFU);
     const int row = index / per_row;
     if (row >= source.rows) fail("{}: the scale exception at {} is past the matrix", source.name, index);
-    panels[row / kPanelRows].scales[index % per_row * kPanelRows + row % kPanelRows] = exception >> 24;
+    *PanelRow(panels[row / kPanelRows], row % kPanelRows).scale(index % per_row) =
+        static_cast<std::byte>(exception >> 24);
   }
 }
 
 }  // namespace
 
-CpuMatrix::CpuMatrix(std::span<const MatrixSource> parts, int experts)
+CpuMatrix::CpuMatrix(WeightArena& arena, std::span<const MatrixSource> parts, int experts)
     : Matrix(rows_of_one_expert(parts, experts), parts.empty() ? 0 : parts[0].columns),
       parts_per_expert_(static_cast<int>(parts.size()) / experts) {
-  size_t total_bytes = 0;
   for (const MatrixSource& part : parts) {
-    total_bytes += ceil_div(part.rows, kPanelRows) * panel_bytes(row_layout(part.format, columns()));
+    size_bytes_ += ceil_div(part.rows, kPanelRows) * panel_layout(part).size_bytes();
+    has_biases_ |= part.format == WeightFormat::kAffine;
   }
-  storage_ = allocate_host_weights(total_bytes);
-  auto* next = storage_.data<uint8_t>();
+  storage_ = arena.allocate(size_bytes_);
+  std::byte* next = storage_.get();
   int first_row = 0;
   for (const MatrixSource& part : parts) {
     part_starts_.push_back(static_cast<int>(panels_.size()));
-    const RowLayout layout = row_layout(part.format, columns());
-    for (int row = 0; row < part.rows; row += kPanelRows, next += panel_bytes(layout)) {
-      panels_.push_back({layout.scales > 0 ? part.format : WeightFormat::kBf16, reinterpret_cast<uint32_t*>(next),
-                         next + sizeof(uint32_t) * layout.words * kPanelRows, part.global_scale, first_row + row,
-                         std::min(kPanelRows, part.rows - row)});
+    const PanelLayout layout = panel_layout(part);
+    for (int row = 0; row < part.rows; row += kPanelRows, next += layout.size_bytes()) {
+      panels_.push_back({layout, next, part.global_scale, first_row + row, std::min(kPanelRows, part.rows - row)});
     }
     first_row += part.rows;
     if (first_row == rows()) first_row = 0;
@@ -98,8 +150,8 @@ CpuMatrix::CpuMatrix(std::span<const MatrixSource> parts, int experts)
   part_starts_.push_back(static_cast<int>(panels_.size()));
 }
 
-MatrixPtr CpuMatrix::load(ThreadPool& pool, std::span<const MatrixSource> parts, int experts) {
-  auto matrix = std::make_unique<CpuMatrix>(parts, std::max(experts, 1));
+MatrixPtr CpuMatrix::load(ThreadPool& pool, WeightArena& arena, std::span<const MatrixSource> parts, int experts) {
+  auto matrix = std::make_unique<CpuMatrix>(arena, parts, std::max(experts, 1));
   const std::vector<int>& starts = matrix->part_starts_;
   pool.run(starts.back(), int64_t{kPanelRows} * matrix->columns(), [&](int panel, int /*thread*/) {
     const auto part = std::upper_bound(starts.begin(), starts.end(), panel) - starts.begin() - 1;
@@ -123,40 +175,45 @@ const Panel& CpuMatrix::panel_of(int row) const {
                                [&](const Panel& panel) { return panel.first_row + panel.rows <= row; });
 }
 
-MatrixPtr CpuMatrix::zeros_like(int rows) const {
+MatrixPtr CpuMatrix::zeros_like(WeightArena& arena, int rows) const {
   if (part_starts_.size() != 2) fail("a subset needs a matrix of one part, found {}", part_starts_.size() - 1);
-  MatrixSource shape{"subset", panels_[0].format, rows, columns()};
-  shape.global_scale = panels_[0].global_scale;
-  auto matrix = std::make_unique<CpuMatrix>(std::span(&shape, 1), 1);
-  for (const Panel& panel : matrix->panels_) clear_panel(panel, row_layout(shape.format, columns()));
+  const PanelLayout& layout = panels_[0].layout;
+  const MatrixSource shape{.name = "subset",
+                           .format = layout.format,
+                           .rows = rows,
+                           .columns = columns(),
+                           .global_scale = panels_[0].global_scale,
+                           .scale_type = layout.scale_type,
+                           .bits = layout.code_bits,
+                           .group = layout.group};
+  auto matrix = std::make_unique<CpuMatrix>(arena, std::span(&shape, 1), 1);
+  for (const Panel& panel : matrix->panels_) clear_panel(panel);
   return matrix;
 }
 
 void CpuMatrix::copy_row(int row, const CpuMatrix& from, int from_row) {
   const Panel& to = panel_of(row);
-  const Panel& source = from.panel_of(from_row);
-  const RowLayout layout = row_layout(to.format, columns());
-  row -= to.first_row;
-  from_row -= source.first_row;
-  for (int at = 0; at < layout.words * kPanelRows; at += kPanelRows) to.words[at + row] = source.words[at + from_row];
-  for (int at = 0; at < layout.scales * kPanelRows; at += kPanelRows)
-    to.scales[at + row] = source.scales[at + from_row];
+  const Panel& panel = from.panel_of(from_row);
+  const PanelRow source(panel, from_row - panel.first_row);
+  PanelRow(to, row - to.first_row).write(source.words(), [&](int group, int plane) {
+    return source.scale(group, plane);
+  });
 }
 
 void CpuMatrix::read_row(int row, Bf16* out) const {
   const Panel& panel = panel_of(row);
-  const RowLayout layout = row_layout(panel.format, columns());
-  row -= panel.first_row;
-  for (int column = 0; column < columns(); ++column) {
-    const int bit = column * layout.code_bits;
-    const uint32_t code = panel.words[bit / 32 * kPanelRows + row] >> (bit % 32);
-    float value = float_from_bits(code << 16);
-    if (layout.scales > 0) {
-      const auto byte = static_cast<uint8_t>(code);
-      value = (panel.format == WeightFormat::kNvfp4 ? e2m1_to_float(byte) : e4m3_to_float(byte)) *
-              scale_table(panel.format)[panel.scales[column / layout.group_columns * kPanelRows + row]];
+  const PanelLayout& layout = panel.layout;
+  const PanelRow source(panel, row - panel.first_row);
+  std::vector<uint32_t> words = source.words();
+  words.push_back(0);
+  for (int first = 0; first < columns(); first += layout.group) {
+    const std::byte* scale = source.scale(first / layout.group);
+    const std::byte* bias = source.scale(first / layout.group, layout.planes() - 1);
+    for (int column = first; column < std::min(first + layout.group, columns()); ++column) {
+      const int bit = column * layout.code_bits;
+      const auto code = static_cast<uint32_t>((words[bit / 32] | uint64_t{words[bit / 32 + 1]} << 32) >> (bit % 32));
+      out[column] = to_bf16(weight_of(layout, code, scale, bias) * panel.global_scale);
     }
-    out[column] = to_bf16(value * panel.global_scale);
   }
 }
 

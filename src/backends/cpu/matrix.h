@@ -3,7 +3,8 @@
 #include <span>
 #include <vector>
 
-#include "backends/cpu/simd.h"
+#include "backends/cpu/host.h"
+#include "backends/cpu/panel.h"
 #include "backends/cpu/thread_pool.h"
 #include "ops/weights.h"
 
@@ -13,23 +14,26 @@ namespace lockstep {
 // under the other whatever op the matrix serves.
 class CpuMatrix final : public Matrix {
  public:
-  static MatrixPtr load(ThreadPool& pool, std::span<const MatrixSource> parts, int experts);
+  static MatrixPtr load(ThreadPool& pool, WeightArena& arena, std::span<const MatrixSource> parts, int experts);
   static const CpuMatrix& of(const Matrix& matrix) { return static_cast<const CpuMatrix&>(matrix); }
 
   // Makes room for `parts`, and reads only their shapes, formats and global scales.
-  CpuMatrix(std::span<const MatrixSource> parts, int experts);
+  CpuMatrix(WeightArena& arena, std::span<const MatrixSource> parts, int experts);
 
-  [[nodiscard]] size_t size_bytes() const override { return storage_.size_bytes(); }
+  [[nodiscard]] size_t size_bytes() const override { return size_bytes_; }
+  [[nodiscard]] bool has_biases() const { return has_biases_; }
   [[nodiscard]] std::span<const Panel> panels(int expert) const;
 
-  [[nodiscard]] MatrixPtr zeros_like(int rows) const;
+  [[nodiscard]] MatrixPtr zeros_like(WeightArena& arena, int rows) const;
   void copy_row(int row, const CpuMatrix& from, int from_row);
   void read_row(int row, Bf16* out) const;
 
  private:
   [[nodiscard]] const Panel& panel_of(int row) const;
 
-  Buffer storage_;
+  std::shared_ptr<std::byte> storage_;
+  size_t size_bytes_ = 0;
+  bool has_biases_ = false;
   std::vector<Panel> panels_;
   std::vector<int> part_starts_;  // the first panel of each part, then the count of all
   int parts_per_expert_;

@@ -44,7 +44,7 @@ LayerBytes cpu_layer_bytes(const Ngram& layer) {
 void cpu_ngram(Workspace& work, const Ngram& layer, const Batch& batch, Rows projected, Rows streams) {
   const int channels = streams.width;
   const Grid<float> gated = work.take<float>(batch.row_count, channels);
-  const Rows normed{work.take<Bf16>(batch.row_count, channels).data, batch.row_count, channels, channels};
+  const Rows normed = work.take_rows(batch.row_count, channels);
   const Grid<float> scratch = work.take_per_thread<float>(channels + layer.width);
   if (work.reserving) return;
 

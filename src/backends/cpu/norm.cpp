@@ -12,8 +12,9 @@ void cpu_norm(Workspace& work, const Norm& norm, Rows residual, Rows pending, Ro
     widen(residual.row(row), width, values);
     if (!pending.empty()) {
       const Bf16* added = pending.row(row);
-      for (int at = 0; at < width; ++at) values[at] = round_to_bf16(values[at] + to_float(added[at]));
+      for (int at = 0; at < width; ++at) values[at] += to_float(added[at]);
       narrow(values, width, residual.row(row));
+      widen(residual.row(row), width, values);
     }
     normalize(values, width, norm.weight.data<float>(), norm.epsilon);
     narrow(values, width, out.row(row));

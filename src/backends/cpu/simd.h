@@ -3,23 +3,14 @@
 
 #include <cstdint>
 
+#include "backends/cpu/panel.h"
 #include "base/numbers.h"
-#include "checkpoint/source.h"
+#include "ops/tensor.h"
 
 namespace lockstep {
 
-inline constexpr int kPanelRows = 32;
 inline constexpr int kStateTileColumns = 32;
-
-// Up to kPanelRows rows of a matrix, interleaved so that a vector holds the same column of neighbouring rows.
-struct Panel {
-  WeightFormat format = WeightFormat::kBf16;  // or kNvfp4 or kMxfp8
-  uint32_t* words = nullptr;                  // [words of a stored row][kPanelRows]
-  uint8_t* scales = nullptr;                  // [scales of a stored row][kPanelRows]
-  float global_scale = 1;
-  int first_row = 0;
-  int rows = 0;
-};
+inline constexpr int kSpanKeys = kSumStride;
 
 // One token's step for kStateTileColumns value columns of a DeltaNet head.
 struct DeltaStep {
@@ -30,11 +21,32 @@ struct DeltaStep {
   float strength;
 };
 
+// The running softmax of some queries, over spans of keys.
+struct Softmax {
+  float* weights;  // [query][kSpanKeys]: the span's scores, and then its weights
+  float* leads;    // the largest score so far
+  float* totals;   // of the weights
+  float* sums;     // [query][width]: of the weighted values
+  int width;
+
+  [[nodiscard]] Softmax from(int64_t query) const {
+    return {weights + query * kSpanKeys, leads + query, totals + query, sums + query * width, width};
+  }
+};
+
 struct SimdKernels {
   const char* target;
 
-  // sums[i][r] = in[i] . panel row r, without the global scale: one chain of additions, in column order.
-  void (*multiply_panel)(const Panel& panel, int columns, const float* const* in, int count, float* sums);
+  // Writes the first row of `out`. Only affine weights need its sums.
+  void (*pack_input)(const Bf16* in, int columns, bool with_sums, PackedInputs out);
+  // sums[i * kSumStride + r] = input i . panel row r. As many bytes as the panel has are fetched from `ahead`
+  // meanwhile.
+  void (*multiply_panel)(const Panel& panel, PackedInputs in, int count, float* sums, const std::byte* ahead);
+  // out[i][r] = bf16(sums[i * kSumStride + r]). If `gated`, that sum is a gate, and the second panel's is its up.
+  void (*round_sums)(const float* sums, bool gated, Rows out);
+
+  void (*widen)(const Bf16* in, int count, float* out);
+  void (*narrow)(const float* in, int count, Bf16* out);
   // In place, within 3 units in the last place. NaN stays NaN.
   void (*exp)(float* values, int count);
   void (*sigmoid)(float* values, int count);
@@ -43,11 +55,14 @@ struct SimdKernels {
   void (*add_scaled)(const Bf16* added, float factor, int count, Bf16* values);
   // `state` is [key_width][kStateTileColumns].
   void (*delta_step)(const DeltaStep& step, int key_width, float* state, float* out);
-  // scores[h][j] = queries[h] . keys[j]. The width is a multiple of 8, here and below.
-  void (*score_keys)(const float* queries, int heads, int width, const Bf16* const* keys, int count, float* scores);
-  // out[h] += weights[h][j] * (keys[j] + value_offset), for rising j.
-  void (*add_values)(const float* weights, int heads, int width, const Bf16* const* keys, int value_offset, int count,
-                     float* out);
+
+  // scores[q * kSpanKeys + j] = queries[q] . keys[j]. The width is a multiple of 8, here and below.
+  void (*score_keys)(const float* queries, int count, int width, const Bf16* const* keys, int seen, float* scores);
+  // Turns the first `seen` scores into weights, and rescales what came before if one of them is a new lead.
+  void (*weigh_span)(const Softmax& softmax, int count, int seen);
+  // sums[q] += weights[q][j] * values[j], for j rising from `first` to `end`. A row from `ahead` is fetched for each.
+  void (*add_values)(const Softmax& softmax, int count, const Bf16* const* values, int first, int end,
+                     const Bf16* ahead);
 };
 
 const SimdKernels& simd();

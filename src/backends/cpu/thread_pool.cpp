@@ -5,27 +5,35 @@
 #include <system_error>
 
 #include "base/error.h"
+#include "base/numbers.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int64_t kLeastSharedCycles = 40'000;
-constexpr int64_t kGrainCycles = 8'000;
+// Less work stays on the calling thread.
+constexpr int64_t kLeastSharedCycles = 10'000;
+constexpr int64_t kLeastWakingCycles = 100'000;
+constexpr int64_t kGrainCycles = 4'000;
 
 // Bridges the gap between two ops of a pass, and is short enough to cost little on a busy machine.
 template <typename Ready>
-void spin_briefly(const Ready& ready) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(30);
-  while (!ready() && std::chrono::steady_clock::now() < deadline) {
+bool spin_briefly(const Ready& ready) {
+  if (ready()) return true;
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(100);
+  do {
+    for (int spin = 0; spin < 16; ++spin) {
 #ifdef __x86_64__
-    __builtin_ia32_pause();
+      __builtin_ia32_pause();
 #endif
-  }
+      if (ready()) return true;
+    }
+  } while (std::chrono::steady_clock::now() < deadline);
+  return false;
 }
 
 }  // namespace
 
-ThreadPool::ThreadPool(int threads) {
+ThreadPool::ThreadPool(int threads) : shares_(std::max(threads, 1)) {
   try {
     for (int thread = 1; thread < threads; ++thread) helpers_.emplace_back([this, thread] { help(thread); });
   } catch (const std::system_error& error) {
@@ -46,55 +54,74 @@ void ThreadPool::stop() {
 }
 
 void ThreadPool::run_erased(int count, int64_t task_cycles, const void* task, Call call) {
-  if (helpers_.empty() || count < 2 || count * task_cycles < kLeastSharedCycles) {
+  const bool all_sleep = sleeping_ == std::ssize(helpers_);
+  if (helpers_.empty() || count < 2 || count * task_cycles < (all_sleep ? kLeastWakingCycles : kLeastSharedCycles)) {
     for (int index = 0; index < count; ++index) call(task, index, 0);
     return;
   }
-  Job job{task, call, count, static_cast<int>(std::max<int64_t>(1, kGrainCycles / task_cycles))};
-  {
-    const std::lock_guard lock(mutex_);
-    job_ = &job;
-    ++posts_;
+  const auto grain = static_cast<int>(std::max<int64_t>(1, kGrainCycles / task_cycles));
+  Job job{task, call, grain, std::min(threads(), ceil_div(count, grain))};
+  for (int share = 0; share < job.shares; ++share) {
+    shares_[share].next.store(static_cast<int>(int64_t{count} * share / job.shares), std::memory_order_relaxed);
+    shares_[share].end = static_cast<int>(int64_t{count} * (share + 1) / job.shares);
   }
-  posted_.notify_all();
+  job_ = &job;
+  ++posts_;
+  if (sleeping_ > 0) wake(posted_);
   drain(job, 0);
 
   // Only helpers that joined are waited for: one that the system has not yet woken holds nothing up.
-  spin_briefly([this] { return helping_ == 0; });
-  std::unique_lock lock(mutex_);
   job_ = nullptr;
-  finished_.wait(lock, [this] { return helping_ == 0; });
+  const auto all_left = [this] { return helping_ == 0; };
+  if (!spin_briefly(all_left)) {
+    std::unique_lock lock(mutex_);
+    caller_sleeps_ = true;
+    finished_.wait(lock, all_left);
+    caller_sleeps_ = false;
+  }
   if (job.failure) std::rethrow_exception(job.failure);
+}
+
+// Passing through the mutex makes sure that a thread which is going to sleep has got there.
+void ThreadPool::wake(std::condition_variable& sleepers) {
+  mutex_.lock();
+  mutex_.unlock();
+  sleepers.notify_all();
 }
 
 void ThreadPool::drain(Job& job, int thread) {
   try {
-    for (int first = job.next.fetch_add(job.grain); first < job.count; first = job.next.fetch_add(job.grain)) {
-      const int end = std::min(first + job.grain, job.count);
-      for (int index = first; index < end; ++index) job.call(job.task, index, thread);
+    for (int turn = 0; turn < job.shares; ++turn) {
+      Share& share = shares_[(thread + turn) % job.shares];
+      while (share.next.load(std::memory_order_relaxed) < share.end) {
+        const int first = share.next.fetch_add(job.grain, std::memory_order_relaxed);
+        const int end = std::min(first + job.grain, share.end);
+        for (int index = first; index < end; ++index) job.call(job.task, index, thread);
+      }
     }
   } catch (...) {
     const std::lock_guard lock(mutex_);
     if (!job.failure) job.failure = std::current_exception();
-    job.next = job.count;
+    for (int share = 0; share < job.shares; ++share) shares_[share].next = shares_[share].end;
   }
 }
 
 void ThreadPool::help(int thread) {
   uint64_t seen = 0;
+  const auto called = [&] { return stopping_ || posts_ != seen; };
   while (true) {
-    spin_briefly([&] { return posts_ != seen; });
-    std::unique_lock lock(mutex_);
-    posted_.wait(lock, [&] { return stopping_ || posts_ != seen; });
+    if (!spin_briefly(called)) {
+      std::unique_lock lock(mutex_);
+      ++sleeping_;
+      posted_.wait(lock, called);
+      --sleeping_;
+    }
     if (stopping_) return;
     seen = posts_;
-    if (job_ == nullptr) continue;
-    Job& job = *job_;
+    // Counted in first: the caller either waits for this thread, or has already taken the job away.
     ++helping_;
-    lock.unlock();
-    drain(job, thread);
-    lock.lock();
-    if (--helping_ == 0) finished_.notify_one();
+    if (Job* job = job_) drain(*job, thread);
+    if (--helping_ == 0 && caller_sleeps_) wake(finished_);
   }
 }
 

@@ -34,25 +34,33 @@ class ThreadPool {
   struct Job {
     const void* task;
     Call call;
-    int count;
     int grain;
-    std::atomic<int> next = 0;
+    int shares;
     std::exception_ptr failure;
+  };
+  // A thread starts on a run of neighbouring tasks, whose memory is then one stream, and goes on to the others' runs.
+  struct alignas(64) Share {
+    std::atomic<int> next = 0;
+    int end = 0;
   };
 
   void run_erased(int count, int64_t task_cycles, const void* task, Call call);
   void drain(Job& job, int thread);
   void help(int thread);
+  void wake(std::condition_variable& sleepers);
   void stop();
 
-  std::mutex mutex_;
-  std::condition_variable posted_;
-  std::condition_variable finished_;
-  Job* job_ = nullptr;
-  bool stopping_ = false;
-  // Written under the mutex; atomic so that a thread can watch them for a moment before it sleeps.
+  std::vector<Share> shares_;
+  // Threads watch these for a moment before they sleep. The mutex is only for sleeping, waking and failing.
+  alignas(64) std::atomic<Job*> job_ = nullptr;
   std::atomic<uint64_t> posts_ = 0;
   std::atomic<int> helping_ = 0;
+  std::atomic<int> sleeping_ = 0;
+  std::atomic<bool> caller_sleeps_ = false;
+  std::atomic<bool> stopping_ = false;
+  alignas(64) std::mutex mutex_;
+  std::condition_variable posted_;
+  std::condition_variable finished_;
   std::vector<std::thread> helpers_;
 };
 

@@ -7,17 +7,9 @@
 
 namespace lockstep {
 
-void widen(const Bf16* in, int count, float* out) {
-  for (int at = 0; at < count; ++at) out[at] = to_float(in[at]);
-}
+void widen(const Bf16* in, int count, float* out) { simd().widen(in, count, out); }
 
-void narrow(const float* in, int count, Bf16* out) {
-  for (int at = 0; at < count; ++at) out[at].bits = to_bf16(in[at]).bits;
-}
-
-void round_all_to_bf16(float* values, int count) {
-  for (int at = 0; at < count; ++at) values[at] = round_to_bf16(values[at]);
-}
+void narrow(const float* in, int count, Bf16* out) { simd().narrow(in, count, out); }
 
 void scale_all(float* values, int count, float factor) {
   for (int at = 0; at < count; ++at) values[at] *= factor;

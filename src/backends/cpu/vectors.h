@@ -7,7 +7,6 @@ namespace lockstep {
 
 void widen(const Bf16* in, int count, float* out);
 void narrow(const float* in, int count, Bf16* out);
-void round_all_to_bf16(float* values, int count);
 void scale_all(float* values, int count, float factor);
 void silu_all(float* values, int count);
 float sigmoid(float x);

@@ -35,6 +35,8 @@ class Workspace {
     return {block.data<T>(), width};
   }
 
+  Rows take_rows(int rows, int width) { return {take<Bf16>(rows, width).data, rows, width, width}; }
+
   // One row a thread, on cache lines of its own.
   template <typename T>
   Grid<T> take_per_thread(int width) {

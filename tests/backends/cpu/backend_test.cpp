@@ -5,6 +5,7 @@
 #include <map>
 
 #include "backends/cpu/cpu.h"
+#include "backends/cpu/host.h"
 #include "contract/activations.h"
 #include "contract/cases.h"
 #include "contract/host_matrix.h"
@@ -72,16 +73,37 @@ TEST(CpuBackend, ReservedScratchServesFewerRowsAndFollowsNoPointer) {
   EXPECT_EQ(backend->reserve_scratch([] {}), reserved);
 }
 
-TEST(CpuBackend, AnMxfp8NanCodeSpoilsOnlyItsOwnOutput) {
+// Two rows of 32 ones, the first with a NaN code among them.
+void expect_one_spoilt_output(WeightFormat format, const std::vector<std::byte>& scales) {
   const std::unique_ptr<Backend> backend = make_cpu_backend(1);
-  std::vector<std::byte> codes(2 * 32, std::byte{0x38});  // 1.0
+  std::vector<std::byte> codes(2 * 32, std::byte{0x38});
   codes[5] = std::byte{0xFF};
-  const std::vector<std::byte> scales(2, std::byte{127});
-  const MatrixSource source{"w", WeightFormat::kMxfp8, 2, 32, {codes.data(), {}, 64}, {scales.data(), {}, 2}};
+  const MatrixSource source{"w", format, 2, 32, {codes.data(), {}, 64}, {scales.data(), {}, scales.size()}};
   std::vector<Bf16> values(40, to_bf16(1));
   backend->linear(*backend->load({&source, 1}, {}), {values.data(), 1, 32, 32}, {&values[32], 1, 2, 8});
   EXPECT_TRUE(std::isnan(to_float(values[32])));
   EXPECT_EQ(to_float(values[33]), 32);
+}
+
+TEST(CpuBackend, AnFp8NanCodeSpoilsOnlyItsOwnOutput) {
+  expect_one_spoilt_output(WeightFormat::kMxfp8, {std::byte{127}, std::byte{127}});
+  expect_one_spoilt_output(WeightFormat::kBlockFp8, {std::byte{0x80}, std::byte{0x3F}});
+}
+
+TEST(WeightArena, LaysPiecesEndToEndAndKeepsThemWhenItGoes) {
+  std::shared_ptr<std::byte> first;
+  std::shared_ptr<std::byte> second;
+  {
+    WeightArena arena;
+    first = arena.allocate(100);
+    second = arena.allocate(64);
+    EXPECT_EQ(second.get(), first.get() + 128);
+    constexpr size_t kPastABlock = size_t{100} << 20;
+    arena.allocate(kPastABlock).get()[kPastABlock - 1] = std::byte{1};
+  }
+  first.reset();
+  *second = std::byte{7};
+  EXPECT_EQ(*second, std::byte{7});
 }
 
 TEST(CpuBackend, RefusesWhatItCannotServe) {
@@ -92,6 +114,17 @@ TEST(CpuBackend, RefusesWhatItCannotServe) {
   EXPECT_THROW(backend->load(uneven, {}), Error);
   const MatrixSource ragged{"c", WeightFormat::kMxfp8, 4, 48, bytes, bytes};
   EXPECT_THROW(backend->load({&ragged, 1}, {}), Error);
+  for (const auto& [bits, group] : {std::pair{7, 32}, {4, 16}, {4, 128}}) {
+    const MatrixSource affine{.format = WeightFormat::kAffine,
+                              .rows = 4,
+                              .columns = 64,
+                              .codes = bytes,
+                              .scales = bytes,
+                              .biases = bytes,
+                              .bits = bits,
+                              .group = group};
+    EXPECT_THROW(backend->load({&affine, 1}, {}), Error);
+  }
   const MatrixSource cut_off{"d", WeightFormat::kBf16, 400, 8, bytes};
   EXPECT_THROW(backend->load({&cut_off, 1}, {}), Error);
   EXPECT_THROW(std::ignore = backend->layer_bytes(Attention{3, 2, 64}), Error);

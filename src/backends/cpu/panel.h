@@ -1,0 +1,61 @@
+// How weights and inputs lie in memory for a product.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "checkpoint/source.h"
+
+namespace lockstep {
+
+inline constexpr int kPanelRows = 32;
+inline constexpr int kChunkColumns = 128;
+inline constexpr int kSumStride = 2 * kPanelRows;  // an input's sums with two panels lie side by side
+
+// A panel is a run of chunks, so that a product reads it as one rising stream. A chunk holds its groups' scales as
+// [group][scale, bias][row], then its codes as [word of a stored row][row]: a vector takes one column of several rows.
+struct PanelLayout {
+  WeightFormat format = WeightFormat::kBf16;  // never kF16 or kF32
+  ScaleType scale_type = ScaleType::kBf16;    // of block FP8 and affine weights
+  int columns = 0;
+  int code_bits = 16;
+  int group = kChunkColumns;  // columns that share a scale
+  int scale_bytes = 0;        // of one scale or bias; 0 where there are none
+
+  [[nodiscard]] int planes() const { return format == WeightFormat::kAffine ? 2 : 1; }
+  [[nodiscard]] int words() const { return ceil_div(columns * code_bits, 32); }
+  [[nodiscard]] int groups() const { return scale_bytes == 0 ? 0 : ceil_div(columns, group); }
+  [[nodiscard]] int chunk_words() const { return kChunkColumns / 32 * code_bits; }
+  [[nodiscard]] int chunk_scale_bytes() const { return kChunkColumns / group * planes() * scale_bytes * kPanelRows; }
+  [[nodiscard]] int chunk_bytes() const { return chunk_scale_bytes() + chunk_words() * 4 * kPanelRows; }
+  [[nodiscard]] size_t size_bytes() const {
+    return size_t{4} * kPanelRows * words() + ceil_div<size_t>(columns, kChunkColumns) * chunk_scale_bytes();
+  }
+};
+
+// Up to kPanelRows rows of a matrix, with codes and scales in their stored form.
+struct Panel {
+  PanelLayout layout;
+  std::byte* data = nullptr;
+  float global_scale = 1;
+  int first_row = 0;
+  int rows = 0;
+};
+
+// A row's share of one chunk of columns. The kernels reach a tile's rows from one pointer, at constant offsets.
+struct InputChunk {
+  float values[kChunkColumns];  // zeros follow a last column, up to a multiple of 32
+  // For affine weights: of all columns, at 1; of halves, from 2; of quarters, from 4.
+  float sums[16];
+};
+
+// Input rows in fp32, as [chunk][row].
+struct PackedInputs {
+  InputChunk* chunks = nullptr;
+  int64_t rows = 0;
+
+  [[nodiscard]] PackedInputs from(int row) const { return {chunks + row, rows}; }
+  [[nodiscard]] InputChunk* chunk_at(int column) const { return chunks + column / kChunkColumns * rows; }
+};
+
+}  // namespace lockstep
