@@ -21,18 +21,20 @@ struct ExpertsShape {
   Stored shared = Stored::kBf16;
   bool normalize = true;
   Ties ties = Ties::kNone;
+  Stored router = Stored::kBf16;  // ties need bf16
+  Stored shared_gate = Stored::kBf16;
 };
 
 class HostExperts {
  public:
   explicit HostExperts(const ExpertsShape& shape) : shape_(shape) {
     Dice dice(shape.count);
-    router_.emplace_back(dice, Stored::kBf16, shape.count, shape.width);
+    router_.emplace_back(dice, shape.router, shape.count, shape.width);
     for (int expert = 1; shape.ties != Ties::kNone && expert < shape.count; expert += 2)
       router_[0].copy_bf16_row(expert, expert - 1, shape.ties == Ties::kNear ? 8 : 0);
     for (int expert = 0; expert < shape.count; ++expert) add_expert(dice, shape.routed, shape.hidden);
     if (shape.shared_hidden == 0) return;
-    router_.emplace_back(dice, Stored::kBf16, 1, shape.width);
+    router_.emplace_back(dice, shape.shared_gate, 1, shape.width);
     add_expert(dice, shape.shared, shape.shared_hidden);
   }
 
@@ -128,7 +130,12 @@ void add_experts_cases(Cases& cases) {
   add("nvfp4 compressed 5 of 37", {128, 64, 37, 5, kCompressedNvfp4, 64, kMxfp8});
   add("nvfp4 2 of 5, not normalized", {80, 48, 5, 2, kNvfp4, 0, kBf16, false});
   add("mxfp8 4 of 4", {96, 32, 4, 4, kMxfp8, 96, kNvfp4});
+  add("block-fp8 3 of 7", {136, 136, 7, 3, kBlockFp8, 40, kBf16});
+  add("affine4 3 of 9", {96, 64, 9, 3, kAffine4, 32, kAffine4, true, Ties::kNone, kBf16, kAffine4});
+  add("affine3 2 of 5", {128, 32, 5, 2, kAffine3, 64, kAffine6, true, Ties::kNone, kAffine8By64, kAffine8By64});
   if (!cases.published) return;
+  add("published block-fp8", {2560, 640, 24, 10, kBlockFp8, 640, kBf16});
+  add("published affine6", {2560, 640, 24, 10, kAffine6, 640, kAffine6, true, Ties::kNone, kBf16, kAffine6});
   add("published trunk", {2560, 640, 512, 10, kCompressedNvfp4, 640, kMxfp8});
   add("published head", {2560, 640, 512, 10, kNvfp4, 640, kBf16});
   add("published bf16", {2560, 640, 64, 10, kBf16, 640, kBf16});

@@ -15,6 +15,7 @@ struct HcShape {
   int rank = 0;
   bool makes_gates = false;
   Stored stored = Stored::kBf16;
+  Stored gates = Stored::kBf16;
 };
 
 // The fields are the streams, the gates, and what is pending if anything is.
@@ -58,7 +59,7 @@ void check_hc_read(Trial& trial, const HcShape& shape) {
   const DrawnNorm norm(trial, dice, wide, connection.norm);
   const HostMatrix::Options lowering{.gain = 1.5F * static_cast<float>(shape.streams)};
   std::vector down{HostMatrix(dice, shape.stored, shape.rank, wide, lowering)};
-  if (shape.makes_gates) down.emplace_back(dice, Stored::kBf16, shape.streams, wide, lowering);
+  if (shape.makes_gates) down.emplace_back(dice, shape.gates, shape.streams, wide, lowering);
   const HostMatrix up(dice, shape.stored, wide, shape.rank, {.gain = 2});
   connection.down = load_parts(trial.backend, down, {MatrixLayout::Kind::kHcDown, shape.streams});
   connection.up = load_part(trial.backend, up, {MatrixLayout::Kind::kHcUp, shape.streams});
@@ -117,7 +118,11 @@ void add_hc_cases(Cases& cases) {
   add("hc_read/3x40 rank 16, final", {3, 40, Pending::kGated, 16, false});
   add("hc_read/4x96 rank 32, mxfp8", {4, 96, Pending::kGated, 32, true, Stored::kMxfp8});
   add("hc_read/4x48 rank 48, nvfp4", {4, 48, Pending::kGated, 48, true, Stored::kNvfp4});
+  add("hc_read/4x96 rank 136, block-fp8", {4, 96, Pending::kGated, 136, true, Stored::kBlockFp8, Stored::kBlockFp8});
+  add("hc_read/4x96 rank 32, affine4", {4, 96, Pending::kGated, 32, true, Stored::kAffine4, Stored::kAffine4});
+  add("hc_read/4x96 rank 64, affine2 and bf16", {4, 96, Pending::kGated, 64, true, Stored::kAffine2By64F16});
   if (!cases.published) return;
+  add("hc_read/published affine6", {4, 2560, Pending::kGated, 320, true, Stored::kAffine6, Stored::kAffine6});
   add("hc_write/published", {4, 2560, Pending::kGated});
   add("hc_read/published", {4, 2560, Pending::kGated, 320, true});
   add("hc_read/published final", {4, 2560, Pending::kNothing, 320, false});

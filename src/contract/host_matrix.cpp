@@ -8,6 +8,32 @@ namespace {
 constexpr int64_t kMostHeldWeights = 1 << 19;
 constexpr int kMirroredColumns = 32;
 
+struct StoredFacts {
+  WeightFormat format;
+  int bits = 0;
+  int group = 0;
+  ScaleType scale_type = ScaleType::kBf16;
+};
+
+// In the order of Stored.
+constexpr StoredFacts kStoredFacts[] = {{WeightFormat::kBf16},
+                                        {WeightFormat::kF16},
+                                        {WeightFormat::kF32},
+                                        {WeightFormat::kNvfp4},
+                                        {WeightFormat::kNvfp4},
+                                        {WeightFormat::kMxfp8},
+                                        {WeightFormat::kBlockFp8},
+                                        {WeightFormat::kBlockFp8, 0, 0, ScaleType::kF32},
+                                        {WeightFormat::kAffine, 2, 64, ScaleType::kF16},
+                                        {WeightFormat::kAffine, 3, 32},
+                                        {WeightFormat::kAffine, 4, 32},
+                                        {WeightFormat::kAffine, 4, 64, ScaleType::kF16},
+                                        {WeightFormat::kAffine, 4, 128},
+                                        {WeightFormat::kAffine, 5, 128, ScaleType::kF32},
+                                        {WeightFormat::kAffine, 6, 32},
+                                        {WeightFormat::kAffine, 8, 64},
+                                        {WeightFormat::kAffine, 8, 32, ScaleType::kF32}};
+
 std::vector<uint8_t> bytes_of(const ByteSource& source, size_t first, size_t count) {
   std::vector<uint8_t> bytes(count + 16);
   if (source.recipe) {
@@ -38,6 +64,28 @@ ByteSource random_bytes(Dice& dice, size_t size_bytes, int base, int mask) {
   return {nullptr, recipe, size_bytes};
 }
 
+// `count` numbers about `mean`. F16 ones are bytes with the right sign and exponent, and ignore `deviation`.
+ByteSource random_scales(uint64_t seed, ScaleType type, size_t count, float mean, float deviation) {
+  Recipe recipe{.kind = type == ScaleType::kF32 ? Recipe::Kind::kNormalF32 : Recipe::Kind::kNormalBf16,
+                .seed = seed,
+                .mean = mean,
+                .deviation = deviation};
+  if (type == ScaleType::kF16) {
+    const int exponent = std::max(0, 15 + std::ilogb(mean));
+    recipe = {.seed = seed, .byte_base = static_cast<uint8_t>((mean < 0 ? 0x80 : 0) + 4 * exponent), .byte_mask = 3};
+  }
+  return {nullptr, recipe, count * scale_type_bytes(type)};
+}
+
+unsigned unsigned_code(const std::vector<uint8_t>& stream, int bits, size_t index) {
+  unsigned code = 0;
+  for (int bit = 0; bit < bits; ++bit) {
+    const size_t at = index * bits + bit;
+    code |= ((stream[at / 8] >> (at % 8)) & 1U) << bit;
+  }
+  return code;
+}
+
 // A sign, then an exponent, then a mantissa.
 float small_float(unsigned code, int exponent_bits, int mantissa_bits) {
   const int exponent = static_cast<int>(code >> mantissa_bits) & ((1 << exponent_bits) - 1);
@@ -62,9 +110,11 @@ void repeat_start_at_end(uint8_t* row, size_t row_bytes, int columns) {
 }  // namespace
 
 HostMatrix::HostMatrix(Dice& dice, Stored stored, int rows, int columns, Options options) {
-  constexpr WeightFormat kFormats[] = {WeightFormat::kBf16,  WeightFormat::kF16,   WeightFormat::kF32,
-                                       WeightFormat::kNvfp4, WeightFormat::kNvfp4, WeightFormat::kMxfp8};
-  shape_ = {"a matrix of the contract", kFormats[static_cast<int>(stored)], rows, columns};
+  const StoredFacts& facts = kStoredFacts[static_cast<int>(stored)];
+  shape_ = {"a matrix of the contract", facts.format, rows, columns};
+  shape_.scale_type = facts.scale_type;
+  shape_.bits = facts.bits;
+  shape_.group = facts.group;
   shape_.compressed_scales = stored == Stored::kCompressedNvfp4;
   choose_recipes(dice, options);
   if (!options.recipe && int64_t{rows} * columns <= kMostHeldWeights) hold_bytes(dice);
@@ -113,17 +163,68 @@ void HostMatrix::choose_recipes(Dice& dice, Options options) {
       }
       break;
     }
-    default:
+    case WeightFormat::kBlockFp8:
+    case WeightFormat::kAffine:
+      choose_group_recipes(dice, deviation);
       break;
   }
+}
+
+int HostMatrix::group_columns() const { return shape_.format == WeightFormat::kBlockFp8 ? kFp8Block : shape_.group; }
+
+void HostMatrix::choose_group_recipes(Dice& dice, float deviation) {
+  const size_t weights = static_cast<size_t>(shape_.rows) * shape_.columns;
+  const size_t groups = ceil_div(shape_.columns, group_columns());
+  if (shape_.format == WeightFormat::kBlockFp8) {
+    shape_.codes = random_bytes(dice, weights, 0, dice.below(2) == 0 ? 0xFE : 0xFD);  // as for MXFP8
+    shape_.scales = random_scales(dice.next(), shape_.scale_type, groups * ceil_div(rows(), kFp8Block), deviation / 100,
+                                  deviation / 400);
+    return;
+  }
+  // As in real files, scales have either sign and a bias nearly cancels the middle code. The shared seed sees to that.
+  const auto levels = static_cast<float>(1 << shape_.bits);
+  const float step = 2.4F * deviation / levels;
+  const uint64_t seed = dice.next();
+  shape_.codes = random_bytes(dice, weights * shape_.bits / 8, 0, 0xFF);
+  shape_.scales = random_scales(seed, shape_.scale_type, groups * rows(), step, step);
+  shape_.biases = random_scales(seed, shape_.scale_type, groups * rows(), -0.5F * levels * step, -0.4F * levels * step);
+}
+
+// The last group of each row takes the first one's scale and bias.
+void HostMatrix::mirror_groups() {
+  const size_t each = scale_type_bytes(shape_.scale_type);
+  const size_t row_bytes = each * ceil_div(shape_.columns, group_columns());
+  for (std::vector<uint8_t>* held : {&scales_, &biases_}) {
+    for (size_t at = 1; row_bytes > each && at < held->size(); at += row_bytes) {
+      std::copy_n(&(*held)[at], each, &(*held)[at + row_bytes - each]);
+    }
+  }
+}
+
+// One row's scales or biases.
+std::vector<float> HostMatrix::group_values(const ByteSource& stored, int index) const {
+  std::vector<float> values(ceil_div(shape_.columns, group_columns()));
+  if (stored.size_bytes == 0) return values;
+  const size_t row_bytes = values.size() * scale_type_bytes(shape_.scale_type);
+  const size_t stored_row = shape_.format == WeightFormat::kBlockFp8 ? index / kFp8Block : index;
+  const std::vector<uint8_t> bytes = bytes_of(stored, stored_row * row_bytes, row_bytes);
+  for (size_t at = 0; at < values.size(); ++at) {
+    if (shape_.scale_type == ScaleType::kF32) values[at] = element_of<float>(bytes, at);
+    if (shape_.scale_type == ScaleType::kF16) values[at] = small_float(element_of<uint16_t>(bytes, at), 5, 10);
+    if (shape_.scale_type == ScaleType::kBf16) values[at] = to_float(element_of<Bf16>(bytes, at));
+  }
+  return values;
 }
 
 void HostMatrix::hold_bytes(Dice& dice) {
   codes_ = at_odd_address(bytes_of(shape_.codes, 0, shape_.codes.size_bytes));
   scales_ = at_odd_address(bytes_of(shape_.scales, 0, shape_.scales.size_bytes));
+  biases_ = at_odd_address(bytes_of(shape_.biases, 0, shape_.biases.size_bytes));
+  if (has_groups() && cancels()) mirror_groups();
   const int columns = shape_.columns;
   const size_t row_bytes = shape_.codes.size_bytes / rows();
-  const size_t scale_bytes = shape_.compressed_scales ? columns / 32 : shape_.scales.size_bytes / rows();
+  size_t scale_bytes = shape_.compressed_scales ? columns / 32 : shape_.scales.size_bytes / rows();
+  if (has_groups()) scale_bytes = 0;
   for (int index = 0; index < rows(); ++index) {
     uint8_t* scales = scales_.data() + 1 + index * scale_bytes;
     if (shape_.compressed_scales) {
@@ -146,12 +247,19 @@ MatrixSource HostMatrix::source() const {
   if (codes_.empty()) return source;
   source.codes = held_source(codes_);
   source.scales = held_source(scales_);
+  source.biases = held_source(biases_);
   source.scale_exceptions = {reinterpret_cast<const std::byte*>(exceptions_.data()), {}, 4 * exceptions_.size()};
   return source;
 }
 
 HostMatrix HostMatrix::plain_twin() const {
   HostMatrix twin = *this;
+  twin.biases_ = at_odd_address(bytes_of(source().biases, 0, shape_.biases.size_bytes));
+  if (has_groups()) {
+    twin.codes_ = at_odd_address(bytes_of(source().codes, 0, shape_.codes.size_bytes));
+    twin.scales_ = at_odd_address(bytes_of(source().scales, 0, shape_.scales.size_bytes));
+    return twin;
+  }
   const bool scaled = shape_.scales.size_bytes > 0;
   twin.shape_.compressed_scales = false;
   twin.exceptions_.clear();
@@ -203,12 +311,22 @@ std::vector<float> HostMatrix::row(int index) const {
   const ByteSource stored = codes_.empty() ? shape_.codes : held_source(codes_);
   const size_t row_bytes = stored.size_bytes / rows();
   const std::vector<uint8_t> codes = bytes_of(stored, index * row_bytes, row_bytes);
-  const std::vector<uint8_t> scales = row_scales(index);
   std::vector<float> weights(shape_.columns);
   const auto decode = [&](const auto& weight_at) {
     for (size_t at = 0; at < weights.size(); ++at) weights[at] = weight_at(at);
     return std::move(weights);
   };
+  if (has_groups()) {
+    const std::vector<float> steps = group_values(source().scales, index);
+    const std::vector<float> biases = group_values(source().biases, index);
+    const size_t group = group_columns();
+    return decode([&](size_t at) {
+      const float code =
+          shape_.bits > 0 ? static_cast<float>(unsigned_code(codes, shape_.bits, at)) : small_float(codes[at], 4, 3);
+      return std::fma(steps[at / group], code, biases[at / group]);
+    });
+  }
+  const std::vector<uint8_t> scales = row_scales(index);
   switch (shape_.format) {
     case WeightFormat::kF16:
       return decode([&](size_t at) { return round_to_bf16(small_float(element_of<uint16_t>(codes, at), 5, 10)); });
@@ -229,7 +347,14 @@ Approx HostMatrix::times(int index, std::span<const Approx> in) const {
   const std::vector<float> weights = row(index);
   ProductSum sum;
   for (size_t at = 0; at < weights.size(); ++at) sum.add({weights[at]}, in[at]);
-  return sum.total() * shape_.global_scale;
+  Approx total = sum.total() * shape_.global_scale;
+  if (shape_.format != WeightFormat::kAffine) return total;
+  // Codes and biases are summed apart, and each of those sums rounds at the size of the biases' terms.
+  const std::vector<float> biases = group_values(source().biases, index);
+  ProductSum of_biases;
+  for (size_t at = 0; at < weights.size(); ++at) of_biases.add({biases[at / shape_.group]}, {in[at].value});
+  total.variance += 2 * of_biases.total().variance;
+  return total;
 }
 
 Approxes HostMatrix::times(std::span<const Approx> in) const {

@@ -133,8 +133,11 @@ void check_mlp(Trial& trial, const MlpShape& shape, bool swapped = false) {
   check_row_op(trial, op);
 }
 
+float unrounded(float value) { return value; }
+
 // Computes the product again on the host, in `slices` interleaved sums that `keep` rounds after each term.
-void recompute(Backend& backend, const HostMatrix& matrix, Rows in, Rows out, int slices, float (*keep)(float)) {
+void recompute(Backend& backend, const HostMatrix& matrix, Rows in, Rows out, int slices, float (*keep)(float),
+               float (*keep_weight)(float) = unrounded) {
   for (int row = 0; row < in.count; ++row) {
     const std::vector<float> inputs = read_row(backend, in, row);
     std::vector<float> outputs(out.width);
@@ -142,7 +145,7 @@ void recompute(Backend& backend, const HostMatrix& matrix, Rows in, Rows out, in
       const std::vector<float> weights = matrix.row(column);
       for (int slice = 0; slice < slices; ++slice) {
         float sum = 0;
-        for (int at = slice; at < in.width; at += slices) sum = keep(sum + weights[at] * inputs[at]);
+        for (int at = slice; at < in.width; at += slices) sum = keep(sum + keep_weight(weights[at]) * inputs[at]);
         outputs[column] += sum;
       }
     }
@@ -160,10 +163,18 @@ void add_matrix_controls(Cases& cases) {
                    recompute(backend, matrix, in, out, 1, round_to_bf16);
                  });
   });
+  for (const auto& [name, stored] : {std::pair{"affine", Stored::kAffine4}, {"block-fp8", Stored::kBlockFp8}}) {
+    const LinearShape shape{128, {{stored, 32}}, {}, kControlRows};
+    cases.add_control(fmt::format("linear/{} weights rounded to bf16", name), Gate::kReference, [=](Trial& trial) {
+      check_linear(trial, shape, [](Backend& backend, const HostMatrix& matrix, Rows in, Rows out) {
+        recompute(backend, matrix, in, out, 1, unrounded, round_to_bf16);
+      });
+    });
+  }
   cases.add_control("linear/a sum whose order follows the batch size", Gate::kInvariance, [](Trial& trial) {
     check_linear(trial, {256, {{Stored::kBf16, 64}}, {}, kControlRows},
                  [](Backend& backend, const HostMatrix& matrix, Rows in, Rows out) {
-                   recompute(backend, matrix, in, out, in.count > 1 ? 1 : 2, [](float sum) { return sum; });
+                   recompute(backend, matrix, in, out, in.count > 1 ? 1 : 2, unrounded);
                  });
   });
 }
@@ -186,6 +197,13 @@ void add_linear_cases(Cases& cases) {
   linear("mixed 88x1120 recipe",
          {1120, {{kCompressedNvfp4, 32}, {kNvfp4, 19}, {kMxfp8, 27}, {kF32, 10}}, {.recipe = true}, 513});
   linear("exact sums 72x1024", {1024, {{kBf16, 24}, {kNvfp4, 24}, {kMxfp8, 24}}, {.coarse = true}, 513});
+  linear("block-fp8 141x328", {328, {{kBlockFp8, 141}}});
+  linear("block-fp8 f32 147x1160 recipe", {1160, {{kBlockFp8F32, 130}, {kBlockFp8, 17}}, {.recipe = true}, 513});
+  linear("affine4 77x224", {224, {{kAffine4, 77}}});
+  linear("affine2, 3 and 5 69x384", {384, {{kAffine2By64F16, 21}, {kAffine3, 29}, {kAffine5By128F32, 19}}, {}, 513});
+  linear("affine6 and 8 71x192", {192, {{kAffine6, 35}, {kAffine8By64, 19}, {kBf16, 6}, {kAffine8F32, 11}}, {}, 513});
+  linear("affine 75x1152 recipe",
+         {1152, {{kAffine4By64F16, 24}, {kAffine4By128, 19}, {kAffine3, 17}, {kAffine6, 15}}, {.recipe = true}, 513});
 
   const auto subset = [&](const std::string& name, Stored stored, int full_rows, int columns, int rows) {
     cases.add("linear/subset " + name, [=](Trial& trial) { check_subset(trial, stored, full_rows, columns, rows); });
@@ -193,6 +211,9 @@ void add_linear_cases(Cases& cases) {
   subset("bf16", kBf16, 211, 72, 75);
   subset("nvfp4", kCompressedNvfp4, 208, 96, 75);
   subset("mxfp8", kMxfp8, 211, 96, 75);
+  subset("block-fp8", kBlockFp8, 300, 200, 75);
+  subset("affine3", kAffine3, 211, 96, 75);
+  subset("affine4", kAffine4By64F16, 211, 128, 75);
 
   const auto mlp = [&](const std::string& name, const MlpShape& shape) {
     cases.add("mlp/" + name, [=](Trial& trial) { check_mlp(trial, shape); });
@@ -200,6 +221,9 @@ void add_linear_cases(Cases& cases) {
   mlp("bf16 136x88", {136, 88, kBf16, kBf16, kBf16});
   mlp("nvfp4 96x80", {96, 80, kCompressedNvfp4, kCompressedNvfp4, kNvfp4});
   mlp("mxfp8 96x160", {96, 160, kMxfp8, kMxfp8, kMxfp8});
+  mlp("block-fp8 136x152", {136, 152, kBlockFp8, kBlockFp8, kBlockFp8F32});
+  mlp("affine4 and 6 96x160", {96, 160, kAffine4, kAffine4, kAffine6});
+  mlp("affine beside others 128x64", {128, 64, kAffine5By128F32, kBf16, kAffine2By64F16});
 
   if (cases.published) {
     linear("published deltanet in", {2560, {{kMxfp8, 10240}, {kMxfp8, 6144}, {kMxfp8, 48}, {kMxfp8, 48}}});
@@ -208,6 +232,7 @@ void add_linear_cases(Cases& cases) {
     linear("published out bf16", {6144, {{kBf16, 2560}}});
     linear("published fc", {2560, {{kBf16, 2560}}});
     linear("published nvfp4", {2560, {{kNvfp4, 6144}}});
+    linear("published affine4", {6144, {{kAffine4, 2560}}, {}, 513});
     linear("published lm_head", {2560, {{kBf16, 248320}}, {}, 129});
     subset("published", kBf16, 248320, 2560, 65536 + 1000);
     mlp("published dense", {1024, 3584, kBf16, kBf16, kBf16});

@@ -111,6 +111,9 @@ void add_row_cases(Cases& cases) {
   embed("embed/bf16 1009x72", Stored::kBf16, 1009, 72, 4, TokenField::kToken);
   embed("embed/nvfp4 77x80", Stored::kNvfp4, 77, 80, 1, TokenField::kNextToken);
   embed("embed/mxfp8 77x96", Stored::kMxfp8, 77, 96, 3, TokenField::kToken);
+  embed("embed/block-fp8 141x200", Stored::kBlockFp8, 141, 200, 2, TokenField::kToken);
+  embed("embed/affine4 77x96", Stored::kAffine4, 77, 96, 4, TokenField::kToken);
+  embed("embed/affine5 77x256", Stored::kAffine5By128F32, 77, 256, 1, TokenField::kNextToken);
   if (cases.published) embed("embed/published", Stored::kBf16, 248320, 2560, 4, TokenField::kToken);
 
   cases.add("gather/136", [](Trial& trial) { check_gather(trial, 136); });
