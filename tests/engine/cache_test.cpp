@@ -7,7 +7,7 @@ class Cache : public ToyTest {
  protected:
   // Runs the request, compares it with a fresh run, and returns its cached tokens.
   static int resumed(Stepper& engine, const Request& request) {
-    const Reply reply = engine.run(request);
+    const KeptReply reply = engine.run(request);
     EXPECT_TRUE(same_reply(engine.fresh(request), reply));
     return reply.outcome.cached_tokens;
   }
@@ -35,7 +35,7 @@ TEST_F(Cache, ReadsOnlyWhatIsNewInTwentyTurnsAndAnEdit) {
   turn.boundaries = {20, 28};
   int known = 0;
   for (int count = 0; count < 20; ++count) {
-    const Reply reply = engine.run(turn);
+    const KeptReply reply = engine.run(turn);
     EXPECT_EQ(reply.outcome.cached_tokens, known) << "turn " << count;
     if (count == 19) {
       EXPECT_TRUE(same_reply(engine.fresh(turn), reply));
@@ -117,7 +117,7 @@ TEST_F(Cache, ReadsTheShortPromptOfSeveralChoicesOnce) {
 TEST_F(Cache, ServesATurnThatArrivesBeforeTheLastIsPutAway) {
   Stepper engine(ops(), toy(), toy_options());
   Request first = toy_request(toy_prompt(10, 1), 7);
-  const Reply plain = engine.fresh(first);
+  const KeptReply plain = engine.fresh(first);
   const auto probe = std::make_shared<Probe>();
   probe->feed(plain.ids(), 3);
   first.watcher = probe;

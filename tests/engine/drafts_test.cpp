@@ -14,7 +14,7 @@ TEST_F(Drafts, StopAtTheEndOfTheContext) {
   options.drafts = 5;
   Stepper engine(ops(), toy(kQwenToy), options);
   const Request request = toy_request(toy_prompt(509, 1), 100);
-  const Reply reply = engine.run(request);
+  const KeptReply reply = engine.run(request);
   EXPECT_EQ(reply.tokens.size(), 3);
   EXPECT_EQ(reply.outcome.finish, Finish::kLength);
   EXPECT_GT(reply.outcome.drafted, 0);
@@ -26,15 +26,15 @@ TEST_F(Drafts, CountTowardsPenaltiesRowByRow) {
   for (const uint64_t seed : {0, 1}) {
     Request request = toy_request(toy_prompt(9, seed), 30, seed);
     request.logit_bias = {{7, 40}, {11, 40}, {request.prompt[0], 41}};
-    const Reply unpenalized = engine.fresh(request);
+    const KeptReply unpenalized = engine.fresh(request);
     request.sampling.frequency_penalty = 1.2F;
     request.sampling.presence_penalty = 0.3F;
     request.sampling.repetition_penalty = 1.1F;
-    const Reply plain = engine.fresh(request);
+    const KeptReply plain = engine.fresh(request);
     const std::vector<Token> ids = plain.ids();
     EXPECT_NE(ids, unpenalized.ids());
     EXPECT_LT(std::set(ids.begin(), ids.end()).size(), 15) << "windows must repeat tokens";
-    const Reply drafted = engine.run_fed(request, plain);
+    const KeptReply drafted = engine.run_fed(request, plain);
     EXPECT_TRUE(same_reply(plain, drafted));
     EXPECT_GT(drafted.outcome.accepted, 10);
   }
@@ -48,7 +48,7 @@ TEST_F(Drafts, EndAtMinTokensExactly) {
     request.logit_bias = {{5, 100}};
     request.min_tokens = least;
     request.constrained = least % 3 == 0;
-    const Reply plain = engine.fresh(request);
+    const KeptReply plain = engine.fresh(request);
     EXPECT_EQ(plain.tokens.size(), least + 1);
     EXPECT_EQ(plain.outcome.finish, Finish::kEndToken);
     EXPECT_TRUE(same_reply(plain, engine.run_fed(request, plain)));
@@ -81,10 +81,10 @@ TEST_F(Drafts, DrawUnderTheMaskOfTheirOwnRow) {
     request.watcher = std::make_shared<AlternatingGrammar>();
     return request;
   };
-  const Reply plain = engine.run(constrained(false));
+  const KeptReply plain = engine.run(constrained(false));
   for (int index = 0; index < 24; ++index) EXPECT_EQ(plain.tokens.at(index).token % 2, index % 2);
   const auto beside = engine.add(constrained(true));
-  const Reply fed = engine.run_fed(constrained(true), plain);
+  const KeptReply fed = engine.run_fed(constrained(true), plain);
   EXPECT_TRUE(same_reply(plain, fed));
   EXPECT_TRUE(same_reply(plain, beside->reply));
   EXPECT_GT(fed.outcome.accepted, 8);
@@ -93,7 +93,7 @@ TEST_F(Drafts, DrawUnderTheMaskOfTheirOwnRow) {
 TEST_F(Drafts, LeaveNothingBehindAStopInsideAWindow) {
   Stepper engine(ops(), toy(), toy_options());
   const Request request = toy_request(toy_prompt(58, 4), 20, 1);
-  const Reply plain = engine.fresh(request);
+  const KeptReply plain = engine.fresh(request);
   const std::vector<Token> ids = plain.ids();
   for (int stop = 1; stop <= 11; ++stop) {
     Request cut = request;
@@ -101,13 +101,13 @@ TEST_F(Drafts, LeaveNothingBehindAStopInsideAWindow) {
     const auto probe = std::make_shared<Probe>();
     probe->stop_after = stop;
     cut.watcher = probe;
-    const Reply reply = engine.run_fed(cut, plain);
+    const KeptReply reply = engine.run_fed(cut, plain);
     EXPECT_EQ(reply.outcome.finish, Finish::kWatcher);
     EXPECT_EQ(first_difference(plain.tokens, reply.tokens), stop);
 
     Request next = toy_request(joined(joined(request.prompt, std::span(ids).first(stop)), toy_prompt(3, 5)), 4, 1);
     next.cache_salt = cut.cache_salt;
-    const Reply resumed = engine.run(next);
+    const KeptReply resumed = engine.run(next);
     EXPECT_EQ(resumed.outcome.cached_tokens, 58 + stop - 1);
     EXPECT_TRUE(same_reply(engine.fresh(next), resumed)) << "stopped after " << stop;
   }
@@ -117,7 +117,7 @@ TEST_F(Drafts, AreCopiedFromTheContextWhereThereIsNoHead) {
   Stepper engine(ops(), toy(kLlamaToy), toy_options());
   Request request = toy_request(toy_prompt(10, 6), 40);
   request.logit_bias = {{9, 100}};
-  const Reply reply = engine.run(request);
+  const KeptReply reply = engine.run(request);
   EXPECT_GT(reply.outcome.accepted, 15);
   EXPECT_TRUE(same_reply(engine.fresh(request), reply));
 }
@@ -157,8 +157,8 @@ TEST_F(Drafts, AreKeptThroughASmallDraftVocabulary) {
   options.draft_low_ids = 130;
   Stepper engine(ops(), toy(), options);
   const Request request = toy_request(toy_prompt(10, 8), 40);
-  const Reply first = engine.run(request);
-  const Reply second = engine.run(request);
+  const KeptReply first = engine.run(request);
+  const KeptReply second = engine.run(request);
   EXPECT_TRUE(same_reply(engine.fresh(request), first));
   EXPECT_TRUE(same_reply(first, second));
   EXPECT_GT(second.outcome.accepted, first.outcome.accepted) << "the first reply's tokens have joined it";

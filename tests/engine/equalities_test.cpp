@@ -33,13 +33,13 @@ class Equalities : public ToyTest {
 
   // Runs them together under `options`, and returns the sums of their outcomes.
   static Outcome expect_as_alone(Backend& backend, Model& model, const EngineOptions& options) {
-    std::vector<Reply> expected;
+    std::vector<KeptReply> expected;
     {
       Stepper alone(ops(), model, toy_options());
       for (const Request& request : mixed_requests()) expected.push_back(alone.fresh(request));
     }
     Engine engine(backend, model, options);
-    const std::vector<Reply> replies = run_together(engine, mixed_requests());
+    const std::vector<KeptReply> replies = run_together(engine, mixed_requests());
     Outcome total;
     for (size_t index = 0; index < replies.size(); ++index) {
       EXPECT_TRUE(same_reply(expected[index], replies[index])) << "request " << index;

@@ -14,7 +14,7 @@ TEST_F(State, OfAUsedLaneLeavesNoTrace) {
   options.parallel = 1;
   options.context = 64;
   options.prompt_cache_gib = 0;
-  std::vector<std::pair<Request, Reply>> expected;
+  std::vector<std::pair<Request, KeptReply>> expected;
   for (int size = 1; size <= 20; ++size) {
     for (const int tokens : {size, kChunk + size}) {
       const Request request = toy_request(toy_prompt(tokens, tokens), 3, size);
@@ -67,13 +67,13 @@ TEST_F(State, WithNanFailsOneRequestWhichIsNotCached) {
   Stepper engine(backend, toy(), options);
   Request good = toy_request(toy_prompt(20, 1), 60);
   good.cache = false;
-  const Reply expected = engine.run(good);
+  const KeptReply expected = engine.run(good);
 
   Request bad = toy_request(toy_prompt(90, 2), 5);
   bad.prompt[12] = backend.poisoned;
   bad.boundaries = {10, 50};
   const auto beside = engine.add(good);
-  const Reply failed = engine.run(bad);
+  const KeptReply failed = engine.run(bad);
   EXPECT_EQ(failed.outcome.finish, Finish::kError);
   EXPECT_NE(failed.outcome.error.find("not finite"), std::string::npos);
   EXPECT_TRUE(same_reply(expected, beside->reply));
@@ -81,7 +81,7 @@ TEST_F(State, WithNanFailsOneRequestWhichIsNotCached) {
 
   // Two at once, so that they take both lanes and all the spoiled pages.
   const auto other = engine.add(good);
-  for (const Reply& after : {engine.run(good), other->reply}) {
+  for (const KeptReply& after : {engine.run(good), other->reply}) {
     EXPECT_TRUE(same_reply(expected, after));
     EXPECT_EQ(after.outcome.accepted, expected.outcome.accepted);
   }
@@ -93,7 +93,7 @@ TEST_F(State, OfTheIndexerIsTheSameOnRepetitivePromptsAloneAndBatched) {
   Stepper engine(ops(), toy(), options);
   const int budget = toy().info().index_budget;
   std::vector<Request> requests;
-  std::vector<Reply> alone;
+  std::vector<KeptReply> alone;
   for (const int size : {budget - 2, budget + 9}) {
     std::vector<Token> prompt(size);
     for (int position = 0; position < size; ++position) prompt[position] = 40 + position % 2;
@@ -175,7 +175,7 @@ TEST_F(Load, ShortPromptsDoNotStarveALongOne) {
 TEST_F(Load, APausedReaderLosesNothingAndHoldsUpNoOther) {
   Stepper engine(ops(), toy(), toy_options());
   Request request = toy_request(toy_prompt(8, 1), 24, 1);
-  const Reply plain = engine.fresh(request);
+  const KeptReply plain = engine.fresh(request);
   const auto slow = std::make_shared<Probe>();
   slow->feed(plain.ids(), 3);
   request.watcher = slow;
@@ -215,7 +215,7 @@ TEST_F(Load, BadRequestsAndThrowingWatchersFailAlone) {
   std::vector<Request> requests = {toy_request({}, 4), toy_request({5, 900000}, 4), toy_request(toy_prompt(513, 1), 4),
                                    toy_request({5}, 4), toy_request({5}, 4)};
   requests[3].watcher = std::make_shared<Throwing>();
-  const std::vector<Reply> replies = run_together(engine, requests);
+  const std::vector<KeptReply> replies = run_together(engine, requests);
   EXPECT_EQ(replies[0].outcome.error, "the prompt is empty");
   EXPECT_EQ(replies[1].outcome.error, "prompt: expected token ids from 0 to 1023, found 900000");
   EXPECT_EQ(replies[2].outcome.error, "the prompt has 513 tokens, but the context holds 512");

@@ -84,11 +84,11 @@ class Traffic {
 
   void compare(const Sent& sent) {
     ASSERT_TRUE(sent.probe->finished);
-    const Reply& reply = sent.probe->reply;
+    const KeptReply& reply = sent.probe->reply;
     Request request = sent.request;
     const bool cut = reply.outcome.finish == Finish::kCancelled || reply.outcome.finish == Finish::kWatcher;
     if (cut) request.max_tokens = static_cast<int>(reply.tokens.size());
-    Reply expected = engine_.fresh(request);
+    KeptReply expected = engine_.fresh(request);
     if (cut && reply.tokens.empty()) expected.prompt.resize(reply.prompt.size());
     EXPECT_TRUE(same_reply(expected, reply)) << "request " << &sent - sent_.data();
   }

@@ -85,20 +85,20 @@ void Stepper::drain() {
   }
 }
 
-Reply Stepper::run(Request request) {
+KeptReply Stepper::run(Request request) {
   const auto probe = add(std::move(request));
   drain();
   if (!probe->finished) fail("the scheduler stopped before the request ended");
   return probe->reply;
 }
 
-Reply Stepper::run_fed(Request request, const Reply& expected) {
+KeptReply Stepper::run_fed(Request request, const KeptReply& expected) {
   if (!request.watcher) request.watcher = std::make_shared<Probe>();
   std::static_pointer_cast<Probe>(request.watcher)->feed(expected.ids(), 3);
   return run(std::move(request));
 }
 
-Reply Stepper::fresh(Request request) {
+KeptReply Stepper::fresh(Request request) {
   request.draft = false;
   request.cache = false;
   request.prompt_chunk = 0;
@@ -107,8 +107,8 @@ Reply Stepper::fresh(Request request) {
   return run(std::move(request));
 }
 
-testing::AssertionResult same_reply(const Reply& expected, const Reply& found) {
-  for (const Reply* reply : {&expected, &found}) {
+testing::AssertionResult same_reply(const KeptReply& expected, const KeptReply& found) {
+  for (const KeptReply* reply : {&expected, &found}) {
     if (reply->outcome.finish == Finish::kError) return testing::AssertionFailure() << reply->outcome.error;
   }
   if (const auto at = first_difference(expected.prompt, found.prompt)) {

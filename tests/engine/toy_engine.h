@@ -53,7 +53,7 @@ class Probe : public ReplyKeeper {
   int stop_after = -1;
   bool pause = false;
   bool finished = false;
-  Reply reply;
+  KeptReply reply;
 };
 
 class Stepper {
@@ -66,11 +66,11 @@ class Stepper {
   bool step();
   // Steps until no lane has anything to do.
   void drain();
-  Reply run(Request request);
+  KeptReply run(Request request);
   // With the expected reply fed as drafts, spoiled at each depth in turn.
-  Reply run_fed(Request request, const Reply& expected);
+  KeptReply run_fed(Request request, const KeptReply& expected);
   // Plain, alone and read afresh.
-  Reply fresh(Request request);
+  KeptReply fresh(Request request);
 
   [[nodiscard]] EngineStats stats() const { return scheduler_.stats(); }
   [[nodiscard]] const MemoryPlan& plan() const { return scheduler_.memory_plan(); }
@@ -80,7 +80,7 @@ class Stepper {
   Scheduler scheduler_;
 };
 
-testing::AssertionResult same_reply(const Reply& expected, const Reply& found);
+testing::AssertionResult same_reply(const KeptReply& expected, const KeptReply& found);
 
 // Has any backend taken for a GPU: passes are padded, and a key replays the work that it was first given.
 class PretendDevice : public ForwardingBackend {

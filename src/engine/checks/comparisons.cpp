@@ -11,7 +11,7 @@ namespace {
 constexpr int kFedDrafts = 4;
 constexpr int kCostlyPrompt = 8192;  // from here on, a comparison reads a prompt only once
 
-Reply expect_success(Reply reply) {
+KeptReply expect_success(KeptReply reply) {
   if (reply.outcome.finish == Finish::kError) fail("a request failed: {}", reply.outcome.error);
   return reply;
 }
@@ -54,7 +54,7 @@ Finding compare_drafted(Engine& engine, const EngineOptions& options, std::span<
   for (size_t index = 0; index < specimens.size(); ++index) {
     for (Outcome* total : {&fed, &own}) {
       if (total == &own && prompt_size(specimens[index]) >= kCostlyPrompt) continue;
-      const Reply reply = expect_success(run_alone(engine, drafted_request(specimens[index], total == &fed)));
+      const KeptReply reply = expect_success(run_alone(engine, drafted_request(specimens[index], total == &fed)));
       compare(finding, specimens, index, reply.tokens);
       total->drafted += reply.outcome.drafted;
       total->accepted += reply.outcome.accepted;
@@ -83,7 +83,7 @@ Finding compare_concurrent(Engine& engine, const EngineOptions& options, std::sp
     const Specimen& specimen = specimens[chosen.back()];
     requests.push_back(count % 3 == 2 ? specimen.request : drafted_request(specimen, count % 3 == 0));
   }
-  const std::vector<Reply> replies = run_together(engine, std::move(requests));
+  const std::vector<KeptReply> replies = run_together(engine, std::move(requests));
   Finding finding;
   int streams = 0;
   int rounds = 0;
@@ -108,7 +108,7 @@ Finding compare_resumed(Engine& engine, const EngineOptions& /*options*/, std::s
     const auto run_cached = [&](Request request) {
       request.cache = true;
       request.cache_salt = std::to_string(index);
-      Reply reply = expect_success(run_alone(engine, std::move(request)));
+      KeptReply reply = expect_success(run_alone(engine, std::move(request)));
       resumed += reply.outcome.cached_tokens;
       requests += reply.outcome.cached_tokens > 0 ? 1 : 0;
       return reply;
@@ -139,7 +139,7 @@ Finding compare_chunked(Engine& engine, const EngineOptions& /*options*/, std::s
     const int whole = specimen.reference.outcome.prompt_passes;
     Request request = specimen.request;
     request.prompt_chunk = (prompt_size(specimen) / whole / (index % 2 == 0 ? 7 : 3)) | 1;
-    const Reply reply = expect_success(run_alone(engine, request));
+    const KeptReply reply = expect_success(run_alone(engine, request));
     compare(finding, specimens, index, reply.tokens);
     passes += reply.outcome.prompt_passes;
     whole_passes += whole;
@@ -154,7 +154,7 @@ Finding compare_scored(Engine& engine, const EngineOptions& /*options*/, std::sp
   for (size_t index = 0; index < specimens.size(); ++index) {
     Request request = continued_request(specimens[index], kSpecimenReplyTokens);
     request.score_prompt = true;
-    const Reply reply = expect_success(run_alone(engine, request));
+    const KeptReply reply = expect_success(run_alone(engine, request));
     compare(finding, specimens, index, std::span(reply.prompt).last(kSpecimenReplyTokens));
   }
   finding.exercised = fmt::format("{} reply tokens read back as prompts", specimens.size() * kSpecimenReplyTokens);

@@ -13,7 +13,7 @@ namespace lockstep {
 // A prompt with its settings, and the reply that it gets plain, solo, fresh and whole.
 struct Specimen {
   Request request;
-  Reply reference;
+  KeptReply reference;
 };
 inline constexpr int kSpecimenReplyTokens = 24;
 

@@ -17,7 +17,7 @@ KeptToken kept_token(const ScoredToken& token) {
 
 }  // namespace
 
-std::vector<Token> Reply::ids() const {
+std::vector<Token> KeptReply::ids() const {
   std::vector<Token> all(tokens.size());
   std::ranges::transform(tokens, all.begin(), &KeptToken::token);
   return all;
@@ -57,19 +57,19 @@ void ReplyKeeper::replace_drafts(std::vector<Token>& drafts) {
   if (spoiled < std::ssize(drafts)) drafts[spoiled] += drafts[spoiled] > 0 ? -1 : 1;
 }
 
-std::vector<Reply> run_together(Engine& engine, std::vector<Request> requests) {
+std::vector<KeptReply> run_together(Engine& engine, std::vector<Request> requests) {
   std::vector<std::shared_ptr<ReplyKeeper>> keepers;
   for (Request& request : requests) {
     if (!request.watcher) request.watcher = std::make_shared<ReplyKeeper>();
     keepers.push_back(std::static_pointer_cast<ReplyKeeper>(request.watcher));
   }
   engine.submit(std::move(requests));
-  std::vector<Reply> replies(keepers.size());
+  std::vector<KeptReply> replies(keepers.size());
   std::ranges::transform(keepers, replies.begin(), &ReplyKeeper::take);
   return replies;
 }
 
-Reply run_alone(Engine& engine, Request request) { return run_together(engine, {std::move(request)}).front(); }
+KeptReply run_alone(Engine& engine, Request request) { return run_together(engine, {std::move(request)}).front(); }
 
 std::vector<Token> random_tokens(int count, int vocabulary, uint64_t seed) {
   std::vector<Token> tokens(count);

@@ -15,7 +15,7 @@ struct KeptToken {
   std::vector<Drawn> top;
 };
 
-struct Reply {
+struct KeptReply {
   std::vector<KeptToken> prompt;  // as scored: each token but the first
   std::vector<KeptToken> tokens;
   Outcome outcome;
@@ -32,7 +32,7 @@ class ReplyKeeper : public Watcher {
   // spoiled at its first draft, the next at its second, and so on until one is left whole.
   void feed(std::vector<Token> expected, int depth);
   // Waits for the end. Call it once.
-  Reply take() { return whole_.get(); }
+  KeptReply take() { return whole_.get(); }
 
   void on_prompt_token(const ScoredToken& token) override;
   bool on_token(const ScoredToken& token) override;
@@ -40,20 +40,20 @@ class ReplyKeeper : public Watcher {
   void replace_drafts(std::vector<Token>& drafts) override;
 
  protected:
-  [[nodiscard]] const Reply& so_far() const { return reply_; }
+  [[nodiscard]] const KeptReply& so_far() const { return reply_; }
 
  private:
-  Reply reply_;
-  std::promise<Reply> done_;
-  std::future<Reply> whole_ = done_.get_future();
+  KeptReply reply_;
+  std::promise<KeptReply> done_;
+  std::future<KeptReply> whole_ = done_.get_future();
   std::vector<Token> fed_;
   int fed_depth_ = 0;
   int fed_windows_ = 0;
 };
 
 // Submits the requests together and waits for them all. Each has a ReplyKeeper for its watcher, or is given one.
-std::vector<Reply> run_together(Engine& engine, std::vector<Request> requests);
-Reply run_alone(Engine& engine, Request request);
+std::vector<KeptReply> run_together(Engine& engine, std::vector<Request> requests);
+KeptReply run_alone(Engine& engine, Request request);
 
 std::vector<Token> random_tokens(int count, int vocabulary, uint64_t seed);
 
