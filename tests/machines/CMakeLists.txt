@@ -1,0 +1,1 @@
+lockstep_tests(machines LINK lockstep_engine lockstep_models lockstep_cpu lockstep_cuda lockstep_checkpoint)
