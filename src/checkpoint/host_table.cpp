@@ -67,7 +67,14 @@ void HostTable::tabulate_values(TensorStore& tensors, const std::string& module)
 
 void HostTable::open(TensorStore& tensors) {
   places_ = tensors.on_host(sources_);
-  for (size_t i = 0; i < places_.size(); ++i) expect_random_reads({places_[i], sources_[i].size_bytes});
+  std::ranges::for_each(ranges(), expect_random_reads);
+}
+
+std::vector<std::span<const std::byte>> HostTable::ranges() const {
+  std::vector<std::span<const std::byte>> ranges;
+  ranges.reserve(places_.size());
+  for (size_t i = 0; i < places_.size(); ++i) ranges.emplace_back(places_[i], sources_[i].size_bytes);
+  return ranges;
 }
 
 HostTable::RowPlace HostTable::locate(int64_t row) const {

@@ -27,6 +27,8 @@ class HostTable {
   [[nodiscard]] int width() const { return width_; }
   [[nodiscard]] size_t size_bytes() const { return static_cast<size_t>(rows()) * (code_bytes_ + scale_bytes_); }
   [[nodiscard]] bool is_in_files() const { return sources_.front().mapped != nullptr; }
+  // Where its parts lie, once it is open.
+  [[nodiscard]] std::vector<std::span<const std::byte>> ranges() const;
 
   // Also starts the row on its way into the processor's cache.
   [[nodiscard]] RowPlace locate(int64_t row) const;

@@ -1,17 +1,13 @@
 #include "models/ngram_rows.h"
 
-#include <sys/resource.h>
-
 #include <algorithm>
 
 #include "base/error.h"
+#include "checkpoint/page_cache.h"
 
 namespace lockstep {
 namespace {
 
-constexpr int kGatherThreads = 12;
-constexpr size_t kRowsInFlight = 32;  // cache misses that overlap
-constexpr size_t kRowsInPiece = 256;  // about 30 microseconds: less is not worth waking a thread
 constexpr int kLongestGram = 8;
 
 int ngram_heads(const Config& config) {
@@ -22,12 +18,6 @@ int ngram_heads(const Config& config) {
     config.refuse("ple_embed_dim", fmt::format("a multiple of {} and of the {} n-gram heads", kRowAlignment, heads));
   }
   return heads;
-}
-
-int64_t disk_blocks_read() {
-  rusage usage{};
-  getrusage(RUSAGE_SELF, &usage);
-  return usage.ru_inblock + usage.ru_majflt;
 }
 
 Token read_end_of_text(const Config& config) {
@@ -45,8 +35,7 @@ NgramRows::NgramRows(WeightLoader& loader, const std::string& prefix)
       head_sizes_(loader.tensors().take_integers(prefix + "ngram_heads_vocab_sizes", {ngram_heads(loader.config())})),
       head_offsets_(loader.tensors().take_integers(prefix + "ngram_heads_offsets", {std::ssize(head_sizes_)})),
       table_(loader.tensors(), prefix + "ngram_embedding",
-             loader.config().size("ple_embed_dim") / ngram_heads(loader.config())),
-      workers_(loader.is_loading() ? kGatherThreads : 1) {
+             loader.config().size("ple_embed_dim") / ngram_heads(loader.config())) {
   for (size_t head = 0; head < head_sizes_.size(); ++head) {
     const int64_t size = head_sizes_[head];
     const int64_t offset = head_offsets_[head];
@@ -90,19 +79,9 @@ void NgramRows::want(const SegmentTokens& segment, int skipped) {
 
 void NgramRows::gather_wanted() {
   if (wanted_.empty()) return;
-  Bf16* const out = staged(staged_rows_);
-  const int64_t blocks_before = table_.is_in_files() ? disk_blocks_read() : 0;
-  workers_.run(wanted_.size(), kRowsInPiece, [&](size_t first, size_t end) {
-    for (size_t i = first; table_is_cold_ && i < end; ++i) table_.read_ahead(table_.locate(wanted_[i]));
-    std::array<HostTable::RowPlace, kRowsInFlight> places;
-    for (size_t i = first; i < end + kRowsInFlight; ++i) {
-      HostTable::RowPlace& place = places.at(i % kRowsInFlight);
-      if (i >= first + kRowsInFlight) table_.decode(place, out + (i - kRowsInFlight) * table_.width());
-      if (i < end) place = table_.locate(wanted_[i]);
-    }
-  });
-  // Page faults wait for the disk one at a time. Once some do, every row is asked for before the first is touched.
-  table_is_cold_ = table_.is_in_files() && disk_blocks_read() > blocks_before;
+  // Not at load: only now have the weights and the memory plan taken their share of the host's memory.
+  if (!reader_) reader_.emplace(table_).warm(available_host_bytes());
+  reader_->gather(wanted_, staged(staged_rows_));
   staged_rows_ = next_staged_row();
   wanted_.clear();
 }

@@ -2,12 +2,12 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "base/workers.h"
-#include "checkpoint/host_table.h"
+#include "checkpoint/table_reader.h"
 #include "models/activations.h"
 #include "models/weight_loader.h"
 
@@ -58,8 +58,7 @@ class NgramRows {
   std::vector<int64_t> head_sizes_;
   std::vector<int64_t> head_offsets_;
   HostTable table_;
-  bool table_is_cold_ = false;
-  Workers workers_;
+  std::optional<TableReader> reader_;  // from the first gather on
 
   Rows on_backend_;
   std::array<Buffer, 2> staging_;  // each has room for a pass's guessed rows and then all of its true ones

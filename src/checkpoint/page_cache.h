@@ -1,0 +1,25 @@
+// The host's memory, and the part of it in which the kernel keeps mapped files.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <thread>
+#include <vector>
+
+namespace lockstep {
+
+using MappedRange = std::span<const std::byte>;
+
+// Both keep to a container's limit. The file cache counts as available: it gives way when asked.
+size_t total_host_bytes();
+size_t available_host_bytes();
+
+// Which of `ranges` are worth reading ahead of use, in order: all if they fit `available_bytes` with room to spare,
+// else what fits half of it. The smallest come first. A row has a part in each range of its shard, so the scales,
+// which are a ninth of an NVFP4 table, are half of its reads.
+std::vector<MappedRange> ranges_to_warm(std::vector<MappedRange> ranges, size_t available_bytes);
+
+// A thread that reads the ranges into the cache and maps their pages. Destroying it stops it.
+std::jthread warm_in_background(std::vector<MappedRange> ranges);
+
+}  // namespace lockstep
