@@ -10,6 +10,7 @@
 #include "checkpoint/hub_cache.h"
 #include "checkpoint/matrices.h"
 #include "cli/loading.h"
+#include "engine/memory_plan.h"
 
 namespace lockstep {
 namespace {
@@ -17,7 +18,9 @@ namespace {
 class InfoCommand : public Command {
  public:
   void declare(Options& options) override {
-    flags_.declare_some(options, {"MODEL", "--backend", "--context", "--parallel"});
+    flags_.declare_some(
+        options, {"MODEL", "--backend", "--context", "--parallel", "--prompt-chunk", "--drafts", "--prompt-cache-gib"});
+    options.example("lockstep info Qwen/Qwen3.5-0.8B --context 32768 --parallel 16");
   }
 
   int run() override {
@@ -34,30 +37,40 @@ class InfoCommand : public Command {
     for (const auto& [format, size_bytes] : survey.matrix_bytes)
       line(fmt::format("  {}", format_name(format)), format_bytes(size_bytes));
     if (model.host_table_bytes > 0) line("n-gram table", format_bytes(model.host_table_bytes) + ", on the host");
-    print_fit(model, backend->info());
+    print_fit(*survey.outline, backend->info());
     return 0;
   }
 
  private:
   static void line(const std::string& name, const std::string& value) { fmt::print("{:<14}{}\n", name, value); }
 
-  void print_fit(const ModelInfo& model, const DeviceInfo& device) const {
-    const int context = flags_.engine.context > 0 ? flags_.engine.context : model.max_positions;
-    if (context > model.max_positions)
-      fail("--context {} is more than the model's {} positions", context, model.max_positions);
+  void print_fit(Model& outline, const DeviceInfo& device) const {
+    const ModelInfo& model = outline.info();
+    const EngineOptions& options = flags_.engine;
+    DeviceInfo loaded = device;
+    loaded.free_bytes -= std::min(device.free_bytes, model.weight_bytes);
+    const MemoryForecast forecast = forecast_memory(outline, options, loaded);
+
     const LayerBytes& bytes = model.lane_bytes;
-    const size_t lanes_bytes = bytes.slot * flags_.engine.parallel;
-    const size_t context_bytes = bytes.page * ceil_div(context, kPageTokens);
-    line("lanes",
-         fmt::format("{}: {} of {}", format_bytes(lanes_bytes), flags_.engine.parallel, format_bytes(bytes.slot)));
-    line("pages", fmt::format("{} for each stream of {} tokens", format_bytes(context_bytes), context));
-    line("device", fmt::format("{}, with {} free", device.name, format_bytes(device.free_bytes)));
-    const size_t least_bytes = model.weight_bytes + lanes_bytes + context_bytes;
-    if (least_bytes > device.free_bytes) {
-      line("fits", fmt::format("no: the weights, the lanes and one stream take {}", format_bytes(least_bytes)));
-    } else {
-      line("fits", fmt::format("yes: the weights, the lanes and one stream leave {} for passes and more pages",
-                               format_bytes(device.free_bytes - least_bytes)));
+    const size_t pass_bytes = forecast.round_bytes + 2 * bytes.log_row * forecast.limits.draft_rows;
+    const size_t lanes_bytes = bytes.slot * options.parallel;
+    const size_t context_bytes = bytes.page * forecast.limits.pages_per_lane;
+    line("passes", fmt::format("about {} for up to {} rows", format_bytes(pass_bytes), forecast.limits.rows));
+    line("lanes", fmt::format("{}: {} of {}", format_bytes(lanes_bytes), options.parallel, format_bytes(bytes.slot)));
+    line("pages", fmt::format("{} for each stream of {} tokens", format_bytes(context_bytes),
+                              options.context > 0 ? options.context : model.max_positions));
+    line("device", fmt::format("{}, with {} free{}", device.name, format_bytes(device.free_bytes),
+                               device.is_integrated ? ", shared with the host" : ""));
+    if (model.weight_bytes + pass_bytes > device.free_bytes) {
+      return line("fits", fmt::format("no: the weights, the passes, the lanes and one stream take {}",
+                                      format_bytes(model.weight_bytes + pass_bytes + lanes_bytes + context_bytes)));
+    }
+    if (!forecast.plan) return line("fits", "no: " + forecast.refusal);
+    const MemoryPlan& plan = *forecast.plan;
+    line("fits", fmt::format("yes: up to {} tokens a stream, {} in all, and {} snapshots", plan.context,
+                             int64_t{plan.store.pages} * kPageTokens, plan.snapshots()));
+    if ((device.is_integrated || device.is_host) && plan.table_bytes < model.host_table_bytes) {
+      line("", fmt::format("only {} of the table stays in memory", format_bytes(plan.table_bytes)));
     }
   }
 
@@ -66,7 +79,7 @@ class InfoCommand : public Command {
 
 class ModelsCommand : public Command {
  public:
-  void declare(Options& /*options*/) override {}
+  void declare(Options& options) override { options.example("lockstep models"); }
 
   int run() override {
     const std::vector<CachedModel> models = cached_models();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "engine/sizing.h"
 
 namespace lockstep {
 namespace {
@@ -26,6 +27,22 @@ size_t headroom_bytes(const DeviceInfo& device, const ModelInfo& model, const Ro
   return 256 * kMebibyte + recorded_shapes(limits.rows, limits.lanes).size() * model.layers * kRecordingBytesPerLayer;
 }
 
+// A GPU's pool is all taken at once, and a machine whose one memory runs out stops answering. So the server's own heap
+// and other programs keep an eighth, of which the table's share, which the kernel can take back, may be a part.
+size_t host_reserve_bytes(const DeviceInfo& device, const ModelInfo& model) {
+  if (!device.is_integrated) return 0;
+  const size_t eighth = device.total_bytes / 8;
+  return std::max(std::min(4 * kGibibyte, eighth), eighth - std::min(eighth, model.host_table_bytes));
+}
+
+// The table is only slower for being partly on the disk, so it gives way to one context and a small prompt cache.
+size_t table_share(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device, size_t spare) {
+  if (!device.is_integrated && !device.is_host) return 0;
+  const size_t cache = options.prompt_cache_gib ? static_cast<size_t>(*options.prompt_cache_gib * kGibibyte)
+                                                : model.lane_bytes.slot * options.parallel;
+  return std::min(model.host_table_bytes, spare - std::min(spare, cache));
+}
+
 size_t cache_cap(const EngineOptions& options, const DeviceInfo& device, size_t room) {
   if (options.prompt_cache_gib) return std::min(room, static_cast<size_t>(*options.prompt_cache_gib * kGibibyte));
   return device.is_host ? std::min(room / 4, 4 * kGibibyte) : std::min(room / 4 * 3, 32 * kGibibyte);
@@ -33,9 +50,9 @@ size_t cache_cap(const EngineOptions& options, const DeviceInfo& device, size_t 
 
 // Snapshots have memory of their own; cached pages stay in the pool, where lanes can take them back. `spare` is the
 // room that one whole context leaves.
-int count_snapshots(const LayerBytes& bytes, size_t cap, size_t room, size_t spare, bool context_is_fixed) {
+int count_snapshots(const LayerBytes& bytes, size_t cap, size_t room, size_t spare, bool keeps_context) {
   if (bytes.slot == 0 || cap < bytes.slot + bytes.page) return 0;
-  const size_t most = std::min(room / 2, context_is_fixed ? spare : std::max(spare, room / 4));
+  const size_t most = std::min(room / 2, keeps_context ? spare : std::max(spare, room / 4));
   const size_t wanted = std::clamp<size_t>(cap / 4 * 3 / bytes.slot, 1, kMostSnapshots);
   return static_cast<int>(std::min(wanted, most / bytes.slot));
 }
@@ -45,7 +62,8 @@ std::vector<std::string> describe_plan(const MemoryPlan& plan, const ModelInfo& 
   const LayerBytes& bytes = model.lane_bytes;
   const StoreSizes& store = plan.store;
   const size_t log = bytes.log_row * store.log_rows;
-  const size_t used = bytes.slot * store.slots + bytes.page * store.pages + log;
+  const size_t reserve = host_reserve_bytes(device, model);
+  const size_t used = bytes.slot * store.slots + bytes.page * store.pages + log + plan.table_bytes + reserve;
   const auto line = [](const char* name, size_t size, const std::string& note) {
     return fmt::format("{:<10}{:>10}  {}", name, bytes_text(size), note);
   };
@@ -55,19 +73,30 @@ std::vector<std::string> describe_plan(const MemoryPlan& plan, const ModelInfo& 
                                 ? "the prompt cache is off"
                                 : fmt::format("{}; with its pages, the prompt cache keeps up to {}", plan.snapshots(),
                                               bytes_text(plan.cache_cap_bytes));
-  return {
+  std::vector<std::string> lines = {
       line("weights", model.weight_bytes, weights),
       line("passes", round_bytes + log, fmt::format("up to {} rows", limits.rows)),
       line("lanes", bytes.slot * store.lanes, fmt::format("{} of {}", store.lanes, bytes_text(bytes.slot))),
       line("pages", bytes.page * store.pages,
            fmt::format("{} tokens in all, and up to {} a stream", int64_t{store.pages} * kPageTokens, plan.context)),
-      line("snapshots", bytes.slot * plan.snapshots(), cache),
-      line("left", device.free_bytes - std::min(used, device.free_bytes), "of " + bytes_text(device.total_bytes))};
+      line("snapshots", bytes.slot * plan.snapshots(), cache)};
+  if (model.host_table_bytes > 0 && (device.is_integrated || device.is_host)) {
+    const bool whole = plan.table_bytes == model.host_table_bytes;
+    lines.push_back(line("table", plan.table_bytes, whole ? "all of it" : "the rest is read from the disk as needed"));
+  }
+  if (reserve > 0) lines.push_back(line("reserve", reserve, "for the host, which shares this memory"));
+  lines.push_back(
+      line("left", device.free_bytes - std::min(used, device.free_bytes), "of " + bytes_text(device.total_bytes)));
+  return lines;
 }
 
 }  // namespace
 
 int window_drafts(const EngineOptions& options) { return options.drafts.value_or(kAutoWindowDrafts); }
+
+int draft_low_ids(const Model& model, const EngineOptions& options) {
+  return model.info().has_head && window_drafts(options) > 0 ? options.draft_low_ids : model.lm_head().rows();
+}
 
 RoundLimits round_limits(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device) {
   if (options.parallel < 1) fail("--parallel must be at least 1, not {}", options.parallel);
@@ -94,13 +123,14 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelInfo& model, con
   MemoryPlan plan;
   plan.store = {.lanes = limits.lanes, .log_rows = 2 * limits.draft_rows, .pages_per_lane = limits.pages_per_lane};
 
-  const size_t usable = device.free_bytes - std::min(device.free_bytes, headroom_bytes(device, model, limits));
+  const size_t left_alone = headroom_bytes(device, model, limits) + host_reserve_bytes(device, model);
+  const size_t usable = device.free_bytes - std::min(device.free_bytes, left_alone);
   const size_t fixed = bytes.slot * limits.lanes + bytes.log_row * plan.store.log_rows + page_bytes;
   if (usable < fixed + page_bytes) {
     fail("--parallel {} needs {} for its lanes, but the weights leave {} on {}", limits.lanes,
          bytes_text(fixed + page_bytes), bytes_text(usable), device.name);
   }
-  const size_t room = usable - fixed;
+  size_t room = usable - fixed;
   const size_t context_bytes = page_bytes * (options.pages > 0 ? options.pages : limits.pages_per_lane);
   const bool context_is_fixed = options.context > 0 || options.pages > 0;
   if (context_is_fixed && context_bytes > room) {
@@ -109,9 +139,12 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelInfo& model, con
          room / page_bytes * kPageTokens);
   }
 
+  plan.table_bytes = table_share(options, model, device, room - std::min(room, context_bytes));
+  room -= plan.table_bytes;
   plan.cache_cap_bytes = cache_cap(options, device, room);
   const size_t spare = room - std::min(room, context_bytes);
-  const int snapshots = count_snapshots(bytes, plan.cache_cap_bytes, room, spare, context_is_fixed);
+  const int snapshots =
+      count_snapshots(bytes, plan.cache_cap_bytes, room, spare, context_is_fixed || plan.table_bytes > 0);
   if (bytes.slot > 0 && snapshots == 0) plan.cache_cap_bytes = 0;
   plan.store.slots = limits.lanes + snapshots;
 
@@ -123,6 +156,23 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelInfo& model, con
   plan.context = options.context > 0 ? options.context : std::min(model.max_positions, held);
   plan.lines = describe_plan(plan, model, device, limits, round_bytes);
   return plan;
+}
+
+MemoryForecast forecast_memory(Model& model, const EngineOptions& options, const DeviceInfo& device) {
+  RoundLimits limits = round_limits(options, model.info(), device);
+  const int least_rows =
+      options.prompt_chunk > 0 ? limits.rows : std::max(kLeastPassRows, limits.lanes + limits.draft_rows + 1);
+  for (;; limits.rows = std::max(limits.rows / 2, least_rows)) {
+    MemoryForecast forecast{limits, estimate_round_bytes(model, options, device, limits)};
+    DeviceInfo after = device;
+    after.free_bytes -= std::min(device.free_bytes, forecast.round_bytes);
+    try {
+      forecast.plan = plan_memory(options, model.info(), after, limits, forecast.round_bytes);
+    } catch (const Error& refusal) {
+      forecast.refusal = refusal.what();
+    }
+    if (limits.rows <= least_rows || (forecast.plan && forecast.round_bytes <= device.free_bytes / 4)) return forecast;
+  }
 }
 
 }  // namespace lockstep

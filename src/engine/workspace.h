@@ -16,6 +16,7 @@ struct Workspace {
   Backend& ops;
   Model& model;
   const bool on_host;
+  const MemoryForecast forecast;  // sets the round's size; `plan` divides what is really left
   DraftVocabulary vocabulary;
   const std::unique_ptr<Round> round;
   const MemoryPlan plan;

@@ -53,8 +53,10 @@ ModelSurvey survey_model(Checkpoint& checkpoint, Backend& ops) {
   const Architecture& architecture = find_architecture(checkpoint.config());
   refuse_unserved_formats(checkpoint.config());
   WeightLoader loader(checkpoint, ops, nullptr);
-  architecture.make(loader);
-  return loader.survey();
+  std::shared_ptr<Model> outline = architecture.make(loader);
+  ModelSurvey survey = loader.survey();
+  survey.outline = std::move(outline);
+  return survey;
 }
 
 std::unique_ptr<Model> load_model(Checkpoint& checkpoint, Backend& ops) {

@@ -71,6 +71,7 @@ class Model {
 struct ModelSurvey {
   ModelInfo info;
   std::map<WeightFormat, size_t> matrix_bytes;  // by stored format
+  std::shared_ptr<Model> outline;               // its matrices have shapes and no contents: only for sizing its passes
 };
 
 // Checks every tensor against the config and loads none. Throws an Error that names what is wrong.

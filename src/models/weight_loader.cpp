@@ -64,7 +64,7 @@ MatrixPtr WeightLoader::load(std::span<const MatrixSource> parts, MatrixLayout l
 
 Buffer WeightLoader::load(std::span<const float> values) {
   survey_.info.weight_bytes += values.size_bytes();
-  return is_loading() ? ops_.load(values) : Buffer();
+  return is_loading() ? ops_.load(values) : Buffer(nullptr, values.size_bytes(), {});
 }
 
 Norm WeightLoader::norm(const std::string& module, int width, float offset) {

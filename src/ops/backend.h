@@ -21,7 +21,8 @@ struct DeviceInfo {
   std::string generation;  // what decides the bits, such as "sm_90"
   size_t total_bytes = 0;
   size_t free_bytes = 0;
-  bool is_host = false;  // its memory is the host's, and untouched parts of a buffer cost nothing
+  bool is_host = false;        // its memory is the host's, and untouched parts of a buffer cost nothing
+  bool is_integrated = false;  // a GPU that shares one memory with the host. `free_bytes` then counts the file cache
 };
 
 // One kernel launch, or on the CPU one op.

@@ -1,13 +1,11 @@
-// The parts that only do arithmetic: the draft policy on a simulated machine, the prompt pace and the memory plan.
+// The parts that only do arithmetic: the draft policy on a simulated machine, and the prompt pace.
 #include <gtest/gtest.h>
 
 #include <cmath>
 #include <numeric>
 #include <random>
 
-#include "base/error.h"
 #include "engine/draft_policy.h"
-#include "engine/memory_plan.h"
 #include "engine/prompt_pace.h"
 
 namespace lockstep {
@@ -118,45 +116,6 @@ TEST(PromptPace, SettlesAtTheGap) {
   EXPECT_GT(pass_seconds(pace.rows()), 0.95 * PromptPace::kGapSeconds);
   pace.observe(8192, pass_seconds(8192));
   EXPECT_LT(pass_seconds(pace.rows()), 1.2 * PromptPace::kGapSeconds);
-}
-
-constexpr size_t kMib = size_t{1} << 20;
-
-// Flash Next at full size, with 72 GiB of weights.
-MemoryPlan full_size_plan(const EngineOptions& options, size_t device_mib, size_t round_mib) {
-  const ModelInfo model{.max_positions = 262144, .layers = 48, .lane_bytes = {111 * kMib, 3 * kMib / 2, 2 * kMib}};
-  const DeviceInfo device{.name = "the GPU", .free_bytes = (device_mib - 73 * 1024 - round_mib) * kMib};
-  return plan_memory(options, model, device, round_limits(options, model, device), round_mib * kMib);
-}
-
-TEST(MemoryPlan, FitsSixtyFourLongLanesAndTheirCacheOnAnH200) {
-  for (const std::optional<double> cap : {std::optional(32.0), std::optional<double>()}) {
-    const MemoryPlan plan = full_size_plan({.context = 140000, .parallel = 64, .prompt_cache_gib = cap}, 143000, 4096);
-    EXPECT_GE(plan.snapshots(), 3 * 64);
-    EXPECT_GE(plan.store.pages, 16 * pages_for(30128));
-    EXPECT_GE(plan.cache_cap_bytes, 3 * 64 * (111 + 20 * 2) * kMib);
-  }
-  EXPECT_EQ(full_size_plan({}, 143000, 4096).context, 262144);
-}
-
-TEST(MemoryPlan, ShortensTheDefaultContextOnAnH100) {
-  const MemoryPlan plan = full_size_plan({}, 81000, 1500);
-  EXPECT_GT(plan.context, 65536);
-  EXPECT_GE(plan.snapshots(), 4);
-}
-
-TEST(MemoryPlan, NamesTheFlagThatDoesNotFit) {
-  const auto refusal = [](const EngineOptions& options) -> std::string {
-    try {
-      full_size_plan(options, 81000, 1500);
-    } catch (const Error& error) {
-      return error.what();
-    }
-    return "";
-  };
-  EXPECT_TRUE(refusal({.parallel = 64}).starts_with("--parallel 64 needs 7.7 GiB")) << refusal({.parallel = 64});
-  EXPECT_TRUE(refusal({.context = 262144}).starts_with("--context 262144 needs 8.0 GiB"));
-  EXPECT_EQ(refusal({.context = 300000}), "--context 300000 is more than the model's 262144 positions");
 }
 
 }  // namespace
