@@ -9,6 +9,7 @@
 #include "checkpoint/contents.h"
 #include "checkpoint/hub.h"
 #include "checkpoint/hub_cache.h"
+#include "checkpoint/mlx.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/synthetic.h"
 
@@ -34,6 +35,7 @@ CheckpointContents read_folder(const std::filesystem::path& folder, std::string 
   contents.tokenizer_config = read_text_if_present(folder / "tokenizer_config.json").value_or("{}");
   contents.chat_template = read_text_if_present(folder / "chat_template.jinja").value_or("");
   contents.tensors = open_safetensors(folder);
+  undo_mlx_names(contents.tensors);
   return contents;
 }
 

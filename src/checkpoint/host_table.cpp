@@ -10,6 +10,7 @@ namespace lockstep {
 namespace {
 
 constexpr size_t kByteValues = 256;
+constexpr size_t kShardSources = 3;
 
 // Out of line, GCC finds that it has no effect and drops the call.
 [[gnu::always_inline]] inline void prefetch_bytes(const std::byte* data, size_t size_bytes) {
@@ -30,7 +31,7 @@ HostTable::HostTable(TensorStore& tensors, const std::string& module, int width)
     if (width % kNvfp4Group != 0) fail("tensor {}: NVFP4 needs a multiple of 16 columns, found {}", first, width);
     code_bytes_ = width / 2;
     scale_bytes_ = width / kNvfp4Group;
-  } else if (type_ != ElementType::kE4m3) {
+  } else if (type_ != ElementType::kE4m3 && type_ != ElementType::kU32) {
     expect_floats(first, tensors.take(first));
   }
   take_shard(tensors, shard(0));
@@ -42,12 +43,30 @@ void HostTable::take_shard(TensorStore& tensors, const std::string& module) {
   const std::string name = module + ".weight";
   const Shape& stored = tensors.take(name).shape;
   const int64_t rows = stored.empty() ? 1 : stored.front();
-  sources_.push_back(tensors.take(name, {rows, static_cast<int64_t>(code_bytes_ / element_bytes(type_))}, type_).bytes);
-  sources_.emplace_back();
-  if (scale_bytes_ > 0) {
-    sources_.back() = tensors.take(name + "_scale", {rows, width_ / kNvfp4Group}, ElementType::kE4m3).bytes;
-  }
   shard_starts_.push_back(shard_starts_.back() + rows);
+  if (type_ == ElementType::kU32) {
+    take_affine_shard(tensors, module, rows);
+    return;
+  }
+  const Tensor& codes = tensors.take(name, {rows, static_cast<int64_t>(code_bytes_ / element_bytes(type_))}, type_);
+  ByteSource scales;
+  if (scale_bytes_ > 0) scales = tensors.take(name + "_scale", {rows, width_ / kNvfp4Group}, ElementType::kE4m3).bytes;
+  sources_.insert(sources_.end(), {codes.bytes, scales, ByteSource{}});
+}
+
+void HostTable::take_affine_shard(TensorStore& tensors, const std::string& module, int64_t rows) {
+  if (rows < 1 || rows > INT32_MAX) fail("tensor {}.weight: expected 1 to {} rows, found {}", module, INT32_MAX, rows);
+  const MatrixSource shard = take_matrix(tensors, module, static_cast<int>(rows), width_);
+  if (sources_.empty()) {
+    code_bytes_ = shard.codes.size_bytes / rows;
+    scale_bytes_ = bias_bytes_ = shard.scales.size_bytes / rows;
+    scale_type_ = shard.scale_type;
+  }
+  if (shard.format != WeightFormat::kAffine || shard.scale_type != scale_type_ ||
+      shard.codes.size_bytes != rows * code_bytes_ || shard.scales.size_bytes != rows * scale_bytes_) {
+    fail("tensor {}.weight: expected the bits, the group and the type of scales that the first shard has", module);
+  }
+  sources_.insert(sources_.end(), {shard.codes, shard.scales, shard.biases});
 }
 
 void HostTable::tabulate_values(TensorStore& tensors, const std::string& module) {
@@ -80,15 +99,32 @@ std::vector<std::span<const std::byte>> HostTable::ranges() const {
 HostTable::RowPlace HostTable::locate(int64_t row) const {
   const auto shard = static_cast<size_t>(std::ranges::upper_bound(shard_starts_, row) - shard_starts_.begin() - 1);
   const auto index = static_cast<size_t>(row - shard_starts_[shard]);
-  const RowPlace place{places_[2 * shard] + index * code_bytes_, places_[2 * shard + 1] + index * scale_bytes_};
+  const std::byte* const* starts = &places_[kShardSources * shard];
+  const RowPlace place{starts[0] + index * code_bytes_, starts[1] + index * scale_bytes_,
+                       starts[2] + index * bias_bytes_};
   prefetch_bytes(place.codes, code_bytes_);
   prefetch_bytes(place.scales, scale_bytes_);
+  prefetch_bytes(place.biases, bias_bytes_);
   return place;
 }
 
 void HostTable::read_ahead(RowPlace row) const {
   start_reading({row.codes, code_bytes_});
   start_reading({row.scales, scale_bytes_});
+  start_reading({row.biases, bias_bytes_});
+}
+
+void HostTable::decode_affine(RowPlace row, Bf16* out) const {
+  const auto bits = static_cast<int>(code_bytes_ * 8 / width_);
+  const size_t groups = scale_bytes_ / scale_type_bytes(scale_type_);
+  const size_t columns = width_ / groups;
+  for (size_t group = 0; group < groups; ++group) {
+    const float scale = scale_at(row.scales, scale_type_, group);
+    const float bias = scale_at(row.biases, scale_type_, group);
+    for (size_t i = group * columns; i < (group + 1) * columns; ++i) {
+      out[i] = to_bf16(scale * static_cast<float>(affine_code(row.codes, bits, i)) + bias);
+    }
+  }
 }
 
 void HostTable::decode(RowPlace row, Bf16* out) const {
@@ -103,6 +139,8 @@ void HostTable::decode(RowPlace row, Bf16* out) const {
         std::memcpy(out, pairs + 2 * std::to_integer<size_t>(*row.codes++), 2 * sizeof(Bf16));
       }
     }
+  } else if (type_ == ElementType::kU32) {
+    decode_affine(row, out);
   } else if (type_ == ElementType::kE4m3) {
     for (int i = 0; i < width_; ++i) out[i] = values_[std::to_integer<size_t>(row.codes[i])];
   } else {

@@ -10,12 +10,13 @@
 namespace lockstep {
 
 // An embedding too large for a device, read row by row on the host from where its shards are mapped. It may be
-// BF16, F16, F32, FP8 with one scale, or NVFP4.
+// BF16, F16, F32, FP8 with one scale, NVFP4, or affine.
 class HostTable {
  public:
   struct RowPlace {
     const std::byte* codes = nullptr;
     const std::byte* scales = nullptr;
+    const std::byte* biases = nullptr;
   };
 
   // Takes module.shard_0, module.shard_1 and so on, or else `module` itself.
@@ -25,7 +26,9 @@ class HostTable {
 
   [[nodiscard]] int64_t rows() const { return shard_starts_.back(); }
   [[nodiscard]] int width() const { return width_; }
-  [[nodiscard]] size_t size_bytes() const { return static_cast<size_t>(rows()) * (code_bytes_ + scale_bytes_); }
+  [[nodiscard]] size_t size_bytes() const {
+    return static_cast<size_t>(rows()) * (code_bytes_ + scale_bytes_ + bias_bytes_);
+  }
   [[nodiscard]] bool is_in_files() const { return sources_.front().mapped != nullptr; }
   // Where its parts lie, once it is open.
   [[nodiscard]] std::vector<std::span<const std::byte>> ranges() const;
@@ -38,14 +41,18 @@ class HostTable {
 
  private:
   void take_shard(TensorStore& tensors, const std::string& module);
+  void take_affine_shard(TensorStore& tensors, const std::string& module, int64_t rows);
+  void decode_affine(RowPlace row, Bf16* out) const;
   void tabulate_values(TensorStore& tensors, const std::string& module);
 
   int width_;
-  ElementType type_ = ElementType::kBf16;  // of the codes: U8 is NVFP4
+  ElementType type_ = ElementType::kBf16;  // of the codes: U8 is NVFP4, and U32 affine
   size_t code_bytes_ = 0;                  // of a row
   size_t scale_bytes_ = 0;
+  size_t bias_bytes_ = 0;
+  ScaleType scale_type_ = ScaleType::kBf16;  // affine
   std::vector<int64_t> shard_starts_ = {0};
-  std::vector<ByteSource> sources_;  // each shard's codes, then its scales
+  std::vector<ByteSource> sources_;  // each shard's codes, scales and biases
   std::vector<const std::byte*> places_;
   std::vector<Bf16> values_;  // FP8: [code]; NVFP4: [scale][byte of codes][2]. With the global scale
 };

@@ -5,12 +5,14 @@
 #include <algorithm>
 #include <array>
 #include <charconv>
+#include <cstring>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/progress.h"
 #include "checkpoint/download.h"
 #include "checkpoint/hub_cache.h"
+#include "checkpoint/matrices.h"
 #include "checkpoint/safetensors.h"
 
 namespace lockstep {
@@ -61,6 +63,7 @@ class Pull {
 
   std::filesystem::path run() {
     const HttpReply config = ask(url_of(name_.revision, "config.json"));
+    if (config.status == 404 && config.header("x-error-code") == "EntryNotFound") refuse_missing("config.json");
     if (config.status == 404)
       fail("{}: no such folder, and the hub has no such model at revision {}", name_.repository, name_.revision);
     commit_ = config.header("x-repo-commit");
@@ -68,6 +71,7 @@ class Pull {
       fail("{}: {} does not answer as a hub does: it names no commit", name_.repository, endpoint_);
     // The small files come first, so that what is missing shows before the long wait.
     for (const char* file : kRequiredFiles) fetch({file}, true);
+    refuse_unserved_formats(Config(read_text(cache_.snapshot(commit_) / "config.json"), "config.json"));
     for (const char* file : kOptionalFiles) fetch({file}, false);
     fetch({kShardIndexFile}, false);
     fetch(weight_files(cache_.snapshot(commit_)), true);
@@ -79,6 +83,12 @@ class Pull {
  private:
   [[nodiscard]] std::string url_of(const std::string& revision, const std::string& file) const {
     return fmt::format("{}/{}/resolve/{}/{}", endpoint_, name_.repository, escape_url(revision), escape_url(file, "/"));
+  }
+
+  [[noreturn]] void refuse_missing(const std::string& file) const {
+    const bool is_gguf = strcasestr(name_.repository.c_str(), "gguf") != nullptr;
+    fail("{}: the hub has no {} for it{}", name_.repository, file,
+         is_gguf ? "; only safetensors checkpoints are served, not GGUF" : "");
   }
 
   // Returns a success, a 404, or a redirect to where a large file is stored.
@@ -145,7 +155,7 @@ class Pull {
       if (std::optional<RemoteFile> remote = describe(file)) {
         lacking.push_back(std::move(*remote));
       } else if (required) {
-        fail("{}: the hub has no {} for it", name_.repository, file);
+        refuse_missing(file);
       } else {
         cache_.remember_absent(commit_, file);
       }

@@ -1,9 +1,9 @@
 #include "checkpoint/matrices.h"
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
-#include "checkpoint/block_fp8.h"
 
 namespace lockstep {
 namespace {
@@ -60,10 +60,6 @@ void take_nvfp4(TensorStore& tensors, const std::string& codes, MatrixSource& ma
 }
 
 void take_mxfp8(TensorStore& tensors, MatrixSource& matrix) {
-  if (is_block_fp8(tensors, matrix.name)) {
-    fail("tensor {}.weight: block FP8 is served only in the MTP head; the trunk takes BF16, NVFP4 and MXFP8",
-         matrix.name);
-  }
   matrix.format = WeightFormat::kMxfp8;
   expect_whole_groups(matrix, "columns", matrix.columns, kMxfp8Group);
   matrix.codes = tensors.take(matrix.name + ".weight", {matrix.rows, matrix.columns}).bytes;
@@ -72,7 +68,99 @@ void take_mxfp8(TensorStore& tensors, MatrixSource& matrix) {
   matrix.scales = tensors.take(scales, {matrix.rows, matrix.columns / kMxfp8Group}, type).bytes;
 }
 
+// `shape`, after `experts` unless that is 0.
+Shape stacked_shape(int experts, Shape shape) {
+  if (experts > 0) shape.insert(shape.begin(), experts);
+  return shape;
+}
+
+void take_group_scales(TensorStore& tensors, const std::string& name, const Shape& shape, MatrixSource& matrix) {
+  const Tensor& tensor = tensors.take(name, shape);
+  expect_floats(name, tensor);
+  matrix.scales = tensor.bytes;
+  matrix.scale_type = tensor.type == ElementType::kF16 ? ScaleType::kF16 : ScaleType::kBf16;
+  if (tensor.type == ElementType::kF32) matrix.scale_type = ScaleType::kF32;
+}
+
+void take_block_fp8(TensorStore& tensors, const std::string& codes, const std::string& scales, int experts,
+                    MatrixSource& matrix) {
+  const Shape blocks = stacked_shape(experts, {ceil_div(matrix.rows, kFp8Block), ceil_div(matrix.columns, kFp8Block)});
+  matrix.format = WeightFormat::kBlockFp8;
+  matrix.codes = tensors.take(codes, stacked_shape(experts, {matrix.rows, matrix.columns})).bytes;
+  if (const Shape& found = tensors.take(scales).shape; !same_shape(found, blocks)) {
+    fail("tensor {}: expected block FP8, with a scale for each {} x {} weights: the shape {}, found {}", scales,
+         kFp8Block, kFp8Block, format_shape(blocks), format_shape(found));
+  }
+  take_group_scales(tensors, scales, blocks, matrix);
+}
+
+// Whatever a block's scale is called, it multiplies. MXFP8's scales are bytes.
+void take_fp8(TensorStore& tensors, MatrixSource& matrix) {
+  const std::string name = matrix.name + ".weight";
+  const std::string scales = name + (tensors.has(name + "_scale_inv") ? "_scale_inv" : "_scale");
+  if (scales.ends_with("_inv") || element_bytes(tensors.take(scales).type) > 1) {
+    take_block_fp8(tensors, name, scales, 0, matrix);
+  } else {
+    take_mxfp8(tensors, matrix);
+  }
+}
+
+// The bits and the group follow from the shapes, so the config's overrides by module are not needed.
+void take_affine(TensorStore& tensors, int experts, MatrixSource& matrix) {
+  const std::string codes = matrix.name + ".weight";
+  const std::string scales = matrix.name + ".scales";
+  const auto row_length = [&](const std::string& name) {
+    const Shape& shape = tensors.take(name).shape;
+    return shape.empty() ? 1 : std::clamp<int64_t>(shape.back(), 1, INT32_MAX);
+  };
+  if (tensors.take(scales).type == ElementType::kU8) {
+    fail("tensor {}: of MLX's modes only affine is served, not mxfp4, mxfp8 or nvfp4", scales);
+  }
+  const int64_t words = row_length(codes);
+  const int64_t bits = 32 * words / matrix.columns;
+  if (bits * matrix.columns != 32 * words || bits < 2 || bits == 7 || bits > 8) {
+    fail("tensor {}: expected {} codes of 2, 3, 4, 5, 6 or 8 bits a row, found the shape {}", codes, matrix.columns,
+         format_shape(tensors.take(codes).shape));
+  }
+  const int64_t groups = row_length(scales);
+  const int64_t group = matrix.columns / groups;
+  if (group * groups != matrix.columns || (group != 32 && group != 64 && group != 128)) {
+    fail("tensor {}: expected a scale for each 32, 64 or 128 of {} columns, found the shape {}", scales, matrix.columns,
+         format_shape(tensors.take(scales).shape));
+  }
+  matrix.format = WeightFormat::kAffine;
+  matrix.bits = static_cast<int>(bits);
+  matrix.group = static_cast<int>(group);
+  matrix.codes = tensors.take(codes, stacked_shape(experts, {matrix.rows, words})).bytes;
+  const Shape shape = stacked_shape(experts, {matrix.rows, groups});
+  take_group_scales(tensors, scales, shape, matrix);
+  matrix.biases = tensors.take(matrix.name + ".biases", shape, tensors.take(scales).type).bytes;
+}
+
+// `whole` has the bytes of `count` matrices of its shape.
+std::vector<MatrixSource> cut_matrices(TensorStore& tensors, const MatrixSource& whole, int count) {
+  std::vector<MatrixSource> matrices(count, whole);
+  for (const auto field : {&MatrixSource::codes, &MatrixSource::scales, &MatrixSource::biases}) {
+    const std::byte* data = tensors.on_host({&(whole.*field), 1}).front();
+    const size_t each_bytes = (whole.*field).size_bytes / count;
+    for (int index = 0; index < count; ++index) matrices[index].*field = {data + index * each_bytes, {}, each_bytes};
+  }
+  return matrices;
+}
+
 }  // namespace
+
+void refuse_unserved_formats(const Config& config) {
+  if (!config.has("quantization_config")) return;
+  const Config quantization = config.section("quantization_config");
+  const std::string method = quantization.text("quant_method", "");
+  if (method == "exl3" || method == "exl2" || method == "awq" || method == "gptq" || method == "bitsandbytes") {
+    quantization.refuse("quant_method", "BF16, NVFP4, MXFP8, block FP8 or MLX affine weights");
+  }
+  for (const Config& layer : quantization.sections("quantized_layers")) {
+    if (layer.text("weight_scale_encoding", "csf") != "csf") layer.refuse("weight_scale_encoding", "\"csf\"");
+  }
+}
 
 bool has_matrix(const TensorStore& tensors, const std::string& module) {
   return tensors.has(module + ".weight") || tensors.has(module + ".weight_packed");
@@ -92,7 +180,9 @@ MatrixSource take_matrix(TensorStore& tensors, const std::string& module, int ro
     take_nvfp4(tensors, name, matrix);
     matrix.global_scale = take_scale(tensors, name + "_scale_2");
   } else if (weight.type == ElementType::kE4m3) {
-    take_mxfp8(tensors, matrix);
+    take_fp8(tensors, matrix);
+  } else if (weight.type == ElementType::kU32) {
+    take_affine(tensors, 0, matrix);
   } else {
     matrix.format = plain_format(name, weight);
     matrix.codes = tensors.take(name, {rows, columns}).bytes;
@@ -102,15 +192,28 @@ MatrixSource take_matrix(TensorStore& tensors, const std::string& module, int ro
 
 std::vector<MatrixSource> take_fused_matrices(TensorStore& tensors, const std::string& name, int experts, int parts,
                                               int rows, int columns) {
-  const WeightFormat format = plain_format(name, tensors.take(name));
-  const ByteSource whole = tensors.take(name, {experts, int64_t{parts} * rows, columns}).bytes;
-  const std::byte* data = tensors.on_host({&whole, 1}).front();
-  const size_t each_bytes = whole.size_bytes / experts / parts;
-  std::vector<MatrixSource> matrices;
-  for (size_t start = 0; start < whole.size_bytes; start += each_bytes) {
-    matrices.push_back({name, format, rows, columns, {data + start, std::nullopt, each_bytes}});
+  MatrixSource whole{.name = name, .rows = parts * rows, .columns = columns};
+  if (tensors.take(name).type == ElementType::kE4m3) {
+    if (parts > 1 && rows % kFp8Block != 0) {
+      fail("tensor {}: fused block FP8 needs a multiple of {} rows in each part, found {}", name, kFp8Block, rows);
+    }
+    take_block_fp8(tensors, name, name + "_scale_inv", experts, whole);
+  } else {
+    whole.format = plain_format(name, tensors.take(name));
+    whole.codes = tensors.take(name, {experts, whole.rows, columns}).bytes;
   }
-  return matrices;
+  whole.rows = rows;
+  return cut_matrices(tensors, whole, experts * parts);
+}
+
+std::vector<MatrixSource> take_stacked_matrices(TensorStore& tensors, const std::string& module, int experts, int rows,
+                                                int columns) {
+  const std::string name = module + ".weight";
+  if (tensors.take(name).type != ElementType::kU32)
+    return take_fused_matrices(tensors, name, experts, 1, rows, columns);
+  MatrixSource whole{.name = module, .rows = rows, .columns = columns};
+  take_affine(tensors, experts, whole);
+  return cut_matrices(tensors, whole, experts);
 }
 
 float take_scale(TensorStore& tensors, const std::string& name) {

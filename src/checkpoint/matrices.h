@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/config.h"
 #include "checkpoint/tensors.h"
 
 namespace lockstep {
@@ -13,6 +14,9 @@ inline constexpr int kNvfp4Group = 16;
 inline constexpr int kMxfp8Group = 32;
 inline constexpr int kCompressedSlabRows = 16;
 
+// Throws an Error for a config.json that announces weights which would only be refused by shape, or worse, misread.
+void refuse_unserved_formats(const Config& config);
+
 // `module` is the name without `.weight`.
 bool has_matrix(const TensorStore& tensors, const std::string& module);
 MatrixSource take_matrix(TensorStore& tensors, const std::string& module, int rows, int columns);
@@ -20,6 +24,9 @@ MatrixSource take_matrix(TensorStore& tensors, const std::string& module, int ro
 // A tensor [experts, parts * rows, columns] cut into its matrices, in order.
 std::vector<MatrixSource> take_fused_matrices(TensorStore& tensors, const std::string& name, int experts, int parts,
                                               int rows, int columns);
+// A module whose tensors have one more dimension, of `experts`, cut into its matrices. This is MLX's way.
+std::vector<MatrixSource> take_stacked_matrices(TensorStore& tensors, const std::string& module, int experts, int rows,
+                                                int columns);
 
 // One finite number.
 float take_scale(TensorStore& tensors, const std::string& name);

@@ -33,18 +33,12 @@ constexpr std::array<ElementFacts, 16> kElements = {{{"BF16", 2},
                                                      {"U64", 8},
                                                      {"I64", 8}}};
 
-bool same_without_ones(Shape a, Shape b) {
-  std::erase(a, 1);
-  std::erase(b, 1);
-  return a == b;
-}
-
 // The vision tower, scales for quantized activations and caches, and angles that we compute.
 bool is_dispensable(std::string_view name) {
   for (const char* ending : {".input_scale", ".input_global_scale", ".k_scale", ".v_scale", ".rotary_emb.inv_freq"}) {
     if (name.ends_with(ending)) return true;
   }
-  return name.starts_with("model.visual.");
+  return name.starts_with("model.visual.") || name.starts_with("vision_tower.");
 }
 
 uint64_t hash_samples(const ByteSource& source, uint64_t hash) {
@@ -76,9 +70,25 @@ std::string format_shape(const Shape& shape) {
   return "[" + text + "]";
 }
 
+bool same_shape(Shape a, Shape b) {
+  std::erase(a, 1);
+  std::erase(b, 1);
+  return a == b;
+}
+
 void TensorStore::add(std::string name, Tensor tensor) {
   const auto [entry, is_new] = entries_.try_emplace(std::move(name), Entry{std::move(tensor)});
   if (!is_new) fail("tensor {}: the checkpoint holds it twice", entry->first);
+}
+
+void TensorStore::rename(std::optional<std::string> (*new_name)(std::string_view)) {
+  std::vector<std::pair<std::string, Tensor>> renamed;
+  for (auto entry = entries_.begin(); entry != entries_.end();) {
+    std::optional<std::string> name = new_name(entry->first);
+    if (name) renamed.emplace_back(std::move(*name), entry->second.tensor);
+    entry = name ? entries_.erase(entry) : std::next(entry);
+  }
+  for (auto& [name, tensor] : renamed) add(std::move(name), std::move(tensor));
 }
 
 const Tensor* TensorStore::find(const std::string& name) const {
@@ -107,7 +117,7 @@ const Tensor& TensorStore::take(const std::string& name) {
 
 const Tensor& TensorStore::take(const std::string& name, const Shape& shape) {
   const Tensor& tensor = take(name);
-  if (tensor.shape != shape && !same_without_ones(tensor.shape, shape)) {
+  if (tensor.shape != shape && !same_shape(tensor.shape, shape)) {
     fail("tensor {}: expected the shape {}, found {}", name, format_shape(shape), format_shape(tensor.shape));
   }
   return tensor;

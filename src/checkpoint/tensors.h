@@ -40,6 +40,7 @@ size_t element_bytes(ElementType type);
 
 using Shape = std::vector<int64_t>;
 std::string format_shape(const Shape& shape);
+bool same_shape(Shape a, Shape b);  // but for dimensions of 1
 
 struct Tensor {
   ElementType type = ElementType::kU8;
@@ -51,6 +52,8 @@ struct Tensor {
 class TensorStore {
  public:
   void add(std::string name, Tensor tensor);
+  // `new_name` returns nothing for a tensor that keeps its name.
+  void rename(std::optional<std::string> (*new_name)(std::string_view));
   // Keeps memory alive that tensors point into.
   void keep(Mapping memory) { memory_.push_back(std::move(memory)); }
 

@@ -1,5 +1,6 @@
 // Qwen3.8 Flash Next: several residual streams that hyper-connections read and write, an n-gram embedding, and a head.
 #include "base/error.h"
+#include "checkpoint/mlx.h"
 #include "models/architectures.h"
 #include "models/layers.h"
 #include "models/ngram_rows.h"
@@ -98,10 +99,9 @@ struct FlashNextHead {
   HyperConnection hyper_connection_mixer;
 };
 
-class FlashNext : public Model {
+class FlashNext : public LayeredModel {
  public:
-  explicit FlashNext(WeightLoader& loader)
-      : width_(loader.config().size("hidden_size")), streams_(stream_count(loader.config())), vocabulary_(loader) {
+  explicit FlashNext(WeightLoader& loader) : LayeredModel(loader), streams_(stream_count(loader.config())) {
     const auto prefix = [&](size_t index) { return fmt::format("{}layers.{}.", loader.trunk(), index); };
     for (const bool is_attention : attention_layers(loader.config())) {
       layers_.emplace_back(loader, prefix(layers_.size()), is_attention, scratch_);
@@ -119,18 +119,12 @@ class FlashNext : public Model {
     info_ = loader.finish(mtp_ != nullptr);
   }
 
-  [[nodiscard]] const ModelInfo& info() const override { return info_; }
-  [[nodiscard]] const Matrix& lm_head() const override { return vocabulary_.lm_head(); }
-  void split_deltanet_by_lane(bool split) override { scratch_.deltanet_by_lane = split; }
-
   size_t reserve(Backend& ops, int rows, int segments) override {
     rows = std::max(rows, segments);
-    memory_ = {};
-    for (Rows* view : {&input_, &output_, &hidden_}) *view = memory_.rows(ops, rows, width_);
+    reserve_blocks(ops, rows);
+    hidden_ = memory_.rows(ops, rows, width_);
     trunk_streams_ = memory_.rows(ops, rows, streams_ * width_);
     gates_ = memory_.values<float>(ops, static_cast<size_t>(rows) * streams_);
-    scratch_.projected.reserve(ops, memory_, rows);
-    scratch_.heads.reserve(ops, memory_, rows);
     for (NgramRows* ngram : ngram_rows_) ngram->reserve(ops, memory_, rows);
     if (mtp_) {
       head_streams_ = memory_.rows(ops, rows, streams_ * width_);
@@ -201,19 +195,12 @@ class FlashNext : public Model {
     return hidden;
   }
 
-  int width_;
   int streams_;
-  MixerScratch scratch_;
-  Vocabulary vocabulary_;
   std::vector<FlashNextLayer> layers_;
   std::vector<NgramRows*> ngram_rows_;
   HyperConnection hyper_connection_mixer_;
   std::unique_ptr<FlashNextHead> mtp_;
-  ModelInfo info_;
 
-  ActivationMemory memory_;
-  Rows input_;   // of a block
-  Rows output_;  // of a block
   Rows hidden_;  // lm_head's input
   Rows trunk_streams_;
   Rows head_streams_;
@@ -224,6 +211,9 @@ class FlashNext : public Model {
 
 }  // namespace
 
-std::unique_ptr<Model> make_flash_next(WeightLoader& loader) { return std::make_unique<FlashNext>(loader); }
+std::unique_ptr<Model> make_flash_next(WeightLoader& loader) {
+  if (flash_next_norms_hold_one(loader.tensors(), loader.trunk(), loader.whole_config())) loader.use_plain_norms();
+  return std::make_unique<FlashNext>(loader);
+}
 
 }  // namespace lockstep

@@ -55,13 +55,23 @@ Mlp load_mlp(WeightLoader& loader, const std::string& prefix, int inner) {
       loader.matrix(prefix + "down_proj", width, inner)};
 }
 
-// Experts come fused into two tensors, or one by one.
-Mlp load_expert_banks(WeightLoader& loader, const std::string& prefix, int experts) {
+// Experts come stacked into three modules, fused into two tensors, or one by one.
+Mlp load_expert_banks(WeightLoader& loader, const std::string& mlp, int experts) {
   const int width = loader.config().size("hidden_size");
   const int inner = loader.config().size("moe_intermediate_size");
   const MatrixLayout gated{.kind = MatrixLayout::Kind::kGated, .experts = experts};
   const MatrixLayout stacked{.experts = experts};
   TensorStore& tensors = loader.tensors();
+  if (const std::string stack = mlp + "switch_mlp.";
+      has_matrix(tensors, stack + "gate_proj") || has_matrix(tensors, stack + "down_proj")) {
+    const std::vector<MatrixSource> gates = take_stacked_matrices(tensors, stack + "gate_proj", experts, inner, width);
+    const std::vector<MatrixSource> ups = take_stacked_matrices(tensors, stack + "up_proj", experts, inner, width);
+    std::vector<MatrixSource> pairs;
+    for (int index = 0; index < experts; ++index) pairs.insert(pairs.end(), {gates[index], ups[index]});
+    return {loader.load(pairs, gated),
+            loader.load(take_stacked_matrices(tensors, stack + "down_proj", experts, width, inner), stacked)};
+  }
+  const std::string prefix = mlp + "experts.";
   if (tensors.has(prefix + "gate_up_proj") || tensors.has(prefix + "down_proj")) {
     return {loader.load(take_fused_matrices(tensors, prefix + "gate_up_proj", experts, 2, inner, width), gated),
             loader.load(take_fused_matrices(tensors, prefix + "down_proj", experts, 1, width, inner), stacked)};
@@ -89,7 +99,7 @@ Experts load_experts(WeightLoader& loader, const std::string& prefix) {
     experts.shared = load_mlp(loader, prefix + "shared_expert.", config.size("shared_expert_intermediate_size"));
   }
   experts.router = loader.stack(router, config.size("hidden_size"));
-  experts.routed = load_expert_banks(loader, prefix + "experts.", experts.count);
+  experts.routed = load_expert_banks(loader, prefix, experts.count);
   return experts;
 }
 
@@ -192,6 +202,13 @@ Vocabulary::Vocabulary(WeightLoader& loader) {
   embedding_ = loader.matrix(loader.trunk() + "embed_tokens", tokens, width);
   if (!loader.ties_embeddings() || has_matrix(loader.tensors(), "lm_head"))
     lm_head_ = loader.matrix("lm_head", tokens, width);
+}
+
+void LayeredModel::reserve_blocks(Backend& ops, int rows) {
+  memory_ = {};
+  for (Rows* view : {&input_, &output_}) *view = memory_.rows(ops, rows, width_);
+  scratch_.projected.reserve(ops, memory_, rows);
+  scratch_.heads.reserve(ops, memory_, rows);
 }
 
 std::vector<bool> attention_layers(const Config& config) {

@@ -66,6 +66,28 @@ class Vocabulary {
   MatrixPtr lm_head_;  // empty when tied
 };
 
+// The part of a model that does not depend on how its layers are joined.
+class LayeredModel : public Model {
+ public:
+  [[nodiscard]] const ModelInfo& info() const final { return info_; }
+  [[nodiscard]] const Matrix& lm_head() const final { return vocabulary_.lm_head(); }
+  void split_deltanet_by_lane(bool split) final { scratch_.deltanet_by_lane = split; }
+
+ protected:
+  explicit LayeredModel(WeightLoader& loader) : width_(loader.config().size("hidden_size")), vocabulary_(loader) {}
+
+  // Gives up all earlier activations, and makes those that every block uses.
+  void reserve_blocks(Backend& ops, int rows);
+
+  int width_;
+  MixerScratch scratch_;
+  Vocabulary vocabulary_;
+  ModelInfo info_;
+  ActivationMemory memory_;
+  Rows input_;   // of a block
+  Rows output_;  // of a block
+};
+
 // For each layer, whether it is attention and not DeltaNet.
 std::vector<bool> attention_layers(const Config& config);
 

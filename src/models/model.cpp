@@ -32,21 +32,6 @@ const Architecture& find_architecture(const Config& config) {
   config.refuse("model_type", fmt::format("a known architecture ({})", known));
 }
 
-// Their tensors would only be refused by shape, or worse, misread.
-void refuse_unserved_formats(const Config& config) {
-  if (config.has("quantization"))
-    fail("config.json: quantization: MLX weights are not served; BF16, NVFP4 and MXFP8 are");
-  if (!config.has("quantization_config")) return;
-  const Config quantization = config.section("quantization_config");
-  const std::string method = quantization.text("quant_method", "");
-  if (method == "exl3" || method == "awq" || method == "gptq" || method == "bitsandbytes") {
-    quantization.refuse("quant_method", "BF16, NVFP4 or MXFP8 weights");
-  }
-  for (const Config& layer : quantization.sections("quantized_layers")) {
-    if (layer.text("weight_scale_encoding", "csf") != "csf") layer.refuse("weight_scale_encoding", "\"csf\"");
-  }
-}
-
 }  // namespace
 
 ModelSurvey survey_model(Checkpoint& checkpoint, Backend& ops) {

@@ -1,6 +1,7 @@
 // The families with one residual stream. Qwen3.5 mixes DeltaNet with gated attention and has a head; Qwen3 and Llama
 // have plain norms and attention throughout.
 #include "base/error.h"
+#include "checkpoint/mlx.h"
 #include "models/architectures.h"
 #include "models/layers.h"
 
@@ -45,10 +46,9 @@ struct DecoderHead {
   Norm norm;
 };
 
-class SingleStream : public Model {
+class SingleStream : public LayeredModel {
  public:
-  SingleStream(WeightLoader& loader, AttentionKind kind, bool has_head)
-      : width_(loader.config().size("hidden_size")), vocabulary_(loader) {
+  SingleStream(WeightLoader& loader, AttentionKind kind, bool has_head) : LayeredModel(loader) {
     for (const bool is_attention : attention_layers(loader.config())) {
       const std::string prefix = fmt::format("{}layers.{}.", loader.trunk(), layers_.size());
       layers_.emplace_back(
@@ -60,16 +60,10 @@ class SingleStream : public Model {
     info_ = loader.finish(has_head);
   }
 
-  [[nodiscard]] const ModelInfo& info() const override { return info_; }
-  [[nodiscard]] const Matrix& lm_head() const override { return vocabulary_.lm_head(); }
-  void split_deltanet_by_lane(bool split) override { scratch_.deltanet_by_lane = split; }
-
   size_t reserve(Backend& ops, int rows, int segments) override {
     rows = std::max(rows, segments);
-    memory_ = {};
-    for (Rows* view : {&residual_, &input_, &output_, &trunk_hidden_}) *view = memory_.rows(ops, rows, width_);
-    scratch_.projected.reserve(ops, memory_, rows);
-    scratch_.heads.reserve(ops, memory_, rows);
+    reserve_blocks(ops, rows);
+    for (Rows* view : {&residual_, &trunk_hidden_}) *view = memory_.rows(ops, rows, width_);
     if (mtp_) {
       head_hidden_ = memory_.rows(ops, rows, width_);
       chain_hidden_ = memory_.rows(ops, segments, width_);
@@ -130,18 +124,11 @@ class SingleStream : public Model {
     return to;
   }
 
-  int width_;
-  MixerScratch scratch_;
-  Vocabulary vocabulary_;
   std::vector<DecoderLayer> layers_;
   Norm norm_;
   std::unique_ptr<DecoderHead> mtp_;
-  ModelInfo info_;
 
-  ActivationMemory memory_;
   Rows residual_;
-  Rows input_;   // of a block
-  Rows output_;  // of a block
   Rows trunk_hidden_;
   Rows head_hidden_;
   Rows chain_hidden_;
@@ -150,6 +137,9 @@ class SingleStream : public Model {
 }  // namespace
 
 std::unique_ptr<Model> make_qwen3_5(WeightLoader& loader) {
+  if (qwen3_5_norms_hold_one(loader.tensors(), loader.trunk(), loader.config().count("num_hidden_layers"))) {
+    loader.use_plain_norms();
+  }
   const AttentionKind kind{.normed = true, .gated = loader.config().flag("attn_output_gate", true)};
   return std::make_unique<SingleStream>(loader, kind, loader.tensors().has_prefix("mtp."));
 }

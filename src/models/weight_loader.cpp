@@ -1,6 +1,6 @@
 #include "models/weight_loader.h"
 
-#include "checkpoint/block_fp8.h"
+#include "base/error.h"
 #include "checkpoint/checkpoint.h"
 
 namespace lockstep {
@@ -18,7 +18,8 @@ class UnloadedMatrix : public Matrix {
 }  // namespace
 
 WeightLoader::WeightLoader(Checkpoint& checkpoint, Backend& ops, ProgressBar* progress)
-    : config_(checkpoint.config().text_model()),
+    : whole_config_(checkpoint.config()),
+      config_(checkpoint.config().text_model()),
       tensors_(checkpoint.tensors()),
       ops_(ops),
       progress_(progress),
@@ -31,18 +32,7 @@ WeightLoader::WeightLoader(Checkpoint& checkpoint, Backend& ops, ProgressBar* pr
 MatrixPtr WeightLoader::stack(const std::vector<Part>& parts, int columns, MatrixLayout layout) {
   std::vector<MatrixSource> sources;
   sources.reserve(parts.size());
-  std::vector<Mapping> rounded;
-  for (const Part& part : parts) {
-    // The head only makes drafts, so rounding its weights changes no reply.
-    if (part.module.starts_with("mtp.") && is_block_fp8(tensors_, part.module)) {
-      const size_t values = is_loading() ? static_cast<size_t>(part.rows) * columns : 0;
-      std::byte* data = rounded.emplace_back(map_memory(values * sizeof(Bf16))).data.get();
-      take_block_fp8(tensors_, part.module, part.rows, columns, {reinterpret_cast<Bf16*>(data), values});
-      sources.push_back({part.module, WeightFormat::kBf16, part.rows, columns, {data, {}, values * sizeof(Bf16)}});
-    } else {
-      sources.push_back(take_matrix(tensors_, part.module, part.rows, columns));
-    }
-  }
+  for (const Part& part : parts) sources.push_back(take_matrix(tensors_, part.module, part.rows, columns));
   return load(sources, layout);
 }
 
@@ -50,6 +40,10 @@ MatrixPtr WeightLoader::load(std::span<const MatrixSource> parts, MatrixLayout l
   int64_t rows = 0;
   size_t size_bytes = 0;
   for (const MatrixSource& part : parts) {
+    const bool has_groups = part.format == WeightFormat::kAffine || part.format == WeightFormat::kBlockFp8;
+    if (has_groups && layout.kind == MatrixLayout::Kind::kHcDown && part.columns / layout.streams % 32 != 0) {
+      fail("tensor {}.weight: {} needs a hidden_size that is a multiple of 32", part.name, format_name(part.format));
+    }
     rows += part.rows;
     size_bytes += loaded_bytes(part);
     survey_.matrix_bytes[part.format] += loaded_bytes(part);

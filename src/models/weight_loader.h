@@ -26,6 +26,7 @@ class WeightLoader {
   WeightLoader(Checkpoint& checkpoint, Backend& ops, ProgressBar* progress);
 
   [[nodiscard]] const Config& config() const { return config_; }  // of the text model
+  [[nodiscard]] const Config& whole_config() const { return whole_config_; }
   [[nodiscard]] TensorStore& tensors() const { return tensors_; }
   [[nodiscard]] bool is_loading() const { return progress_ != nullptr; }
   // What the names of the trunk's tensors start with.
@@ -59,6 +60,7 @@ class WeightLoader {
   [[nodiscard]] const ModelSurvey& survey() const { return survey_; }
 
  private:
+  Config whole_config_;
   Config config_;
   TensorStore& tensors_;
   Backend& ops_;

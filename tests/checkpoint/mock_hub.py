@@ -32,8 +32,10 @@ class Handler(BaseHTTPRequestHandler):
         revision, _, name = (unquote(part) for part in rest.partition("/"))
         if repository == "owner/old-name":
             return self.answer(307, {"Location": f"/{NAME}/resolve/{rest}"})
-        if repository != NAME or revision not in (hub.branch, hub.commit) or name not in hub.files:
+        if repository != hub.name or revision not in (hub.branch, hub.commit):
             return self.answer(404)
+        if name not in hub.files:
+            return self.answer(404, {"X-Error-Code": "EntryNotFound"})
         data = hub.files[name]
         if name.endswith(".safetensors") and not at_store:
             return self.answer(
@@ -61,6 +63,7 @@ class Handler(BaseHTTPRequestHandler):
 class MockHub:
     def __init__(self, files):
         self.files = files
+        self.name = NAME
         self.branch = "main"
         self.commit = "a" * 40
         self.requests = []

@@ -13,6 +13,9 @@ ONE = ("F32", [], struct.pack("<f", 1))
 NVFP4 = {f"{O_PROJ}.weight": ("U8", [96, 192], b""), f"{O_PROJ}.weight_scale_2": ONE}
 COMPRESSED = NVFP4 | {f"{O_PROJ}.weight_scale.nvfp4_csf_fixed": ("U8", [6, 208], b"")}
 EXCEPTIONS = f"{O_PROJ}.weight_scale.nvfp4_csf_exceptions"
+FP8 = {f"{O_PROJ}.weight": ("F8_E4M3", [96, 384], b"")}
+GROUPS = ("BF16", [96, 6], b"")
+AFFINE = {f"{O_PROJ}.weight": ("U32", [96, 36], b""), f"{O_PROJ}.scales": GROUPS, f"{O_PROJ}.biases": GROUPS}
 
 
 @pytest.fixture
@@ -93,7 +96,19 @@ BAD_TENSORS = {
         COMPRESSED | {EXCEPTIONS: ("U32", [0], b""), f"{O_PROJ}.weight_scale_2": ("F32", [], b"\xff" * 4)},
         "finite",
     ),
-    "block fp8": ({f"{O_PROJ}.weight": ("F8_E4M3", [96, 384], b""), f"{O_PROJ}.weight_scale_inv": ONE}, "block FP8"),
+    "fp8 blocks of 64": (FP8 | {f"{O_PROJ}.weight_scale_inv": ("F32", [2, 6], b"")}, "[1, 3], found [2, 6]"),
+    "fp8 with one scale": (FP8 | {f"{O_PROJ}.weight_scale": ONE}, "a scale for each 128 x 128"),
+    "fused fp8 with gate and up in one block": (
+        {"model.layers.0.mlp.experts.gate_up_proj": ("F8_E4M3", [5, 64, 96], b"")},
+        "multiple of 128 rows",
+    ),
+    "affine of 7 bits": (AFFINE | {f"{O_PROJ}.weight": ("U32", [96, 84], b"")}, "6 or 8 bits a row, found the shape"),
+    "affine groups of 16": (AFFINE | {f"{O_PROJ}.scales": ("BF16", [96, 24], b"")}, "each 32, 64 or 128"),
+    "affine of too few rows": (AFFINE | {f"{O_PROJ}.weight": ("U32", [95, 36], b"")}, "expected the shape [96, 36]"),
+    "no biases": (AFFINE | {f"{O_PROJ}.biases": None}, f"{O_PROJ}.biases: missing"),
+    "biases of another type": (AFFINE | {f"{O_PROJ}.biases": ("F32", [96, 6], b"")}, "expected BF16, found F32"),
+    "mlx mxfp4": (AFFINE | {f"{O_PROJ}.scales": ("U8", [96, 12], b"")}, "mxfp4"),
+    "under two names": ({"language_model.lm_head.weight": ONE}, "lm_head.weight: the checkpoint holds it twice"),
     "short table": ({f"{NGRAM}ngram_embedding.shard_1.weight": None}, "ngram_embedding shards hold"),
     "empty n-gram head": ({f"{NGRAM}ngram_heads_vocab_sizes": ("I64", [4], b"")}, "takes 0 rows"),
 }
@@ -122,7 +137,7 @@ def test_a_bad_tensor(folder, case):
         ("ple_layer_ids", [3], "ple_layer_ids"),
         ("hidden_act", "gelu", "hidden_act"),
         ("rope_parameters", {"rope_type": "longrope"}, "longrope"),
-        ("quantization", {"bits": 4}, "MLX"),
+        ("quantization_config", {"quant_method": "exl3"}, "exl3"),
         ("quantization_config", {"quantized_layers": {"a": {"weight_scale_encoding": "csf_32x2_v1"}}}, "csf_32x2_v1"),
     ],
 )
@@ -177,6 +192,18 @@ def test_ordinary_oddities_are_accepted(folder):
     assert result.returncode == 0, result.stderr
     assert result.stdout.split()[:2] == ["model", "model"]
     assert "NVFP4" in result.stdout
+
+
+@pytest.mark.parametrize("means", [(0, 1), (0.4, 0.4), (0.6, 0.6), (2, 2), (-1, -1)])
+def test_mlx_norms_that_fit_neither_reading_are_refused(folder, means):
+    norms = {
+        f"model.layers.{layer}.attn_hyper_connection.hc_norm.weight": ("F32", [384], struct.pack("<f", mean) * 384)
+        for layer, mean in enumerate(means)
+    }
+    change_tensors(folder, norms)
+    assert info(folder).returncode == 0
+    change_tensors(folder, {"model.layers.0.linear_attn.conv1d.weight": ("BF16", [512, 4, 1], b"")})
+    assert_refused(info(folder), "w or 1 + w")
 
 
 def test_a_checkpoint_saved_without_its_head_is_accepted(folder):

@@ -136,6 +136,17 @@ def test_what_the_hub_lacks_is_named(hub):
     assert_refused(pull(hub), WEIGHTS)
 
 
+def test_an_unserved_format_is_refused_before_its_weights_are_fetched(hub):
+    hub.files["config.json"] = b'{"quantization_config": {"quant_method": "exl3"}}'
+    assert_refused(pull(hub), "exl3")
+    assert hub.ranges_asked_of_store() == []
+
+
+def test_a_gguf_repository_is_refused_as_such(hub):
+    hub.name, hub.files = "owner/model-GGUF", {"model.gguf": b"GGUF"}
+    assert_refused(pull(hub, hub.name), "no config.json", "not GGUF")
+
+
 def test_no_answer_can_name_a_path_outside_the_cache(hub):
     hub.etag = '"../../escaped"'
     assert_refused(pull(hub), "ETag")
