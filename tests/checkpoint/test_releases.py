@@ -1,13 +1,14 @@
 """The published releases' tensor lists, as sparse files with full-size headers."""
 
 import json
+import math
 import os
 import shutil
 import struct
 from pathlib import Path
 
 import pytest
-from checkpoint_files import TOYS, assert_refused, info, write_tensors
+from checkpoint_files import ELEMENT_BYTES, TOYS, info, write_tensors
 
 PUBLISHED = Path(os.environ.get("LOCKSTEP_PUBLISHED", "absent"))
 LISTS = PUBLISHED.parent / "spec" / "tensors"
@@ -20,28 +21,33 @@ CONTENTS = {
 EXPERTS = 512 if os.environ.get("LOCKSTEP_FULL") == "1" else 10
 
 
-def make_release(folder, release, config_path):
+def listed_tensors(release):
+    """By name: the type and the shape. MLX's 2- and 3-bit releases differ from the 4-bit one in their rows' lengths."""
     if not LISTS.is_dir():
         pytest.skip("the releases' tensor lists are not beside LOCKSTEP_PUBLISHED")
-    shards = [{} for _ in range(4)]
-    for index, line in enumerate((LISTS / f"{release}.tsv").read_text().splitlines()[1:]):
+    derived = release in ("mlx2", "mlx3")
+    tensors = {}
+    for line in (LISTS / f"{'mlx4' if derived else release}.tsv").read_text().splitlines()[1:]:
         name, dtype, text = line.split("\t")
         shape = [max(size, 0) for size in json.loads(text)]
-        if name.endswith(("mlp.gate.weight", "experts.gate_up_proj", "experts.down_proj")):
+        if name.endswith(("mlp.gate.weight", "experts.gate_up_proj", "experts.down_proj")) or "switch_mlp" in name:
             shape[0] = EXPERTS
+        if derived and dtype == "U32":
+            shape[-1] = shape[-1] * int(release[-1]) // 4
         for expert in range(EXPERTS if ".experts.0." in name else 1):
-            shards[index % 4][name.replace(".experts.0.", f".experts.{expert}.")] = (
-                dtype,
-                shape,
-                CONTENTS.get(name.split(".")[-1]),
-            )
+            tensors[name.replace(".experts.0.", f".experts.{expert}.")] = (dtype, shape)
+    return tensors
+
+
+def make_release(folder, tensors, config):
+    shards = [{} for _ in range(4)]
+    for index, (name, (dtype, shape)) in enumerate(tensors.items()):
+        shards[index % 4][name] = (dtype, shape, CONTENTS.get(name.split(".")[-1]))
     weight_map = {}
     for index, tensors in enumerate(shards):
         write_tensors(folder / "tensors" / f"{index}.safetensors", tensors)
         weight_map |= dict.fromkeys(tensors, f"tensors/{index}.safetensors")
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
-    config = json.loads(config_path.read_text())
-    config["text_config"]["num_experts"] = EXPERTS
     (folder / "config.json").write_text(json.dumps(config))
     shutil.copy(TOYS / "tiny-llama" / "tokenizer.json", folder)
     return folder
@@ -53,26 +59,69 @@ def facts(model):
     return {line[:14].strip(): line[14:] for line in result.stdout.splitlines()}
 
 
-def test_fp4_local_is_accounted_for_and_the_synthetic_checkpoint_has_its_sizes(tmp_path):
-    release = facts(make_release(tmp_path, "fp4local", LISTS / "fp4local.config.json"))
-    assert release["n-gram table"] == "26.8 GiB, on the host"
+def release_facts(folder, release):
+    tensors = listed_tensors(release)
+    own = LISTS / ("mlx6.config.json" if release.startswith("mlx") else f"{release}.config.json")
+    config = json.loads((own if own.exists() else PUBLISHED / "flashnext.config.json").read_text())
+    config["text_config"]["num_experts"] = EXPERTS
+    if release.startswith("mlx"):
+        config["quantization"]["bits"] = config["quantization_config"]["bits"] = int(release[-1])
+    return tensors, facts(make_release(folder, tensors, config))
+
+
+def held_bytes(name, dtype, shape):
+    """What a tensor should take on the device: its stored size, but for the few that are expanded."""
+    if "visual." in name or "vision_tower." in name or "ple_embedding." in name or name.endswith("_exceptions"):
+        return 0
+    if name.endswith("nvfp4_csf_fixed"):
+        return shape[0] * (shape[1] - 16) * 2
+    if name.endswith("weight_scale_inv"):
+        return math.prod(shape) * 128 * 4
+    return math.prod(shape) * (4 if len(shape) == 1 or "conv1d" in name else ELEMENT_BYTES[dtype])
+
+
+def gibibytes(size):
+    return f"{size / 2**30:.1f} GiB"
+
+
+@pytest.mark.parametrize(
+    ("release", "formats"),
+    [
+        ("bf16", {"BF16"}),
+        ("fp8", {"BF16", "block FP8"}),
+        ("nvfp4", {"BF16", "NVFP4", "block FP8"}),
+        ("fp4local", {"BF16", "NVFP4", "MXFP8"}),
+        *[(f"mlx{bits}", {"BF16", "affine"}) for bits in (2, 3, 4, 6)],
+    ],
+)
+def test_a_release_is_accounted_for_and_planned(tmp_path, release, formats):
+    tensors, found = release_facts(tmp_path, release)
+    assert found["architecture"] == "qwen4_exp, 48 layers, with an MTP head"
+    assert found.keys() & {"BF16", "F16", "F32", "NVFP4", "MXFP8", "block FP8", "affine"} == formats
+    assert found["weights"] == gibibytes(sum(held_bytes(name, *tensor) for name, tensor in tensors.items()))
+    table = sum(math.prod(shape) * ELEMENT_BYTES[dtype] for name, (dtype, shape) in tensors.items() if ".shard" in name)
+    assert found["n-gram table"] == f"{gibibytes(table)}, on the host"
+    # No format changes what a stream takes, and the synthetic checkpoint is FP4-Local's equal throughout.
     synthetic = facts(f"synthetic:flash-next-fp4,experts={EXPERTS}")
-    for fact in ["architecture", "vocabulary", "positions", "weights", "NVFP4", "MXFP8", "BF16", "lanes", "pages"]:
-        assert synthetic[fact] == release[fact]
+    same = ["vocabulary", "positions", "lanes", "pages"] + (["weights", *formats] if release == "fp4local" else [])
+    assert {fact: found[fact] for fact in same} == {fact: synthetic[fact] for fact in same}
 
 
-def test_bf16_is_accounted_for(tmp_path):
-    release = facts(make_release(tmp_path, "bf16", PUBLISHED / "flashnext.config.json"))
-    assert release["n-gram table"] == "95.4 GiB, on the host"
+@pytest.mark.skipif(os.environ.get("LOCKSTEP_FULL") != "1", reason="it needs PyTorch; set LOCKSTEP_FULL=1")
+@pytest.mark.parametrize("model", ["qwen3_5-0.8b", "qwen3_6-35b-a3b", "qwen3_8-27b"])
+def test_a_relative_with_the_tensors_that_transformers_gives_it_is_accounted_for(tmp_path, model):
+    path = PUBLISHED / f"{model}.config.json"
+    if not path.exists():
+        pytest.skip("LOCKSTEP_PUBLISHED does not hold its config")
+    import torch
+    import transformers
 
-
-def test_nvfp4_is_accounted_for(tmp_path):
-    release = facts(make_release(tmp_path, "nvfp4", PUBLISHED / "flashnext.config.json"))
-    assert release["n-gram table"] == "47.7 GiB, on the host"
-
-
-def test_a_trunk_of_block_fp8_is_refused_by_name(tmp_path):
-    assert_refused(info(make_release(tmp_path, "fp8", PUBLISHED / "flashnext.config.json")), "block FP8")
+    config = json.loads(path.read_text())
+    with torch.device("meta"):
+        built = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.for_model(**config))
+    tensors = {name: ("BF16", list(weight.shape)) for name, weight in built.named_parameters()}
+    found = facts(make_release(tmp_path, tensors, config))
+    assert found["weights"] == gibibytes(sum(held_bytes(name, *tensor) for name, tensor in tensors.items()))
 
 
 def test_the_synthetic_checkpoint_keeps_to_its_memory():

@@ -1,12 +1,12 @@
 """A toy packed by each format's own tool scores as the weights that the tool unpacks again."""
 
-import json
 import os
 import shutil
-import statistics
+from types import SimpleNamespace
 
 import pytest
-from served import TOY, Server
+from packed_checks import expect_scores_as_twin
+from served import TOY
 
 pytestmark = pytest.mark.skipif(os.environ.get("LOCKSTEP_FULL") != "1", reason="it needs PyTorch; set LOCKSTEP_FULL=1")
 
@@ -49,6 +49,63 @@ def compressed_tensors_nvfp4(weight):
     return parts, NVFP4PackedCompressor.decompress(parts, scheme)["weight"]
 
 
+def modelopt_block_fp8(weight):
+    blocks = {-2: 128, -1: 128}
+    packed, scale = modelopt_tensors().FP8QTensor.quantize(weight, block_sizes=blocks)
+    parts = {"weight": packed._quantized_data.contiguous(), "weight_scale_inv": scale}
+    return parts, packed.dequantize(scale=scale, block_sizes=blocks).contiguous()
+
+
+def in_whole_blocks(weight):
+    """transformers and compressed-tensors take only whole blocks, and zeros change no block's scale."""
+    return pytest.importorskip("torch").nn.functional.pad(weight, (0, -weight.shape[1] % 128, 0, -len(weight) % 128))
+
+
+def cut_like(weight, padded):
+    return padded[: weight.shape[0], : weight.shape[1]].contiguous()
+
+
+def transformers_fp8(block):
+    fp8 = pytest.importorskip("transformers.integrations.finegrained_fp8")
+    return fp8, SimpleNamespace(quantization_config=SimpleNamespace(weight_block_size=block, scale_fmt="float"))
+
+
+def transformers_block_fp8(weight):
+    fp8, quantizer = transformers_fp8((128, 128))
+    codes, scale = fp8.Fp8Quantize(quantizer).convert({"x.weight": in_whole_blocks(weight)}).values()
+    scale = scale.bfloat16()  # as in Qwen's release
+    values = fp8.Fp8Dequantize(quantizer)._dequantize_one(codes, scale, weight.dtype)
+    return {"weight": cut_like(weight, codes), "weight_scale_inv": scale}, cut_like(weight, values)
+
+
+def compressed_tensors_block_fp8(weight):
+    quantization = pytest.importorskip("compressed_tensors.quantization")
+    from compressed_tensors.compressors.naive_quantized.base import FloatQuantizationCompressor as Compressor
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    scheme = quantization.preset_name_to_scheme("FP8_BLOCK", ["Linear"])
+    padded = in_whole_blocks(weight)
+    blocks = padded.unflatten(1, (-1, 128)).unflatten(0, (-1, 128))
+    scale, _ = calculate_qparams(blocks.amin((1, 3)), blocks.amax((1, 3)), scheme.weights)
+    parts = Compressor.compress({"weight": padded, "weight_scale": scale}, scheme)
+    values = Compressor.decompress(parts, scheme)["weight"]
+    return parts | {"weight": cut_like(weight, parts["weight"])}, cut_like(weight, values)
+
+
+def pack_table_with_transformers(packed, unpacked):
+    torch = pytest.importorskip("torch")
+    fp8, quantizer = transformers_fp8(None)
+    shards = sorted(name for name in packed if ".ngram_embedding.shard_" in name)
+    whole = torch.cat([packed[name] for name in shards])
+    codes, scale = fp8.Fp8Quantize(quantizer).convert({"x.weight": whole}).values()
+    table = fp8.FP8Embedding(*whole.shape)
+    table.weight.data, table.weight_scale.data = codes, scale.bfloat16().flatten()
+    values = table(torch.arange(len(whole)))
+    for name, stored, rows in zip(shards, codes.chunk(len(shards)), values.chunk(len(shards)), strict=True):
+        packed[name], unpacked[name] = stored.clone(), rows.clone()
+    packed[shards[0].replace("shard_0.weight", "weight_scale")] = table.weight_scale.data
+
+
 def matrices_of(name, tensor):
     """The toy's quantizable matrices in one tensor, by module. Fused experts are taken apart."""
     module, _, last = name.rpartition(".")
@@ -63,7 +120,17 @@ def matrices_of(name, tensor):
     return {module: tensor} if "_proj" in module else {}
 
 
-@pytest.mark.parametrize("pack", [modelopt_nvfp4, modelopt_mxfp8, compressed_tensors_nvfp4])
+@pytest.mark.parametrize(
+    "pack",
+    [
+        modelopt_nvfp4,
+        modelopt_mxfp8,
+        modelopt_block_fp8,
+        compressed_tensors_nvfp4,
+        compressed_tensors_block_fp8,
+        transformers_block_fp8,
+    ],
+)
 def test_a_packed_toy_scores_as_the_tool_unpacks_it(tmp_path, pack):
     files = pytest.importorskip("safetensors.torch")
     packed, unpacked = {}, {}
@@ -74,17 +141,9 @@ def test_a_packed_toy_scores_as_the_tool_unpacks_it(tmp_path, pack):
         for module, weight in matrices.items():
             parts, unpacked[f"{module}.weight"] = pack(weight.float())
             packed |= {f"{module}.{part}": value for part, value in parts.items()}
+    if pack is transformers_block_fp8:
+        pack_table_with_transformers(packed, unpacked)
 
-    golden = json.loads((TOY / "golden.json").read_text())["scores"][2]
-    scores = []
     for label, tensors in {"packed": packed, "unpacked": unpacked}.items():
-        folder = shutil.copytree(TOY, tmp_path / label)
-        files.save_file(tensors, folder / "model.safetensors")
-        with Server("--context", 1024, "--drafts", 3, "--confidence", 0, model=folder) as server:
-            reply = server.complete(golden["ids"], echo=True, max_tokens=0, logprobs=1)
-            scores.append(reply["choices"][0]["logprobs"]["token_logprobs"][1:])
-            drafts = server.chat("Count from 1 to 30.")["speculative"]
-            assert drafts["accepted"] > drafts["drafted"] / 2
-    difference = statistics.fmean(abs(a - b) for a, b in zip(*scores, strict=True))
-    print(f"mean difference {difference:.4f}, limit {golden['limit']}")
-    assert difference <= golden["limit"]
+        files.save_file(tensors, shutil.copytree(TOY, tmp_path / label) / "model.safetensors")
+    expect_scores_as_twin(tmp_path / "packed", tmp_path / "unpacked")
