@@ -26,6 +26,7 @@ class Server:
     vocabulary: int
     ready_seconds: float | None = None  # if it was started here
     greeting: str = ""  # what it had printed by then
+    process: subprocess.Popen[bytes] | None = None
 
 
 def declare(parser: argparse.ArgumentParser, *, may_start: bool = True) -> None:
@@ -55,7 +56,7 @@ def _await(process: subprocess.Popen[bytes], log: Path, offset: int, options: ar
         if url and (client := Client(url, options.model, options.timeout)).answers():
             seconds = time.perf_counter() - start
             server = _describe(client, options)
-            server.ready_seconds, server.greeting = seconds, output
+            server.ready_seconds, server.greeting, server.process = seconds, output, process
             return server
         if process.poll() is not None:
             last_words = log.read_bytes()[offset:][-2000:].decode(errors="replace")

@@ -1,0 +1,46 @@
+"""A short run of tools/soak.py, and proof that its judges can fail."""
+
+import re
+import shlex
+import sys
+
+import pytest
+from served import ROOT, TOY, command, run
+from soak import check_growth
+
+from benchmarks.client import Client
+from soaking.pool import CHAT, Entry
+from soaking.visits import Fault, Visitor
+from soaking.watch import Holdings
+
+
+def test_a_short_soak(tmp_path):
+    log = tmp_path / "server.log"
+    serve = shlex.join(command("serve", TOY, "--port", 0, "--context", 1024, "--prompt-cache-gib", 0.01))
+    sizes = ["--requests", "500", "--pool", "60", "--stalls", "1"]
+    done = run([sys.executable, ROOT / "tools/soak.py", serve, *sizes, "--server-log", log])
+    assert done.returncode == 0, done.stdout + done.stderr + log.read_text()[-4000:]
+    assert int(re.search(r"500 requests; (\d+) finished replies equal", done.stdout)[1]) > 300
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("part", ["token_sha256", "content", "logprob", "finish_reason"])
+def test_any_difference_from_the_solo_run_is_a_fault(server, stream, part):
+    pool = []
+    visitor = Visitor(Client(server.url), pool, context=2048, seed=1)
+    body = {"messages": [{"role": "user", "content": "Hi"}], "enable_thinking": False, "stream": stream}
+    entry = visitor.solo(CHAT, {**body, "n": 2, "seed": 1, "max_tokens": 3, "logprobs": True})
+    pool.append(entry)
+    visitor.ask()
+    pool[0] = Entry(entry.path, entry.body, {**entry.solo, (1, part): entry.solo[1, part] + "x"})
+    with pytest.raises(Fault, match=f"{part} of choice 1"):
+        visitor.ask()
+    visitor.kept.close()
+
+
+def test_memory_that_keeps_growing_is_a_fault():
+    check_growth([Holdings(min(50 + 5 * lap, 60), 900, 8) for lap in range(10)], limit_mib=4, sanitized=False)
+    with pytest.raises(Fault, match="host memory grew by 7"):
+        check_growth([Holdings(50 + lap, 900, 8) for lap in range(10)], limit_mib=4, sanitized=False)
+    with pytest.raises(Fault, match="GPU memory grew by 14"):
+        check_growth([Holdings(50, 900 + 2 * lap, 8) for lap in range(10)], limit_mib=4, sanitized=True)
