@@ -42,6 +42,7 @@ class BenchCommand : public Command {
     options.real("--temperature", settings_.temperature, "Of every lane (default 0)", 0, 1e6);
     options.integer("--top-k", settings_.top_k, "Of every lane (default 0)");
     options.real("--top-p", settings_.top_p, "Of every lane (default 1)", 0, 1);
+    options.example("lockstep bench synthetic:flash-next-fp4 --lanes 1,16 --rows 1,4");
   }
 
   int run() override {

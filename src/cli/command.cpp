@@ -76,6 +76,13 @@ CommandEntry::CommandEntry(const char* command_name, const char* command_summary
   newest_entry() = this;
 }
 
-const CommandEntry* CommandEntry::first() { return newest_entry(); }
+std::map<std::string, DeclaredCommand> declare_commands() {
+  std::map<std::string, DeclaredCommand> commands;
+  for (const CommandEntry* entry = newest_entry(); entry != nullptr; entry = entry->next) {
+    DeclaredCommand& declared = commands[entry->name] = {entry->summary, entry->make()};
+    declared.command->declare(declared.options);
+  }
+  return commands;
+}
 
 }  // namespace lockstep

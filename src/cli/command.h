@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <limits>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
@@ -24,7 +25,8 @@ class Options {
  public:
   struct Entry {
     std::string name;
-    std::string placeholder;  // shown in the help; empty for a flag, which takes no value
+    // Shown in the help; empty for a flag, which takes no value. Shells complete PATH with files, and a|b with words.
+    std::string placeholder;
     std::string help;
     std::function<void(const std::string&)> take;  // may throw an Error
     bool required = false;
@@ -78,13 +80,20 @@ struct CommandEntry {
   using Factory = std::unique_ptr<Command> (*)();
   CommandEntry(const char* command_name, const char* command_summary, Factory factory) noexcept;
 
-  static const CommandEntry* first();  // in no particular order
-
   const char* name;
   const char* summary;
   Factory make;
   const CommandEntry* next;
 };
+
+struct DeclaredCommand {
+  std::string summary;
+  std::unique_ptr<Command> command;
+  Options options;
+};
+
+// Every subcommand, by name. The parser, the help and the shells' completions are all made from this.
+std::map<std::string, DeclaredCommand> declare_commands();
 
 template <typename T>
 std::unique_ptr<Command> make_command() {

@@ -30,20 +30,16 @@ void declare_to(CLI::App& app, const Options::Entry& entry) {
 
 int run_command_line(int argc, char** argv) {
   CLI::App app("Lockstep: an inference server whose speed never changes a bit of a reply.", "lockstep");
-  app.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION);
+  app.set_version_flag("--version", "lockstep " LOCKSTEP_VERSION, "Print the version and exit");
+  app.footer("`lockstep SUBCOMMAND --help` lists its options, with examples.");
   app.require_subcommand(0, 1);
 
-  std::map<std::string, const CommandEntry*> entries;
-  for (const auto* entry = CommandEntry::first(); entry != nullptr; entry = entry->next) entries[entry->name] = entry;
-  std::map<std::string, std::unique_ptr<Command>> commands;
-  for (const auto& [name, entry] : entries) {
-    Options options;
-    commands[name] = entry->make();
-    commands[name]->declare(options);
-    CLI::App* subcommand = app.add_subcommand(name, entry->summary);
-    for (const auto& option : options.entries()) declare_to(*subcommand, option);
+  const std::map<std::string, DeclaredCommand> commands = declare_commands();
+  for (const auto& [name, declared] : commands) {
+    CLI::App* subcommand = app.add_subcommand(name, declared.summary);
+    for (const auto& option : declared.options.entries()) declare_to(*subcommand, option);
     std::string examples;
-    for (const std::string& line : options.examples()) examples += "\n  " + line;
+    for (const std::string& line : declared.options.examples()) examples += "\n  " + line;
     if (!examples.empty()) subcommand->footer("Examples:" + examples);
   }
 
@@ -59,7 +55,7 @@ int run_command_line(int argc, char** argv) {
     fmt::print(stderr, "{}", app.help());
     return kUsageStatus;
   }
-  return commands.at(app.get_subcommands().front()->get_name())->run();
+  return commands.at(app.get_subcommands().front()->get_name()).command->run();
 }
 
 }  // namespace

@@ -3,8 +3,10 @@
 import http.client
 import json
 import os
+import shutil
 import socket
 import subprocess
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -15,10 +17,12 @@ DENSE_TOY = ROOT / "tests/models/qwen3.5"
 BINARY = os.path.abspath(os.environ.get("LOCKSTEP_BINARY", ROOT / "build/lockstep"))
 BACKEND = os.environ.get("LOCKSTEP_BACKEND", "cpu")
 PATIENCE_SECONDS = 300
+ACCESS_VARIABLES = ("LOCKSTEP_API_KEY", "LOCKSTEP_ALLOW_NO_KEY")
 
 STORY = "Tell me a story about Ada."
 SUM = "What is 12 + 7?"
 WEATHER = "What is the weather in Oslo and Lima for 3 days?"
+ENDLESS = {"prompt": "Once", "ignore_eos": True, "max_tokens": 30000, "stream": True}
 FORECASTS = [{"city": city, "days": 3, "metric": True} for city in ("Oslo", "Lima")]
 
 
@@ -39,19 +43,26 @@ def token_id(text):
     return next(token["id"] for token in added if token["content"] == text)
 
 
-def command(subcommand, model, *flags):
-    return [BINARY, subcommand, str(model), "--backend", BACKEND, "--threads", "1", *map(str, flags)]
+def command(subcommand, model, *flags, binary=BINARY):
+    return [str(binary), subcommand, str(model), "--backend", BACKEND, "--threads", "1", *map(str, flags)]
 
 
 def environment(**more):
-    inherited = {name: value for name, value in os.environ.items() if name != "LOCKSTEP_API_KEY"}
+    inherited = {name: value for name, value in os.environ.items() if name not in ACCESS_VARIABLES}
     return {**inherited, "HF_HUB_OFFLINE": "1", **more}
 
 
-def run(arguments):
-    return subprocess.run(
-        arguments, capture_output=True, text=True, env=environment(), timeout=PATIENCE_SECONDS, check=False
-    )
+def run(arguments, variables=None, **options):
+    options = {"capture_output": True, "text": True, "timeout": PATIENCE_SECONDS, **options}
+    return subprocess.run(arguments, env=environment(**variables or {}), check=False, **options)
+
+
+def program(name):
+    """The path of a program that the test cannot do without."""
+    import pytest
+
+    folders = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin"])
+    return shutil.which(name, path=folders) or pytest.skip(f"{name} is not installed")
 
 
 def wait_until(condition):
@@ -72,40 +83,10 @@ def parse_events(text):
     return events
 
 
-class Server:
-    def __init__(self, *flags, model=TOY, **variables):
-        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
-            command("serve", model, "--port", 0, *flags),
-            stdout=subprocess.PIPE,
-            stderr=self._log,
-            text=True,
-            env=environment(**variables),
-        )
-        self.welcome = ""
-        for line in self.process.stdout:
-            self.welcome += line
-            if line.startswith("listening on "):
-                self.url = line.split()[-1]
-                self.port = int(self.url.rsplit(":", 1)[1])
-                return
-        self.process.wait()
-        raise AssertionError(f"the server did not start: {self.log()}")
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.terminate()
-        try:
-            assert self.process.wait(PATIENCE_SECONDS) == 0, self.log()
-        finally:
-            self.process.kill()
-            self.process.stdout.close()
-            self._log.close()
-
-    def log(self):
-        return Path(self._log.name).read_text()
+class Client:
+    def __init__(self, port):
+        self.port = port
+        self.url = f"http://127.0.0.1:{port}"
 
     def send(self, path, body=None, method=None, headers=None, receive_buffer=None):
         """Returns the connection, with the answer unread."""
@@ -157,6 +138,43 @@ class Server:
     def metric(self, name):
         lines = self.fetch("/metrics")[1].splitlines()
         return next(float(line.split()[-1]) for line in lines if line.startswith(name + "{"))
+
+
+class Server(Client):
+    def __init__(self, *flags, model=TOY, binary=BINARY, cwd=None, **variables):
+        self.expected_status = 0
+        self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            command("serve", model, "--port", 0, *flags, binary=binary),
+            cwd=cwd,
+            stdout=subprocess.PIPE,
+            stderr=self._log,
+            text=True,
+            env=environment(**variables),
+        )
+        self.welcome = ""
+        for line in self.process.stdout:
+            self.welcome += line
+            if line.startswith("listening on "):
+                super().__init__(int(line.rsplit(":", 1)[1]))
+                return
+        self.process.wait()
+        raise AssertionError(f"the server did not start: {self.log()}")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        try:
+            assert self.process.wait(PATIENCE_SECONDS) == self.expected_status, self.log()
+        finally:
+            self.process.kill()
+            self.process.stdout.close()
+            self._log.close()
+
+    def log(self):
+        return Path(self._log.name).read_text()
 
 
 def chat_body(messages, **fields):
