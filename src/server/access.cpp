@@ -1,6 +1,7 @@
 #include "server/access.h"
 
 #include <arpa/inet.h>
+#include <openssl/crypto.h>
 
 #include <algorithm>
 #include <cctype>
@@ -46,11 +47,18 @@ void check_sender(const AccessRules& rules, const HttpRequest& request, Responde
   responder.add_header("Vary", "Origin");
 }
 
-// Digests are compared, so that the time taken says nothing of the key.
-void check_key(const AccessRules& rules, const HttpRequest& request) {
-  if (rules.api_key.empty()) return;
+// Digests have one length and are compared to their ends, so the time taken says nothing of the key.
+bool has_key(const AccessRules& rules, const HttpRequest& request) {
+  if (rules.api_key.empty()) return true;
   const std::string digest = sha256_hex(rules.api_key);
-  if (sha256_hex(request.bearer) == digest || sha256_hex(request.api_key) == digest) return;
+  const auto matches = [&](const std::string& key) {
+    return CRYPTO_memcmp(sha256_hex(key).data(), digest.data(), digest.size()) == 0;
+  };
+  return matches(request.bearer) || matches(request.api_key);
+}
+
+void check_key(const AccessRules& rules, const HttpRequest& request) {
+  if (has_key(rules, request)) return;
   throw ApiError(401, "the API key is missing or wrong: send it as a bearer token or in x-api-key", "",
                  "invalid_api_key");
 }

@@ -18,6 +18,7 @@ struct AccessRules {
 // Any web page can send requests to a port on its reader's machine, directly or under a name of its own that it points
 // there. This throws an ApiError for both, and lets the browser show the answer to a page that is allowed.
 void check_sender(const AccessRules& rules, const HttpRequest& request, Responder& responder);
+bool has_key(const AccessRules& rules, const HttpRequest& request);
 void check_key(const AccessRules& rules, const HttpRequest& request);
 
 }  // namespace lockstep

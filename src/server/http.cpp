@@ -10,8 +10,10 @@
 #include <array>
 #include <atomic>
 #include <cerrno>
+#include <deque>
 #include <list>
 #include <system_error>
+#include <vector>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -19,8 +21,6 @@
 
 namespace lockstep {
 namespace {
-
-constexpr size_t kMaxConnections = 8192;
 
 std::string last_system_error() { return std::generic_category().message(errno); }
 
@@ -64,6 +64,38 @@ struct ConnectionThread {
   std::jthread thread;
 };
 
+// Connections that were turned away. Closed at once, they would be reset by the request that is still on its way, and
+// most clients would then report that in place of the answer.
+class Lingering {
+ public:
+  void add(Descriptor client) {
+    constexpr size_t kMostLingering = 256;
+    constexpr std::chrono::seconds kLinger(2);
+    if (entries_.size() == kMostLingering) entries_.pop_front();
+    entries_.push_back({std::move(client), std::chrono::steady_clock::now() + kLinger});
+  }
+
+  // Throws away what they have sent, and closes those that are done.
+  void sweep() {
+    const auto now = std::chrono::steady_clock::now();
+    for (Entry& entry : entries_) {
+      const ssize_t count = recv(entry.client.get(), discarded_.data(), discarded_.size(), 0);
+      if (count == 0 || (count < 0 && errno != EAGAIN)) entry.deadline = now;
+    }
+    std::erase_if(entries_, [&](const Entry& entry) { return entry.deadline <= now; });
+  }
+
+  [[nodiscard]] bool empty() const { return entries_.empty(); }
+
+ private:
+  struct Entry {
+    Descriptor client;
+    std::chrono::steady_clock::time_point deadline;
+  };
+  std::deque<Entry> entries_;
+  std::vector<char> discarded_ = std::vector<char>(1 << 20);
+};
+
 }  // namespace
 
 HttpServer::HttpServer(const std::string& host, int port) {
@@ -92,15 +124,18 @@ void HttpServer::listen() {
   if (::listen(socket_.get(), SOMAXCONN) != 0) fail("cannot listen on {}: {}", url_, last_system_error());
 }
 
-void HttpServer::serve(const Handler& handler, const Bell& stop, std::chrono::milliseconds drain) {
+void HttpServer::serve(HttpHandler& handler, const HttpLimits& limits, const Bell& stop) {
   const Bell abandon;
+  const ConnectionRules rules{.handler = handler, .limits = limits, .drain = stop, .abandon = abandon};
+  Lingering lingering;
   std::list<ConnectionThread> connections;
   const auto reap = [&] { connections.remove_if([](const ConnectionThread& one) { return one.done.load(); }); };
   while (true) {
     std::array<pollfd, 2> watched{{{.fd = socket_.get(), .events = POLLIN}, {.fd = stop.fd(), .events = POLLIN}}};
-    poll(watched.data(), watched.size(), 1000);
+    poll(watched.data(), watched.size(), lingering.empty() ? 1000 : 10);
     if (watched[1].revents != 0) break;
     reap();
+    lingering.sweep();
     if (watched[0].revents == 0) continue;
 
     Descriptor client(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
@@ -109,19 +144,19 @@ void HttpServer::serve(const Handler& handler, const Bell& stop, std::chrono::mi
       if (errno == EMFILE || errno == ENFILE) stop.wait(std::chrono::milliseconds(50));
       continue;
     }
-    if (connections.size() >= kMaxConnections) {
-      turn_away(client.get());
+    if (std::ssize(connections) >= limits.connections) {
+      turn_away(client.get(), rules);
+      lingering.add(std::move(client));
       continue;
     }
     turn_on(client.get(), IPPROTO_TCP, TCP_NODELAY);
     turn_on(client.get(), SOL_SOCKET, SO_KEEPALIVE);
     ConnectionThread& connection = connections.emplace_back();
     try {
-      connection.thread =
-          std::jthread([&handler, &stop, &abandon, &done = connection.done, client = std::move(client)] {
-            serve_connection(client.get(), handler, stop, abandon);
-            done = true;
-          });
+      connection.thread = std::jthread([&rules, &done = connection.done, client = std::move(client)] {
+        serve_connection(client.get(), rules);
+        done = true;
+      });
     } catch (const std::system_error& error) {
       connections.pop_back();
       log_info("dropped a connection, with no thread to serve it: {}", error.what());
@@ -129,7 +164,7 @@ void HttpServer::serve(const Handler& handler, const Bell& stop, std::chrono::mi
   }
   socket_ = Descriptor();
 
-  const auto deadline = std::chrono::steady_clock::now() + drain;
+  const auto deadline = std::chrono::steady_clock::now() + as_milliseconds(limits.drain_seconds);
   for (int looks = 0; !connections.empty() && std::chrono::steady_clock::now() < deadline; ++looks) {
     // By then the idle ones have closed.
     if (looks == 20) log_info("waiting for {} open requests; send the signal again to stop now", connections.size());

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <functional>
+#include <chrono>
 #include <string>
 
 #include "server/bell.h"
@@ -9,17 +9,40 @@
 
 namespace lockstep {
 
+struct HttpLimits {
+  int connections = 8192;
+  int body_mib = 128;
+  double receive_seconds = 30;  // for a request to arrive; a sender that keeps to 16 KiB a second always has time
+  // Longer than clients keep idle connections, so that theirs is the side that closes.
+  double idle_seconds = 600;
+  double drain_seconds = 30;
+};
+
+// Every connection's thread calls it.
+class HttpHandler {
+ public:
+  HttpHandler() = default;
+  HttpHandler(const HttpHandler&) = delete;
+  HttpHandler& operator=(const HttpHandler&) = delete;
+  virtual ~HttpHandler() = default;
+
+  // Asked once the headers have come. If not, the request is answered as though its body were empty.
+  [[nodiscard]] virtual bool wants_body(const HttpRequest& request) const = 0;
+  virtual void answer(const HttpRequest& request, Responder& responder) = 0;
+  // Of a request that never reached `answer`, as much as is known.
+  virtual void on_refusal(const HttpRequest& request, int status, std::string_view reason) = 0;
+  virtual void on_response(int status) = 0;
+};
+
 // HTTP/1.1 with a thread a connection, so that a handler may block and holds up nobody else.
 class HttpServer {
  public:
-  using Handler = std::function<void(const HttpRequest&, Responder&)>;
-
   // Takes the address, so that a bad one fails before a model is loaded. Connections are refused until `listen`.
   HttpServer(const std::string& host, int port);
 
   void listen();
-  // Serves until `stop` rings. Then it refuses new connections, and gives the requests that are open `drain` to end.
-  void serve(const Handler& handler, const Bell& stop, std::chrono::milliseconds drain);
+  // Serves until `stop` rings. Then it refuses new connections, and gives the requests that are open time to end.
+  void serve(HttpHandler& handler, const HttpLimits& limits, const Bell& stop);
 
   [[nodiscard]] bool on_loopback() const { return on_loopback_; }
 

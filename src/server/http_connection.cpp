@@ -10,6 +10,7 @@
 #include <boost/beast/http/string_body.hpp>
 #include <cerrno>
 #include <optional>
+#include <utility>
 
 #include "base/log.h"
 #include "server/json_writer.h"
@@ -21,15 +22,10 @@ namespace http = boost::beast::http;
 using std::chrono::milliseconds;
 
 constexpr size_t kMaxHeaderBytes = 64 << 10;
-constexpr size_t kMaxBodyBytes = 128 << 20;
 constexpr size_t kReadBytes = 256 << 10;
 // With the kernel's buffer kept small, a reader that stops is noticed and its lane pauses.
 constexpr int kStreamBufferBytes = 128 << 10;
-// Longer than clients keep idle connections, so that theirs is the side that closes.
-constexpr milliseconds kSilenceLimit = std::chrono::minutes(10);
-// A sender that keeps to 16 KiB a second always has time.
-constexpr std::chrono::seconds kSendingGrace(30);
-constexpr std::chrono::microseconds kSendingTimePerByte(61);
+constexpr std::chrono::microseconds kSendingTimePerByte(61);  // 16 KiB a second
 
 // One shape that both OpenAI's and Anthropic's clients read.
 std::string plain_error(std::string_view type, std::string_view reason) {
@@ -38,18 +34,22 @@ std::string plain_error(std::string_view type, std::string_view reason) {
 
 class HttpConnection final : public Responder {
  public:
-  HttpConnection(int socket, const Bell& drain, const Bell& abandon)
-      : socket_(socket), drain_(drain), abandon_(abandon) {}
+  HttpConnection(int socket, const ConnectionRules& rules)
+      : socket_(socket),
+        rules_(rules),
+        receive_limit_(as_milliseconds(rules.limits.receive_seconds)),
+        idle_limit_(as_milliseconds(rules.limits.idle_seconds)) {}
 
   // Answers one request. Returns whether another may follow.
-  bool exchange(const HttpServer::Handler& handler) {
+  bool exchange() {
     streaming_ = false;
     more_headers_.clear();
     const std::optional<HttpRequest> request = read_request();
     if (!request) return false;
-    handler(*request, *this);
+    rules_.handler.answer(*request, *this);
     if (streaming_ && chunked_) send_all("0\r\n\r\n");
-    return keep_alive_ && !drain_.wait(milliseconds(0));
+    if (body_unread_) linger();
+    return keep_alive_ && !draining();
   }
 
   void add_header(std::string_view name, std::string_view value) override {
@@ -84,10 +84,13 @@ class HttpConnection final : public Responder {
  private:
   using Parser = http::request_parser<http::string_body>;
 
+  [[nodiscard]] bool draining() const { return rules_.drain.wait(milliseconds(0)); }
+
   // Returns whether the socket has one of `events`, or has failed.
   bool await(short events, milliseconds most, int bell = -1) const {
-    std::array<pollfd, 3> watched{
-        {{.fd = socket_, .events = events}, {.fd = abandon_.fd(), .events = POLLIN}, {.fd = bell, .events = POLLIN}}};
+    std::array<pollfd, 3> watched{{{.fd = socket_, .events = events},
+                                   {.fd = rules_.abandon.fd(), .events = POLLIN},
+                                   {.fd = bell, .events = POLLIN}}};
     while (poll(watched.data(), watched.size(), static_cast<int>(most.count())) < 0) {
       if (errno != EINTR) throw ClientGone();
     }
@@ -100,7 +103,7 @@ class HttpConnection final : public Responder {
       const ssize_t sent = send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL);
       if (sent >= 0) {
         bytes.remove_prefix(static_cast<size_t>(sent));
-      } else if ((errno != EAGAIN && errno != EINTR) || !await(POLLOUT, kSilenceLimit)) {
+      } else if ((errno != EAGAIN && errno != EINTR) || !await(POLLOUT, idle_limit_)) {
         throw ClientGone();
       }
     }
@@ -119,94 +122,108 @@ class HttpConnection final : public Responder {
     return 0;
   }
 
-  [[nodiscard]] std::string head(int status, std::string_view content_type, std::string_view more_fields) const {
+  [[nodiscard]] std::string head(int status, std::string_view content_type, std::string_view more_fields) {
+    rules_.handler.on_response(status);
+    keep_alive_ = keep_alive_ && !draining();
     const std::string_view reason = http::obsolete_reason(http::int_to_status(static_cast<unsigned>(status)));
     return fmt::format("HTTP/1.1 {} {}\r\nContent-Type: {}\r\n{}{}Connection: {}\r\n\r\n", status, reason, content_type,
                        more_fields, more_headers_, keep_alive_ ? "keep-alive" : "close");
   }
 
   std::optional<HttpRequest> read_request() {
+    // A connection that has never asked for anything has no claim to the longer wait.
+    const milliseconds patience = std::exchange(used_, true) ? idle_limit_ : receive_limit_;
+    if (received_.size() == 0 && receive(patience, rules_.drain.fd()) == 0) return std::nullopt;
     Parser parser;
     parser.header_limit(kMaxHeaderBytes);
-    parser.body_limit(kMaxBodyBytes);
-    if (received_.size() == 0 && receive(kSilenceLimit, drain_.fd()) == 0) return std::nullopt;
-    const auto arrival = std::chrono::steady_clock::now();
-    auto deadline = arrival + kSendingGrace;
-    bool needs_bytes = false;
-    while (!parser.is_done()) {
+    parser.body_limit(static_cast<uint64_t>(rules_.limits.body_mib) << 20);
+    HttpRequest request;
+    auto deadline = request.arrival + receive_limit_;
+    for (bool needs_bytes = false; !parser.is_done() && !body_unread_;) {
       if (needs_bytes) {
         const size_t count = receive(std::chrono::ceil<milliseconds>(deadline - std::chrono::steady_clock::now()));
-        if (count == 0) return refuse(408, "the request was sent too slowly");
+        if (count == 0) return refuse(request, 408, "the request was sent too slowly");
         deadline += count * kSendingTimePerByte;
       }
       const bool had_header = parser.is_header_done();
       boost::beast::error_code error;
       received_.consume(parser.put(received_.data(), error));
-      if (error == http::error::body_limit) {
-        return refuse(413, fmt::format("the request's body is larger than {} MiB", kMaxBodyBytes >> 20));
-      }
-      if (error == http::error::header_limit) {
-        return refuse(431, fmt::format("the request's headers are larger than {} KiB", kMaxHeaderBytes >> 10));
-      }
-      if (error && error != http::error::need_more)
-        return refuse(400, "the request is not valid HTTP: " + error.message());
+      if (!had_header) read_head(parser.get(), request);
+      if (error && error != http::error::need_more) return refuse(request, error);
       needs_bytes = error || received_.size() == 0;
-      if (!had_header && parser.is_header_done() &&
-          boost::beast::iequals(parser.get()[http::field::expect], "100-continue")) {
+      if (had_header || !parser.is_header_done() || parser.is_done()) continue;
+      body_unread_ = !rules_.handler.wants_body(request);
+      if (!body_unread_ && boost::beast::iequals(parser.get()[http::field::expect], "100-continue")) {
         send_all("HTTP/1.1 100 Continue\r\n\r\n");
       }
     }
-    HttpRequest request = take_request(parser.get());
-    request.arrival = arrival;
+    keep_alive_ = parser.get().keep_alive() && !body_unread_;
+    chunked_ = parser.get().version() >= 11;
+    head_only_ = parser.get().method() == http::verb::head;
+    request.body = std::move(parser.get().body());
     return request;
   }
 
-  HttpRequest take_request(Parser::value_type& message) {
-    keep_alive_ = message.keep_alive();
-    chunked_ = message.version() >= 11;
-    head_only_ = message.method() == http::verb::head;
+  static void read_head(const Parser::value_type& message, HttpRequest& request) {
     const std::string_view target = message.target();
     const std::string_view authorization = message[http::field::authorization];
     constexpr std::string_view kBearer = "Bearer ";
     const bool has_bearer = boost::beast::iequals(authorization.substr(0, kBearer.size()), kBearer);
-    return {.method = head_only_ ? "GET" : std::string(message.method_string()),
-            .path = std::string(target.substr(0, target.find('?'))),
-            .body = std::move(message.body()),
-            .bearer = std::string(has_bearer ? authorization.substr(kBearer.size()) : ""),
-            .api_key = std::string(message["x-api-key"]),
-            .host = std::string(message[http::field::host]),
-            .origin = std::string(message[http::field::origin]),
-            .anthropic = message.count("anthropic-version") > 0};
+    request.method = message.method() == http::verb::head ? "GET" : std::string(message.method_string());
+    request.path = target.substr(0, target.find('?'));
+    request.bearer = has_bearer ? authorization.substr(kBearer.size()) : "";
+    request.api_key = std::string(message["x-api-key"]);
+    request.host = std::string(message[http::field::host]);
+    request.origin = std::string(message[http::field::origin]);
+    request.anthropic = message.count("anthropic-version") > 0;
   }
 
-  std::nullopt_t refuse(int status, std::string_view reason) {
+  std::nullopt_t refuse(const HttpRequest& request, const boost::beast::error_code& error) {
+    if (error == http::error::body_limit) {
+      return refuse(request, 413, fmt::format("the request's body is larger than {} MiB", rules_.limits.body_mib));
+    }
+    if (error == http::error::header_limit) {
+      return refuse(request, 431, fmt::format("the request's headers are larger than {} KiB", kMaxHeaderBytes >> 10));
+    }
+    return refuse(request, 400, "the request is not valid HTTP: " + error.message());
+  }
+
+  std::nullopt_t refuse(const HttpRequest& request, int status, std::string_view reason) {
     keep_alive_ = false;
     head_only_ = false;
+    rules_.handler.on_refusal(request, status, reason);
     respond(status, kJsonType, plain_error("invalid_request_error", reason));
-    // Closing over unread bytes would reset the connection, and the client would never see why.
-    shutdown(socket_, SHUT_WR);
-    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(5);
-    while (std::chrono::steady_clock::now() < deadline && receive(std::chrono::seconds(1)) > 0) received_.clear();
+    linger();
     return std::nullopt;
   }
 
+  // Closing over unread bytes would reset the connection, and the client would never see why.
+  void linger() {
+    shutdown(socket_, SHUT_WR);
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(5);
+    while (std::chrono::steady_clock::now() < deadline && receive(std::chrono::seconds(1)) > 0) received_.clear();
+  }
+
   int socket_;
-  const Bell& drain_;
-  const Bell& abandon_;
+  const ConnectionRules& rules_;
+  milliseconds receive_limit_;
+  milliseconds idle_limit_;
   std::string more_headers_;
   boost::beast::flat_buffer received_;
   bool keep_alive_ = false;
   bool chunked_ = false;
   bool head_only_ = false;
   bool streaming_ = false;
+  bool used_ = false;
+  bool body_unread_ = false;
 };
 
 }  // namespace
 
-void serve_connection(int socket, const HttpServer::Handler& handler, const Bell& drain, const Bell& abandon) {
+void serve_connection(int socket, const ConnectionRules& rules) {
   try {
-    HttpConnection connection(socket, drain, abandon);
-    while (connection.exchange(handler)) {
+    HttpConnection connection(socket, rules);
+    while (connection.exchange()) {
     }
   } catch (const ClientGone&) {
     return;
@@ -215,13 +232,21 @@ void serve_connection(int socket, const HttpServer::Handler& handler, const Bell
   }
 }
 
-void turn_away(int socket) {
-  const std::string body = plain_error("rate_limit_error", "too many connections are open: try again shortly");
+void turn_away(int socket, const ConnectionRules& rules) {
+  const std::string reason = fmt::format("{} connections are open: try again shortly", rules.limits.connections);
+  rules.handler.on_refusal({}, 429, reason);
+  rules.handler.on_response(429);
+  const std::string body = plain_error("rate_limit_error", reason);
   const std::string message = fmt::format(
       "HTTP/1.1 429 Too Many Requests\r\nContent-Type: {}\r\nContent-Length: {}\r\nRetry-After: 1\r\n"
       "Connection: close\r\n\r\n{}",
       kJsonType, body.size(), body);
   send(socket, message.data(), message.size(), MSG_NOSIGNAL);
+  shutdown(socket, SHUT_WR);
+}
+
+milliseconds as_milliseconds(double seconds) {
+  return std::chrono::ceil<milliseconds>(std::chrono::duration<double>(seconds));
 }
 
 }  // namespace lockstep

@@ -4,11 +4,20 @@
 
 namespace lockstep {
 
-// Answers the requests of one non-blocking socket until either side closes it. Once `drain` rings it takes no new
-// request, and once `abandon` rings it leaves the one that it has.
-void serve_connection(int socket, const HttpServer::Handler& handler, const Bell& drain, const Bell& abandon);
+// What a server's connections share.
+struct ConnectionRules {
+  HttpHandler& handler;
+  const HttpLimits& limits;
+  const Bell& drain;    // no further request is read
+  const Bell& abandon;  // the open one is broken off
+};
 
-// Tells a client for which there is no thread to come back, without waiting for it.
-void turn_away(int socket);
+// Answers the requests of a non-blocking socket until either side closes it.
+void serve_connection(int socket, const ConnectionRules& rules);
+
+// Answers 429 without reading or waiting.
+void turn_away(int socket, const ConnectionRules& rules);
+
+std::chrono::milliseconds as_milliseconds(double seconds);
 
 }  // namespace lockstep

@@ -1,17 +1,12 @@
 #include "server/lookups.h"
 
-#include <array>
-#include <ctime>
-
 namespace lockstep {
 namespace {
 
-std::string iso_time(int64_t unix_time) {
-  const auto time = static_cast<std::time_t>(unix_time);
-  std::tm fields{};
-  gmtime_r(&time, &fields);
-  std::array<char, 32> text{};
-  return {text.data(), std::strftime(text.data(), text.size(), "%FT%TZ", &fields)};
+Json rendered_prompt(const Call& call, const std::vector<Token>& tokens) {
+  return Json::object({{"model", call.body["model"].text_or(call.service.name)},
+                       {"token_ids", Json::list_of(tokens)},
+                       {"cache_salt", Json::text_or_null(call.body["cache_salt"].text_or(""))}});
 }
 
 }  // namespace
@@ -48,6 +43,17 @@ Json count_response_tokens(const Call& call) {
   return Json::object({{"object", "response.input_tokens"}, {"input_tokens", response_prompt(call).size()}});
 }
 
+Json render_chat_completion(const Call& call) { return rendered_prompt(call, chat_completion_prompt(call)); }
+
+Json render_completion(const Call& call) {
+  const std::unique_ptr<Dialect> completion = read_completion(call);
+  Json prompts = Json::list();
+  for (const ChatPrompt& prompt : completion->job().prompts) prompts.push(rendered_prompt(call, prompt.tokens));
+  return prompts;
+}
+
+Json render_response(const Call& call) { return rendered_prompt(call, response_prompt(call)); }
+
 // One object with the fields of both OpenAI and Anthropic. Any name gives it, as in a request.
 Json describe_model(const Call& call) {
   const Service& service = call.service;
@@ -78,6 +84,7 @@ void report_health(const Call& call, Responder& responder) {
   Json health = Json::object({{"status", healthy ? "ok" : "failed"},
                               {"running", stats.running},
                               {"waiting", stats.waiting},
+                              {"lanes", stats.lanes},
                               {"pages_used", stats.pages_used},
                               {"pages_total", stats.pages_total}});
   if (!healthy) health.set("error", valid_utf8(stats.fatal_error));
@@ -85,8 +92,7 @@ void report_health(const Call& call, Responder& responder) {
 }
 
 void report_metrics(const Call& call, Responder& responder) {
-  responder.respond(200, "text/plain; version=0.0.4; charset=utf-8",
-                    metrics_text(call.service.name, call.service.engine.stats(), call.service.latencies));
+  responder.respond(200, "text/plain; version=0.0.4; charset=utf-8", metrics_text(call.service));
 }
 
 }  // namespace lockstep

@@ -7,9 +7,9 @@
 #include <string>
 #include <string_view>
 
-#include "engine/engine.h"
-
 namespace lockstep {
+
+struct Service;
 
 // Of times from a millisecond to minutes. Any thread may use it, and none waits.
 class Histogram {
@@ -30,6 +30,16 @@ struct Latencies {
   Histogram token_gap;  // between the rounds that gave a reply tokens
 };
 
-std::string metrics_text(std::string_view model, const EngineStats& stats, const Latencies& latencies);
+// By HTTP status. Any thread may use it.
+class ResponseCounts {
+ public:
+  void add(int status) { ++counts_.at(static_cast<size_t>(status)); }
+  [[nodiscard]] std::string text(std::string_view name, std::string_view help, std::string_view labels) const;
+
+ private:
+  std::array<std::atomic<uint64_t>, 600> counts_{};
+};
+
+std::string metrics_text(const Service& service);
 
 }  // namespace lockstep

@@ -4,6 +4,7 @@
 
 #include "base/log.h"
 #include "server/json_writer.h"
+#include "server/service.h"
 
 namespace lockstep {
 
@@ -16,12 +17,15 @@ void log_request(RequestLog form, const HttpRequest& request, int status, const 
   const std::string path = valid_utf8(request.path.substr(0, kMaxLoggedBytes));
   const std::string cause = valid_utf8(note.substr(0, kMaxLoggedBytes));
   const double seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - request.arrival).count();
+  const std::string time = iso_time(unix_seconds());
   if (form == RequestLog::kText) {
-    log_info("{} {} in {:.3f} s: {} prompt tokens ({} cached), {} generated{}{}", status, path, seconds,
-             usage.prompt_tokens, usage.cached_tokens, usage.reply_tokens, cause.empty() ? "" : "; ", cause);
+    log_info("{} {} {} in {:.3f} s: {} prompt tokens ({} cached), {} generated{}{}", time, status,
+             path.empty() ? "-" : path, seconds, usage.prompt_tokens, usage.cached_tokens, usage.reply_tokens,
+             cause.empty() ? "" : "; ", cause);
   } else if (form == RequestLog::kJson) {
     log_line(Json::object({{"status", status},
-                           {"path", path},
+                           {"path", Json::text_or_null(path)},
+                           {"time", time},
                            {"seconds", std::round(seconds * 1e3) / 1e3},
                            {"prompt_tokens", usage.prompt_tokens},
                            {"cached_tokens", usage.cached_tokens},

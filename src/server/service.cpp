@@ -3,6 +3,7 @@
 #include <sys/random.h>
 
 #include <algorithm>
+#include <array>
 #include <ctime>
 
 #include "base/error.h"
@@ -50,6 +51,14 @@ Service::Service(const Checkpoint& checkpoint, Backend& ops, Model& model, Engin
       engine(ops, model, with_added_tokens(std::move(engine_options), tokenizer, vocabulary)) {}
 
 int64_t unix_seconds() { return std::time(nullptr); }
+
+std::string iso_time(int64_t unix_time) {
+  const auto time = static_cast<std::time_t>(unix_time);
+  std::tm fields{};
+  gmtime_r(&time, &fields);
+  std::array<char, 32> text{};
+  return {text.data(), std::strftime(text.data(), text.size(), "%FT%TZ", &fields)};
+}
 
 uint64_t fresh_bits() {
   uint64_t bits = 0;

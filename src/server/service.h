@@ -51,11 +51,13 @@ struct Service {
   const ChatFormat chat;
   const GrammarCompiler grammars;
   Latencies latencies;
+  ResponseCounts responses;
   BellRinger ringer;
   Engine engine;  // last, since the requests that it cancels as it stops still use the others
 };
 
 int64_t unix_seconds();
+std::string iso_time(int64_t unix_time);  // in UTC
 uint64_t fresh_bits();
 // `prefix` and 24 random hexadecimal digits.
 std::string fresh_id(std::string_view prefix);

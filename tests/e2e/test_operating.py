@@ -1,15 +1,31 @@
-"""Keys, foreign pages, limits, logs, metrics and stopping."""
+"""Keys, foreign pages, logs, metrics and stopping."""
 
 import http.client
 import json
-import os
-import socket
+import signal
+import time
+from datetime import datetime
+from pathlib import Path
 
 import pytest
-from served import DENSE_TOY, SUM, Server, chat_body, ids, parse_events, wait_until
+from served import (
+    BACKEND,
+    BINARY,
+    DENSE_TOY,
+    ENDLESS,
+    PATIENCE_SECONDS,
+    SUM,
+    Server,
+    chat_body,
+    command,
+    ids,
+    parse_events,
+    program,
+    run,
+    wait_until,
+)
 
 CHAT = "/v1/chat/completions"
-ENDLESS = {"prompt": "Once", "ignore_eos": True, "max_tokens": 30000, "stream": True}
 
 
 def test_a_key_is_asked_of_everything_but_health_and_no_secret_is_logged():
@@ -48,24 +64,44 @@ def test_a_foreign_page_or_name_is_refused_unless_allowed(server):
             connection.close()
 
 
-def test_a_full_queue_says_to_come_back():
-    with Server("--context", 32768, "--parallel", 1, "--max-queue", 1) as server:
-        held = []
-        for counts in ({"running": 1, "waiting": 0}, {"running": 1, "waiting": 1}):
-            held.append(server.send("/v1/completions", ENDLESS))
-            wait_until(lambda counts=counts: counts.items() <= server.health().items())
-        held.append(server.send(CHAT, chat_body(SUM, stream=True)))
-        response = held[-1].getresponse()
-        assert (response.status, response.headers["Retry-After"]) == (429, "1")
-        for connection in held:
-            connection.close()
+def test_a_body_is_not_waited_for_without_the_key():
+    with Server("--context", 64, "--api-key", "sesame", "--receive-seconds", 3000) as server:
+        for path in ("/metrics", "/tokenizer_info", "/v1/models/any"):
+            server.json(path, status=401)
+        headers = {"Content-Length": str(100 << 20)}
+        assert server.json(CHAT, b"{", status=401, headers=headers)["error"]["code"] == "invalid_api_key"
 
 
-@pytest.mark.skipif(os.environ.get("LOCKSTEP_FULL") != "1", reason="waits 30 s: set LOCKSTEP_FULL=1")
-def test_a_sender_that_stalls_is_timed_out(server):
-    with socket.create_connection(("127.0.0.1", server.port), timeout=120) as connection:
-        connection.sendall(b"POST /tokenize HTTP/1.1\r\nContent-Length: 20\r\n\r\n{")
-        assert connection.recv(4096).split()[1] == b"408"
+@pytest.mark.parametrize(
+    ("flags", "variables", "allowed"),
+    [
+        ([], {}, False),
+        (["--api-key", ""], {"LOCKSTEP_ALLOW_NO_KEY": "0"}, False),
+        (["--allow-no-key"], {}, True),
+        ([], {"LOCKSTEP_ALLOW_NO_KEY": "1"}, True),
+        (["--api-key", "sesame"], {}, True),
+        ([], {"LOCKSTEP_API_KEY": "sesame"}, True),
+    ],
+)
+def test_listening_beyond_loopback_needs_a_key_or_a_flag(tmp_path, flags, variables, allowed):
+    # There is no model, so a server that gets past the check stops before it listens.
+    result = run(command("serve", tmp_path / "nowhere", "--host", "0.0.0.0", "--port", 0, *flags), variables)
+    assert result.returncode == 1
+    assert ("nowhere" in result.stderr) == allowed
+    for way in ("--api-key,", "--api-key-file", "LOCKSTEP_API_KEY", "--allow-no-key", "LOCKSTEP_ALLOW_NO_KEY=1"):
+        assert (way in result.stderr) != allowed
+
+
+def test_promtool_objects_only_to_the_colons_of_vllms_names(server):
+    server.chat(SUM)
+    text = server.fetch("/metrics")[1]
+    check = [program("promtool"), "check", "metrics"]
+    names = {line.split()[2] for line in text.splitlines() if line.startswith("# TYPE vllm:")}
+    assert {"vllm:num_requests_waiting", "vllm:num_requests_running", "vllm:kv_cache_usage_perc"} <= names
+    remarks = run(check, input=text).stderr.splitlines()
+    assert sorted(remarks) == sorted(f"{name} metric names should not contain ':'" for name in names)
+    result = run(check, input=text.replace("vllm:", "vllm_"))
+    assert (result.returncode, result.stderr) == (0, "")
 
 
 def test_logs_and_metrics_count_what_was_done():
@@ -79,6 +115,10 @@ def test_logs_and_metrics_count_what_was_done():
         assert (refused["status"], refused["path"], refused["cause"]) == (400, CHAT, "top_p")
         assert server.metric("lockstep_first_token_seconds_sum") == reply["tensorfold"]["time_to_first_token"]
         assert server.metric("lockstep_token_gap_seconds_count") == 4
+        assert server.metric("vllm:inter_token_latency_seconds_count") == 4
+        assert (server.metric("lockstep_lanes"), server.metric("lockstep_pages")) == (8, server.health()["pages_total"])
+        assert 'status="400"} 1\n' in server.fetch("/metrics")[1]
+        assert abs(datetime.fromisoformat(done["time"]).timestamp() - time.time()) < PATIENCE_SECONDS
         assert 'vllm:num_requests_waiting{model_name="a \\"b\\""} 0\n' in server.fetch("/metrics")[1]
 
 
@@ -104,3 +144,28 @@ def test_a_stream_that_outlasts_the_deadline_is_broken_off():
             response.read()
         assert server.process.wait(100) == 0
         connection.close()
+
+
+@pytest.mark.skipif(BACKEND != "cpu", reason="tests/failing spoils the CPU backend")
+def test_a_fatal_device_error_fails_open_requests_turns_health_red_and_ends_the_server():
+    cause = "the device fell off the bus"
+    with Server("--context", 32768, "--parallel", 2, binary=Path(BINARY).with_name("failing_lockstep")) as server:
+        server.expected_status = 1
+        streamed = server.send("/v1/completions", ENDLESS)
+        whole = server.send("/v1/completions", {**ENDLESS, "stream": False})
+        wait_until(lambda: server.health()["running"] == 2)
+        queued = server.send("/v1/messages", chat_body(SUM))
+        wait_until(lambda: server.health()["waiting"] == 1)
+
+        server.process.send_signal(signal.SIGUSR1)
+        for connection in (whole, queued):
+            response = connection.getresponse()
+            assert response.status == 500
+            assert cause in json.load(response)["error"]["message"]
+        assert cause in server.json("/health", status=503)["error"]
+        assert cause in server.json(CHAT, chat_body(SUM), status=500)["error"]["message"]
+        assert cause in parse_events(streamed.getresponse().read().decode())[-1]["error"]["message"]
+        assert server.process.wait(PATIENCE_SECONDS) == 1
+        assert server.log().splitlines()[-1] == f"error: the engine has stopped: {cause}"
+        for connection in (streamed, whole, queued):
+            connection.close()

@@ -1,0 +1,42 @@
+// Makes the program's CPU backend fail as a GPU does: from SIGUSR1 on, every wait for it throws.
+#include <atomic>
+#include <csignal>
+#include <memory>
+
+#include "base/error.h"
+#include "engine/checks/forwarding_backend.h"
+
+namespace lockstep {
+namespace {
+
+std::atomic<bool>& device_lost() {
+  static std::atomic<bool> lost = false;
+  return lost;
+}
+
+class FailingBackend final : public ForwardingBackend {
+ public:
+  explicit FailingBackend(std::unique_ptr<Backend> inner) : ForwardingBackend(*inner), owned_(std::move(inner)) {}
+
+  void wait() override {
+    if (device_lost()) fail("the device fell off the bus");
+    ForwardingBackend::wait();
+  }
+
+ private:
+  std::unique_ptr<Backend> owned_;
+};
+
+}  // namespace
+
+// The linker's --wrap gives these two their meaning.
+std::unique_ptr<Backend> make_real_backend(int threads) asm("__real__ZN8lockstep16make_cpu_backendEi");
+// NOLINTNEXTLINE(misc-use-internal-linkage)
+std::unique_ptr<Backend> make_failing_backend(int threads) asm("__wrap__ZN8lockstep16make_cpu_backendEi");
+
+std::unique_ptr<Backend> make_failing_backend(int threads) {
+  static_cast<void>(std::signal(SIGUSR1, [](int) { device_lost() = true; }));
+  return std::make_unique<FailingBackend>(make_real_backend(threads));
+}
+
+}  // namespace lockstep
