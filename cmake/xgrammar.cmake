@@ -11,7 +11,7 @@ set(LOCKSTEP_DOWNLOADS "${cache_home}/lockstep" CACHE PATH "Where source package
 set(archive ${LOCKSTEP_DOWNLOADS}/xgrammar-${xgrammar_version}.tar.gz)
 set(folder ${CMAKE_BINARY_DIR}/xgrammar-${xgrammar_version})
 
-if(NOT EXISTS ${folder}/unpacked)
+if(NOT EXISTS ${folder}/unpacked OR NOT EXISTS ${folder}/NOTICE)
   set(found_sha256 "")
   if(EXISTS ${archive})
     file(SHA256 ${archive} found_sha256)
@@ -30,7 +30,8 @@ if(NOT EXISTS ${folder}/unpacked)
   endif()
   set(prefix xgrammar-${xgrammar_version})
   file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${CMAKE_BINARY_DIR}
-       PATTERNS ${prefix}/cpp ${prefix}/include ${prefix}/3rdparty/picojson ${prefix}/3rdparty/dlpack/include)
+       PATTERNS ${prefix}/cpp ${prefix}/include ${prefix}/3rdparty/picojson ${prefix}/3rdparty/dlpack/include
+                ${prefix}/LICENSE ${prefix}/NOTICE)
   file(TOUCH ${folder}/unpacked)
 endif()
 
@@ -49,7 +50,8 @@ endforeach()
 
 add_library(xgrammar STATIC ${folder}/masks.cc ${folder}/rest.cc ${folder}/${alone})
 set_source_files_properties(${folder}/masks.cc PROPERTIES COMPILE_OPTIONS -O1)
-set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 UNITY_BUILD OFF EXPORT_COMPILE_COMMANDS OFF)
+set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 UNITY_BUILD OFF EXPORT_COMPILE_COMMANDS OFF
+                                          NOTICES "${folder}/LICENSE;${folder}/NOTICE")
 target_compile_options(xgrammar PRIVATE -w -fno-sanitize=all)
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_LOG_CUSTOMIZE=1)
 target_include_directories(xgrammar SYSTEM PUBLIC ${folder}/include ${folder}/3rdparty/dlpack/include

@@ -1,0 +1,29 @@
+# From the repository's root:
+#   docker build -f deploy/Dockerfile -t lockstep .
+#   docker run --gpus all -p 8080:8080 -e LOCKSTEP_API_KEY -v models:/var/lib/lockstep lockstep Qwen/Qwen3.5-0.8B
+# With --build-arg GPUS= the image is for the CPU alone, and the CUDA toolkit is not fetched.
+FROM debian:12 AS build
+ARG GPUS="80;86;89;90a;120;121"
+ARG CUDA=13-0
+ARG CUDA_REPOSITORY=https://developer.download.nvidia.com/compute/cuda/repos/debian12/x86_64
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates curl
+RUN if [ -n "$GPUS" ]; then \
+      curl -fsSLO "$CUDA_REPOSITORY/cuda-keyring_1.1-1_all.deb" && dpkg -i cuda-keyring_1.1-1_all.deb && \
+      apt-get update && apt-get install -y --no-install-recommends \
+        "cuda-compiler-$CUDA" "cuda-cudart-dev-$CUDA" "libcublas-dev-$CUDA"; \
+    fi
+ENV PATH=/usr/local/cuda/bin:$PATH
+COPY . /src
+RUN LOCKSTEP_CUDA_ARCHITECTURES="$GPUS" /src/tools/package.sh
+
+# The CUDA runtime is linked in, and the NVIDIA container toolkit brings the driver.
+FROM debian:12-slim
+COPY --from=build /src/build/packages/*.deb /tmp/
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates tini /tmp/*.deb && \
+    rm -rf /tmp/*.deb /var/lib/apt/lists/* && \
+    useradd --uid 10001 --create-home --home-dir /var/lib/lockstep lockstep
+USER 10001
+ENV HF_HOME=/var/lib/lockstep NVIDIA_DRIVER_CAPABILITIES=compute,utility
+EXPOSE 8080
+# As process 1, the server would not get SIGTERM while it loads.
+ENTRYPOINT ["tini", "--", "lockstep", "serve", "--host", "0.0.0.0", "--port", "8080"]
