@@ -9,6 +9,9 @@
 #include <cerrno>
 #include <cstdint>
 #include <cstdlib>
+#include <cstring>
+#include <map>
+#include <mutex>
 #include <system_error>
 
 #include "base/error.h"
@@ -17,8 +20,64 @@
 namespace lockstep {
 namespace {
 
+int open_to_read(const std::filesystem::path& path) {
+  // Without O_NONBLOCK, a pipe in the file's place would hang us.
+  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+  if (descriptor < 0) fail("cannot open {}: {}", path.string(), std::generic_category().message(errno));
+  return descriptor;
+}
+
 Mapping own_mapping(void* address, size_t size_bytes) {
   return {{static_cast<std::byte*>(address), [size_bytes](std::byte* data) { munmap(data, size_bytes); }}, size_bytes};
+}
+
+// The file behind each mapping. It stays open for `copy_mapped`.
+class MappedFiles {
+ public:
+  struct File {
+    const std::byte* data = nullptr;
+    size_t size_bytes = 0;
+    int descriptor = -1;
+    std::string path;
+  };
+
+  // Never destroyed: a mapping may outlive any static object.
+  static MappedFiles& all() {
+    static auto* const files = new MappedFiles;
+    return *files;
+  }
+
+  void add(const File& file) {
+    const std::lock_guard lock(mutex_);
+    files_[file.data] = file;
+  }
+
+  void close_file(const std::byte* data) {
+    const std::lock_guard lock(mutex_);
+    close(files_.extract(data).mapped().descriptor);
+  }
+
+  // Valid while its mapping lives.
+  const File* holding(const std::byte* at) {
+    const std::lock_guard lock(mutex_);
+    const auto after = files_.upper_bound(at);
+    if (after == files_.begin()) return nullptr;
+    const File& file = std::prev(after)->second;
+    return std::less()(at, file.data + file.size_bytes) ? &file : nullptr;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<const std::byte*, File> files_;
+};
+
+Mapping own_file(void* address, size_t size_bytes, int descriptor, const std::filesystem::path& path) {
+  MappedFiles::all().add({static_cast<std::byte*>(address), size_bytes, descriptor, path.string()});
+  const auto release = [size_bytes](std::byte* data) {
+    MappedFiles::all().close_file(data);
+    munmap(data, size_bytes);
+  };
+  return {{static_cast<std::byte*>(address), release}, size_bytes};
 }
 
 void advise_kernel(std::span<const std::byte> bytes, int advice) {
@@ -30,19 +89,17 @@ void advise_kernel(std::span<const std::byte> bytes, int advice) {
 }  // namespace
 
 Mapping map_file(const std::filesystem::path& path) {
-  // Without O_NONBLOCK, a pipe in the file's place would hang us.
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) fail("cannot open {}: {}", path.string(), std::generic_category().message(errno));
+  const int descriptor = open_to_read(path);
   struct stat status {};
   const bool regular = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode);
   const auto size_bytes = static_cast<size_t>(status.st_size);
   void* address = regular && size_bytes > 0 ? mmap(nullptr, size_bytes, PROT_READ, MAP_SHARED, descriptor, 0) : nullptr;
   const int reason = errno;
-  close(descriptor);
+  if (address == nullptr || address == MAP_FAILED) close(descriptor);
   if (!regular) fail("cannot read {}: it is not a regular file", path.string());
   if (address == MAP_FAILED) fail("cannot map {}: {}", path.string(), std::generic_category().message(reason));
   if (size_bytes == 0) return {};
-  Mapping file = own_mapping(address, size_bytes);
+  Mapping file = own_file(address, size_bytes, descriptor, path);
   if (file.text().starts_with("version https://git-lfs")) {
     fail("{} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder", path.string());
   }
@@ -55,6 +112,21 @@ Mapping map_memory(size_t size_bytes) {
   if (address == MAP_FAILED) fail("cannot allocate {} of host memory", format_bytes(size_bytes));
   madvise(address, size_bytes, MADV_HUGEPAGE);
   return own_mapping(address, size_bytes);
+}
+
+void copy_mapped(std::span<const std::byte> bytes, std::byte* out) {
+  if (bytes.empty()) return;
+  const MappedFiles::File* file = MappedFiles::all().holding(bytes.data());
+  if (file == nullptr) {
+    std::memcpy(out, bytes.data(), bytes.size());
+    return;
+  }
+  for (size_t done = 0; done < bytes.size();) {
+    const ssize_t count = pread(file->descriptor, out + done, bytes.size() - done, bytes.data() + done - file->data);
+    if (count == 0) fail("{} was cut off while it was being read", file->path);
+    if (count < 0 && errno != EINTR) fail("cannot read {}: {}", file->path, std::generic_category().message(errno));
+    done += std::max<ssize_t>(count, 0);
+  }
 }
 
 std::string read_text(const std::filesystem::path& path) {
@@ -86,6 +158,12 @@ bool stays_inside(std::string_view relative_path) {
   return !path.empty() && path.is_relative() &&
          std::ranges::none_of(relative_path, [](unsigned char letter) { return letter < ' '; }) &&
          std::ranges::none_of(path, [](const std::filesystem::path& part) { return part == ".."; });
+}
+
+void drop_from_cache(const std::filesystem::path& path) {
+  const int descriptor = open_to_read(path);
+  posix_fadvise(descriptor, 0, 0, POSIX_FADV_DONTNEED);
+  close(descriptor);
 }
 
 void start_reading(std::span<const std::byte> bytes) { advise_kernel(bytes, MADV_WILLNEED); }

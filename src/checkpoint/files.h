@@ -23,6 +23,9 @@ struct Mapping {
 Mapping map_file(const std::filesystem::path& path);
 // Writable zeros.
 Mapping map_memory(size_t size_bytes);
+// Copies any memory. Bytes of a mapped file are read from the file itself, which spares the page faults and leaves
+// nothing resident in this process.
+void copy_mapped(std::span<const std::byte> bytes, std::byte* out);
 
 // Less any byte-order mark. Nothing if there is no such file.
 std::optional<std::string> read_text_if_present(const std::filesystem::path& path);
@@ -35,6 +38,8 @@ std::string_view trim_space(std::string_view text);
 // Whether a path that a file or a server supplied stays inside the folder it is joined to.
 bool stays_inside(std::string_view relative_path);
 
+// Asks the kernel to forget what it has cached of a file. Pages that are mapped or not yet written stay.
+void drop_from_cache(const std::filesystem::path& path);
 // Asks the kernel to start reading mapped bytes, without waiting for them.
 void start_reading(std::span<const std::byte> bytes);
 // Tells it not to read the neighbours of a page that is touched.

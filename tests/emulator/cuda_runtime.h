@@ -9,6 +9,7 @@
 enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation, cudaErrorNoDevice, cudaErrorInsufficientDriver };
 enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpyDeviceToDevice };
 enum {
+  cudaEventDisableTiming,
   cudaStreamNonBlocking,
   cudaStreamCaptureModeRelaxed,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -24,6 +25,8 @@ struct EmulatedStream {
   cudaError_t run(std::function<void()> work) const;
 };
 using cudaStream_t = EmulatedStream*;
+struct EmulatedEvent {};
+using cudaEvent_t = EmulatedEvent*;
 
 struct cudaDeviceProp {
   char name[256];
@@ -58,6 +61,11 @@ cudaError_t cudaFree(void* data);
 cudaError_t cudaFreeHost(void* data);
 cudaError_t cudaMemsetAsync(void* to, int value, size_t size_bytes, cudaStream_t stream);
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size_bytes, cudaMemcpyKind kind, cudaStream_t stream);
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int flags);
+cudaError_t cudaEventDestroy(cudaEvent_t event);
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream);
+cudaError_t cudaEventSynchronize(cudaEvent_t event);
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int flags);
 cudaError_t cudaStreamDestroy(cudaStream_t stream);

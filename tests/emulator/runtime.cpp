@@ -55,6 +55,19 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size_bytes, cudaM
   return stream->run([=] { std::memcpy(to, from, size_bytes); });
 }
 
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, int) {
+  *event = new EmulatedEvent;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event) {
+  delete event;
+  return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
+
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int) {
   *stream = new EmulatedStream;
   return cudaSuccess;

@@ -9,6 +9,7 @@
 #include "backends/cuda/ops.h"
 #include "backends/cuda/probes.h"
 #include "base/error.h"
+#include "checkpoint/page_cache.h"
 
 namespace lockstep {
 namespace cuda {
@@ -26,7 +27,12 @@ class CudaBackend final : public Backend {
 
   [[nodiscard]] DeviceInfo info() const override {
     DeviceInfo info{"cuda", properties_.name, fmt::format("sm_{}{}", properties_.major, properties_.minor)};
+    if (const int other = stand_in_architecture(); other != 0)
+      info.name += fmt::format(" with the code of sm_{}", other);
     check(cudaMemGetInfo(&info.free_bytes, &info.total_bytes), "reading the GPU's free memory");
+    info.is_integrated = properties_.integrated != 0;
+    // There the runtime does not count the file cache as free, though it gives way.
+    if (info.is_integrated) info.free_bytes = std::max(info.free_bytes, available_host_bytes());
     return info;
   }
 

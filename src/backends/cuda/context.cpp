@@ -11,12 +11,17 @@ namespace {
 constexpr size_t kLeastScratchBytes = size_t{192} << 20;
 constexpr size_t kMostStamps = 1 << 17;
 
+// Plans follow the code that runs, which need not be the GPU's own.
+int code_generation(const cudaDeviceProp& properties) {
+  return stand_in_architecture() != 0 ? stand_in_architecture() / 10 : properties.major;
+}
+
 }  // namespace
 
 Context::Context(const cudaDeviceProp& properties)
     : multiprocessors_(properties.multiProcessorCount),
-      hopper_(properties.major == 9),
-      overlaps_launches_(properties.major >= 9),
+      hopper_(code_generation(properties) == 9),
+      overlaps_launches_(code_generation(properties) >= 9),
       counters_(allocate_device(kCounters * sizeof(int32_t))) {
   cudaStream_t created = nullptr;
   check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");

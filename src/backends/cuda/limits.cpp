@@ -45,8 +45,9 @@ std::vector<KernelLimits> cuda_kernel_limits() {
       const cuda::KernelEntry& kernel = kernel_of_symbol(line.substr(start, line.find('\'', start) - start));
       limits = {.kernel = kernel.name, .threads = kernel.threads};
       limits.architecture = std::stoi(line.substr(line.rfind("'sm_") + 4));
-      limits.dynamic_shared_bytes = kernel.shared_limit(limits.architecture == 90);
-      launched = !kernel.hopper_only || limits.architecture == 90;
+      const bool hopper = limits.architecture == 90 && cuda::stand_in_architecture() == 0;
+      limits.dynamic_shared_bytes = kernel.shared_limit(hopper);
+      launched = !kernel.hopper_only || hopper;
     }
     limits.spill_bytes += number_before(line, " bytes spill stores");
     if (launched && line.find(": Used ") != std::string::npos) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/packing_plan.h"
 #include "backends/cuda/probes.h"
 #include "base/error.h"
 
@@ -10,45 +11,89 @@ namespace {
 
 using Kind = MatrixLayout::Kind;
 
-constexpr size_t kKeptStagingBytes = size_t{64} << 20;
+constexpr size_t kKeptStagingBytes = 2 * Uploader::kWindowBytes;
+constexpr size_t kMostBatchParts = 256;
+// Room for a batch's lists of parts and recipes.
+constexpr size_t kListBytes = kMostBatchParts * (sizeof(StoredPart) + 4 * sizeof(RecipeFill)) + 512;
 
-Format packed_format(const MatrixSource& part) {
-  if (part.format == WeightFormat::kNvfp4) return Format::kNvfp4;
-  return part.format == WeightFormat::kMxfp8 ? Format::kMxfp8 : Format::kBf16;
+size_t staged_bytes(size_t size_bytes) { return round_up<size_t>(size_bytes, 256); }
+
+size_t stored_bytes(const MatrixSource& part) {
+  return staged_bytes(part.codes.size_bytes) + staged_bytes(part.scales.size_bytes) +
+         staged_bytes(part.biases.size_bytes) + staged_bytes(part.scale_exceptions.size_bytes);
 }
 
-bool alike(const MatrixSource& a, const MatrixSource& b) {
-  return packed_format(a) == packed_format(b) && a.global_scale == b.global_scale;
+size_t expanded_bytes(const MatrixSource& part) {
+  return part.compressed_scales ? staged_bytes(static_cast<size_t>(part.rows) * part.columns / 16) : 0;
 }
 
-// Parts whose rows are interleaved need one format. Where they differ that is bf16, which holds the others exactly.
-Format common_format(std::span<const MatrixSource> parts, int columns) {
-  const Format first = packed_format(parts.front());
-  const bool same = std::ranges::all_of(parts, [&](const MatrixSource& part) { return packed_format(part) == first; });
-  const bool whole_groups = first == Format::kBf16 || columns % (kUnitColumns / row_scale_bytes(first)) == 0;
-  return same && whole_groups ? first : Format::kBf16;
+// How many of the first parts one window holds; at least one.
+size_t batch_parts(std::span<const MatrixSource> parts) {
+  size_t count = 0;
+  for (size_t total = kListBytes; count < std::min(parts.size(), kMostBatchParts); ++count) {
+    total += stored_bytes(parts[count]);
+    if (total > Uploader::kWindowBytes) break;
+  }
+  return std::max<size_t>(count, 1);
 }
 
-// Enough slices to give every multiprocessor several warps when there is one row; a round reads several experts.
-// Changing this rule changes the bits of every product.
-void choose_slices(Packed& packed, bool experts) {
-  const int wanted = experts ? 128 : 768;
-  int slices = 1;
-  while (slices < kMostSlices && packed.tiles * slices < wanted && packed.units >= 8 * slices) slices *= 2;
-  packed.slice_units = ceil_div(packed.units, slices);
-  packed.slices = ceil_div(packed.units, packed.slice_units);
-}
+// Hands out staging memory: what is uploaded from its start, and what the GPU makes from its end.
+class StagingPlan {
+ public:
+  explicit StagingPlan(const Buffer& memory) : memory_(memory.data()), made_from_(memory.size_bytes()) {}
 
-int packed_rows(const MatrixLayout& layout, int rows) {
-  if (layout.kind == Kind::kGated) return 2 * round_up(rows / 2, 8);
-  return layout.kind == Kind::kHcUp ? rows / layout.streams * padded_streams(layout.streams) : rows;
-}
+  StoredPart place(const MatrixSource& part, const Placement& placement) {
+    StoredPart stored{.codes = bring(part.codes),
+                      .scales = bring(part.scales),
+                      .biases = bring(part.biases),
+                      .format = part.format,
+                      .scale_type = part.scale_type,
+                      .bits = part.bits,
+                      .group = part.group,
+                      .rows = part.rows,
+                      .columns = part.columns,
+                      .placement = placement};
+    if (!part.compressed_scales) return stored;
+    stored.compressed_scales = std::exchange(stored.scales, reserve(expanded_bytes(part)));
+    stored.exceptions = reinterpret_cast<const uint32_t*>(bring(part.scale_exceptions));
+    stored.exception_count = static_cast<int>(part.scale_exceptions.size_bytes / sizeof(uint32_t));
+    return stored;
+  }
 
-int total_rows(std::span<const MatrixSource> parts) {
-  int rows = 0;
-  for (const MatrixSource& part : parts) rows += part.rows;
-  return rows;
-}
+  template <typename T>
+  StagedList<T> place(const std::vector<T>& list) {
+    return {list, reinterpret_cast<const T*>(upload(std::as_bytes(std::span(list))))};
+  }
+
+  [[nodiscard]] const std::vector<Uploader::Range>& ranges() const { return ranges_; }
+  [[nodiscard]] const std::vector<RecipeFill>& fills() const { return fills_; }
+
+ private:
+  uint8_t* reserve(size_t size_bytes) {
+    made_from_ -= staged_bytes(size_bytes);
+    return reinterpret_cast<uint8_t*>(memory_ + made_from_);
+  }
+
+  uint8_t* upload(std::span<const std::byte> bytes) {
+    ranges_.push_back({bytes, uploaded_});
+    uploaded_ += staged_bytes(bytes.size());
+    return reinterpret_cast<uint8_t*>(memory_ + ranges_.back().offset);
+  }
+
+  uint8_t* bring(const ByteSource& source) {
+    if (!source.recipe) return upload({source.mapped, source.size_bytes});
+    uint8_t* at = reserve(source.size_bytes);
+    const auto words = static_cast<int64_t>(ceil_div(source.size_bytes, sizeof(uint64_t)));
+    fills_.push_back({*source.recipe, reinterpret_cast<uint64_t*>(at), words});
+    return at;
+  }
+
+  std::byte* memory_;
+  size_t uploaded_ = 0;
+  size_t made_from_;
+  std::vector<Uploader::Range> ranges_;
+  std::vector<RecipeFill> fills_;
+};
 
 void allocate_zeros(Context& context, Band& band) {
   band.data = allocate_device(band.packed.bank_bytes() * band.packed.banks);
@@ -59,7 +104,8 @@ void allocate_zeros(Context& context, Band& band) {
 void load_row_scales(Context& context, Band& band, std::span<const MatrixSource> parts,
                      std::span<const Placement> placements) {
   Packed& packed = band.packed;
-  const float makeup = packed.format == Format::kNvfp4 ? kNvfp4Makeup : 1;
+  const bool is_unsigned = packed.has_group_scales() && packed.layout.codes == ScaledLayout::Codes::kUnsigned;
+  const float makeup = packed.format == Format::kNvfp4 ? kNvfp4Makeup : is_unsigned ? kUnsignedMakeup : 1;
   packed.scale = parts.front().global_scale * makeup;
   if (std::ranges::all_of(parts,
                           [&](const MatrixSource& part) { return part.global_scale == parts[0].global_scale; })) {
@@ -85,73 +131,64 @@ void load_row_scales(Context& context, Band& band, std::span<const MatrixSource>
 
 }  // namespace
 
-Loader::Loader(Context& context) : context_(context), unfit_(allocate_device(sizeof(int32_t))) {}
+Loader::Loader(Context& context) : context_(context), uploader_(context), unfit_(allocate_device(sizeof(int32_t))) {}
 
-StoredPart Loader::stage(const MatrixSource& part) {
-  const auto room = [](size_t size_bytes) { return round_up<size_t>(size_bytes, 256); };
-  const size_t expanded_bytes = part.compressed_scales ? static_cast<size_t>(part.rows) * part.columns / 16 : 0;
-  const size_t needed = room(part.codes.size_bytes) + room(part.scales.size_bytes) +
-                        room(part.scale_exceptions.size_bytes) + expanded_bytes;
+void Loader::pack(std::span<const MatrixSource> parts, std::span<const Placement> placements, const Packed& packed) {
+  size_t needed = staged_bytes(kListBytes);
+  for (const MatrixSource& part : parts) needed += stored_bytes(part) + expanded_bytes(part);
   if (needed > staging_.size_bytes()) {
     check(cudaStreamSynchronize(context_.stream()), "packing weights");
     staging_ = {};
     staging_ = allocate_device(std::max(needed, kKeptStagingBytes));
   }
-  std::byte* next = staging_.data();
-  const auto bring = [&](const ByteSource& source) {
-    std::byte* at = std::exchange(next, next + room(source.size_bytes));
-    if (source.recipe) {
-      fill_from_recipe(context_, *source.recipe, at, source.size_bytes);
-    } else if (source.size_bytes > 0) {
-      check(cudaMemcpyAsync(at, source.mapped, source.size_bytes, cudaMemcpyHostToDevice, context_.stream()),
-            part.name);
-    }
-    return reinterpret_cast<const uint8_t*>(at);
-  };
-  StoredPart stored{bring(part.codes), bring(part.scales), part.format, part.rows, part.columns};
-  if (part.compressed_scales) {
-    const auto* exceptions = reinterpret_cast<const uint32_t*>(bring(part.scale_exceptions));
-    auto* expanded = reinterpret_cast<uint8_t*>(next);
-    expand_scales(context_, stored.scales, exceptions, static_cast<int>(part.scale_exceptions.size_bytes / 4), expanded,
-                  part.rows, part.columns / 16);
-    stored.scales = expanded;
-  }
-  return stored;
+  StagingPlan plan(staging_);
+  std::vector<StoredPart> stored;
+  stored.reserve(parts.size());
+  for (size_t i = 0; i < parts.size(); ++i) stored.push_back(plan.place(parts[i], placements[i]));
+  const StagedParts staged = plan.place(stored);
+  const StagedList<RecipeFill> fills = plan.place(plan.fills());
+  uploader_.upload(plan.ranges(), staging_.data());
+  fill_from_recipes(context_, fills);
+  repack(context_, staged, packed, unfit_.data<int32_t>());
+}
+
+void Loader::expect_fit(std::span<const MatrixSource> parts) {
+  int32_t unfit = 0;
+  check(cudaMemcpyAsync(&unfit, unfit_.data(), sizeof unfit, cudaMemcpyDeviceToHost, context_.stream()),
+        "packing weights");
+  check(cudaStreamSynchronize(context_.stream()), parts.front().name);
+  if (unfit == 0) return;
+  fail("{}{}: expected {}", parts.front().name, parts.size() > 1 ? " or a matrix joined to it" : "",
+       parts.front().format == WeightFormat::kMxfp8 ? "MXFP8 weights with no NaN and with scales up to 2^7"
+                                                    : "block FP8 weights with no NaN");
 }
 
 Band Loader::load_band(std::span<const MatrixSource> parts, MatrixLayout layout) {
   const size_t parts_per_bank = parts.size() / std::max(layout.experts, 1);
-  const int column_banks = layout.kind == Kind::kHcDown ? layout.streams : 1;
-  Band band{.rows = total_rows(parts.first(parts_per_bank))};
-  Packed& packed = band.packed;
-  packed.banks = std::max(layout.experts, column_banks);
-  packed.tiles = ceil_div(packed_rows(layout, band.rows), kTileRows);
-  packed.columns = parts.front().columns / column_banks;
-  packed.units = ceil_div(packed.columns, kUnitColumns);
-  packed.format = common_format(parts, packed.columns);
-  choose_slices(packed, layout.experts > 0);
-  allocate_zeros(context_, band);
-
-  check(cudaMemsetAsync(unfit_.data(), 0, sizeof(int32_t), context_.stream()), "packing weights");
+  Band band{.packed = plan_packing(parts, layout), .rows = total_rows(parts.first(parts_per_bank))};
   std::vector<Placement> placements;
   for (size_t i = 0; i < parts.size(); ++i) {
     const size_t place = i % parts_per_bank;
     const int first_row =
         layout.kind == Kind::kGated ? 8 * static_cast<int>(place) : total_rows(parts.subspan(i - place, place));
     placements.push_back({layout, static_cast<int>(i / parts_per_bank), first_row});
-    repack(context_, stage(parts[i]), packed, placements.back(), unfit_.data<int32_t>());
   }
   load_row_scales(context_, band, parts, placements);
+  allocate_zeros(context_, band);
 
-  int32_t unfit = 0;
-  check(cudaMemcpyAsync(&unfit, unfit_.data(), sizeof unfit, cudaMemcpyDeviceToHost, context_.stream()),
-        "packing weights");
-  check(cudaStreamSynchronize(context_.stream()), parts.front().name);
-  if (staging_.size_bytes() > kKeptStagingBytes) staging_ = {};
-  if (unfit != 0) {
-    fail("{}{}: expected MXFP8 weights with no NaN and with scales up to 2^7", parts.front().name,
-         parts.size() > 1 ? " or a matrix joined to it" : "");
+  check(cudaMemsetAsync(unfit_.data(), 0, sizeof(int32_t), context_.stream()), "packing weights");
+  for (size_t first = 0; first < parts.size();) {
+    const size_t count = batch_parts(parts.subspan(first));
+    pack(parts.subspan(first, count), std::span(placements).subspan(first, count), band.packed);
+    first += count;
   }
+  mark_end(context_);  // a product reads its weights while the kernel before it still runs
+
+  // As a rule nothing waits for the GPU, so the next matrix is read while this one is packed.
+  const bool oversized = staging_.size_bytes() > kKeptStagingBytes;
+  const bool e4m3 = band.packed.format == Format::kMxfp8 || band.packed.layout.codes == ScaledLayout::Codes::kE4m3;
+  if (oversized || e4m3) expect_fit(parts);
+  if (oversized) staging_ = {};
   return band;
 }
 
@@ -179,7 +216,10 @@ MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity f
   auto subset = std::make_unique<PackedMatrix>(rows, full.columns());
   Band& band = subset->bands.emplace_back(Band{.packed = packed_of(full), .rows = rows});
   band.packed.tiles = ceil_div(rows, kTileRows);
-  if (fidelity == Fidelity::kCoarse && band.packed.format == Format::kBf16) band.packed.format = Format::kMxfp8;
+  ScaledLayout layout = band.packed.layout;
+  layout.scale_rows = kTileRows / 2;
+  const bool narrowed = fidelity == Fidelity::kCoarse && band.packed.format == Format::kBf16;
+  band.packed.set_format(narrowed ? Format::kMxfp8 : band.packed.format, layout);
   allocate_zeros(context, band);
   return subset;
 }

@@ -1,10 +1,11 @@
-// Brings stored matrices to the GPU and packs them there.
+// Brings stored matrices to the GPU and packs them there, as many parts at a time as fill a window of the upload.
 #pragma once
 
 #include <span>
 
 #include "backends/cuda/context.h"
 #include "backends/cuda/repack.h"
+#include "backends/cuda/upload.h"
 
 namespace lockstep::cuda {
 
@@ -16,10 +17,12 @@ class Loader {
 
  private:
   Band load_band(std::span<const MatrixSource> parts, MatrixLayout layout);
-  StoredPart stage(const MatrixSource& part);
+  void pack(std::span<const MatrixSource> parts, std::span<const Placement> placements, const Packed& packed);
+  void expect_fit(std::span<const MatrixSource> parts);
 
   Context& context_;
-  Buffer staging_;  // one part at a time, as it is stored
+  Uploader uploader_;
+  Buffer staging_;  // parts as they are stored
   Buffer unfit_;
 };
 

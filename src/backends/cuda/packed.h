@@ -9,11 +9,13 @@
 #include <cstdint>
 #include <vector>
 
+#include "backends/cuda/scaled.h"
 #include "ops/weights.h"
 
 namespace lockstep::cuda {
 
-enum class Format : int32_t { kBf16, kMxfp8, kNvfp4 };
+// The layout of kScaled is in scaled.h, and the functions of a format below are not for it.
+enum class Format : int32_t { kBf16, kMxfp8, kNvfp4, kScaled };
 
 inline constexpr int kTileRows = 16;
 inline constexpr int kUnitColumns = 64;
@@ -50,7 +52,9 @@ struct Packed {
   const float* scales = nullptr;  // null: every row has `scale`
   float scale = 1;
   bool tiles_share_scales = false;  // kTileRows scales a bank; else one a packed row
+  ScaledLayout layout;
   Format format = Format::kBf16;
+  int unit_stride = 0;  // bytes
   int tiles = 0;
   int columns = 0;
   int units = 0;  // of a tile
@@ -59,12 +63,20 @@ struct Packed {
   int banks = 1;
 
   // Whether scales apply to each group's sum. Only the wide product's entry points take such a matrix.
-  [[nodiscard]] bool has_group_scales() const { return format > Format::kNvfp4; }
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE bool has_group_scales() const { return format == Format::kScaled; }
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE int unit_columns() const {
+    return has_group_scales() ? kScaledUnitColumns : kUnitColumns;
+  }
+  void set_format(Format chosen, ScaledLayout chosen_layout = {}) {
+    format = chosen;
+    layout = chosen_layout;
+    unit_stride = has_group_scales() ? layout.unit_bytes() : unit_bytes(format);
+  }
   [[nodiscard]] LOCKSTEP_HOST_DEVICE size_t bank_bytes() const {
-    return static_cast<size_t>(tiles) * units * unit_bytes(format);
+    return static_cast<size_t>(tiles) * units * unit_stride;
   }
   [[nodiscard]] LOCKSTEP_HOST_DEVICE std::byte* unit_at(int bank, int tile, int unit) const {
-    return data + static_cast<size_t>((bank * tiles + tile) * units + unit) * unit_bytes(format);
+    return data + static_cast<size_t>((bank * tiles + tile) * units + unit) * unit_stride;
   }
   [[nodiscard]] LOCKSTEP_HOST_DEVICE float row_scale(int bank, int row) const {
     if (scales == nullptr) return scale;

@@ -15,6 +15,8 @@ std::deque<KernelEntry>& kernel_list() {
 
 }  // namespace
 
+int stand_in_architecture() { return LOCKSTEP_CUDA_STAND_IN; }
+
 std::string readable_name(std::string_view mangled) {
   std::string name(mangled);
   const std::unique_ptr<char, decltype(&std::free)> plain(abi::__cxa_demangle(name.c_str(), nullptr, nullptr, nullptr),

@@ -21,6 +21,9 @@ struct KernelEntry {
   }
 };
 
+// In a build that runs another GPU's code on Hopper, that GPU's architecture, such as 80 or 120. Else 0.
+int stand_in_architecture();
+
 // A mangled type or symbol as people write it, without namespaces.
 std::string readable_name(std::string_view mangled);
 

@@ -1,100 +1,72 @@
 #include "backends/cuda/repack.h"
 
-#include "backends/cuda/launch.cuh"
+#include "backends/cuda/stored.cuh"
 #include "backends/cuda/unpack.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
-// One thread for each of `count` things.
-struct LoadKernel : Kernel {
-  static constexpr int kThreads = 256;
-  static constexpr bool kLoadsWeights = true;
+constexpr int kLargestMxfp8Scale = 134;
 
-  __device__ static int64_t index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
-  static dim3 grid(int64_t count) { return static_cast<unsigned>(ceil_div<int64_t>(count, kThreads)); }
-};
-
-struct FillFromRecipe : LoadKernel {
-  Recipe recipe;
-  uint64_t* words;
-  int64_t count;
+struct FillFromRecipes : LoadKernel {
+  const RecipeFill* fills;
 
   __device__ void run(Turn turn) const {
     turn.wait();
-    if (index() < count) words[index()] = recipe_word(recipe, index());
+    const RecipeFill& fill = fills[blockIdx.y];
+    if (index() < fill.count) fill.words[index()] = recipe_word(fill.recipe, index());
   }
 };
 
 struct ExpandScales : LoadKernel {
-  const uint8_t* fixed;
-  uint8_t* scales;
-  int rows;
-  int columns;
+  const StoredPart* parts;
 
   __device__ void run(Turn turn) const {
     turn.wait();
-    if (index() >= int64_t{rows} * columns) return;
+    const StoredPart& part = parts[blockIdx.y];
+    const int columns = part.columns / 16;
+    if (part.compressed_scales == nullptr || index() >= int64_t{part.rows} * columns) return;
     const auto row = static_cast<int>(index() / columns);
     const auto column = static_cast<int>(index() % columns);
-    const uint8_t* slab = fixed + int64_t{row / 16} * (16 + 8 * columns);
+    const uint8_t* slab = part.compressed_scales + int64_t{row / 16} * (16 + 8 * columns);
     const uint8_t steps = slab[16 + row % 16 * (columns / 2) + column / 2];
-    scales[index()] = static_cast<uint8_t>(slab[row % 16] + (column % 2 == 0 ? steps & 15 : steps >> 4));
+    part.scales[index()] = static_cast<uint8_t>(slab[row % 16] + (column % 2 == 0 ? steps & 15 : steps >> 4));
   }
 };
 
 struct PatchScales : LoadKernel {
-  const uint32_t* exceptions;
-  uint8_t* scales;
-  int count;
+  const StoredPart* parts;
 
   __device__ void run(Turn turn) const {
     turn.wait();
-    if (index() < count) scales[exceptions[index()] & 0xFFFFFF] = static_cast<uint8_t>(exceptions[index()] >> 24);
+    const StoredPart& part = parts[blockIdx.y];
+    if (index() >= part.exception_count) return;
+    part.scales[part.exceptions[index()] & 0xFFFFFF] = static_cast<uint8_t>(part.exceptions[index()] >> 24);
   }
 };
 
 // A thread packs one row's words of one unit, for one c.
+template <Format F>
 struct Repack : LoadKernel {
-  static constexpr int kLargestMxfp8Scale = 134;
-  StoredPart part;
+  const StoredPart* parts;
   Packed packed;
-  Placement placement;
-  int banks;  // that the part's columns are dealt over
   int32_t* unfit;
 
-  __device__ uint8_t nvfp4_code(int64_t element) const { return part.codes[element / 2] >> (element % 2 * 4) & 15; }
-
-  __device__ Bf16 widened(int64_t element) const {
-    switch (part.format) {
-      case WeightFormat::kBf16:
-        return reinterpret_cast<const Bf16*>(part.codes)[element];
-      case WeightFormat::kF16:
-        return to_bf16(f16_to_float(reinterpret_cast<const uint16_t*>(part.codes)[element]));
-      case WeightFormat::kF32:
-        return to_bf16(reinterpret_cast<const float*>(part.codes)[element]);
-      case WeightFormat::kNvfp4:
-        return to_bf16(e2m1_to_float(nvfp4_code(element)) * e4m3_to_float(part.scales[element / 16]));
-      default:
-        return to_bf16(e4m3_to_float(part.codes[element]) * e8m0_to_float(part.scales[element / 32]));
-    }
-  }
-
   // Packed scales are positive and never zero, so those two cases go into the codes.
-  __device__ uint32_t unscaled_bits(int64_t element) const {
-    if (packed.format == Format::kBf16) return widened(element).bits;
-    if (packed.format == Format::kMxfp8) {
+  __device__ uint32_t unscaled_bits(const StoredPart& part, int64_t element) const {
+    if (F == Format::kBf16) return widened(part, element).bits;
+    if (F == Format::kMxfp8) {
       const uint32_t code = part.codes[element];
       if ((code & 0x7F) == 0x7F) *unfit = 1;
       return (code & 0x80) << 8 | (code & 0x7F) << 4;
     }
-    const uint32_t scale = part.scales[element / 16];
-    const uint32_t code = nvfp4_code(element) ^ (scale >> 4 & 8);
+    const uint32_t scale = part.scales[element >> 4];
+    const uint32_t code = nvfp4_code(part, element) ^ (scale >> 4 & 8);
     return (scale & 0x7F) == 0 ? 0 : (code & 8) << 12 | (code & 7) << 6;
   }
 
-  __device__ std::byte packed_scale(int64_t element) const {
-    if (packed.format == Format::kNvfp4) {
+  __device__ std::byte packed_scale(const StoredPart& part, int64_t element) const {
+    if (F == Format::kNvfp4) {
       return static_cast<std::byte>(bits_of(e4m3_to_float(part.scales[element / 16] & 0x7F) * 0x1p118F) >> 20);
     }
     const int scale = part.scales[element / 32];
@@ -104,31 +76,27 @@ struct Repack : LoadKernel {
 
   __device__ void run(Turn turn) const {
     turn.wait();
+    const StoredPart part = parts[blockIdx.y];
+    if (index() / 4 >= RowUnit::count(part, packed)) return;
+    const RowUnit at(part, packed, static_cast<uint32_t>(index() / 4));
     const int c = thread_index() % 4;
-    const int64_t row_unit = index() / 4;
-    if (row_unit >= int64_t{part.rows} * banks * packed.units) return;
-    const auto unit = static_cast<int>(row_unit % packed.units);
-    const auto bank = static_cast<int>(row_unit / packed.units % banks);
-    const auto row = static_cast<int>(row_unit / packed.units / banks);
-    const int packed_row = placement.packed_row(row, part.rows);
-    std::byte* to = packed.unit_at(placement.bank + bank, packed_row / kTileRows, unit);
-    const int64_t first = int64_t{row} * part.columns + bank * packed.columns + unit * kUnitColumns;
-    const int columns = packed.columns - unit * kUnitColumns;
-
-    const int pairs_per_word = 8 / row_words(packed.format);
-    for (int word = 0; word < row_words(packed.format); ++word) {
+    constexpr int kPairsPerWord = 8 / row_words(F);
+#pragma unroll 1
+    for (int word = 0; word < row_words(F); ++word) {
       uint32_t bits = 0;
-      for (int i = 0; i < pairs_per_word; ++i) {
-        const int column = (word * pairs_per_word + i) * 8 + 2 * c;
-        const uint32_t low = column < columns ? unscaled_bits(first + column) : 0;
-        const uint32_t high = column + 1 < columns ? unscaled_bits(first + column + 1) : 0;
-        bits |= place_pair(packed.format, low | high << 16, i);
+#pragma unroll
+      for (int i = 0; i < kPairsPerWord; ++i) {
+        const int column = (word * kPairsPerWord + i) * 8 + 2 * c;
+        const uint32_t low = column < at.columns ? unscaled_bits(part, at.element + column) : 0;
+        const uint32_t high = column + 1 < at.columns ? unscaled_bits(part, at.element + column + 1) : 0;
+        bits |= place_pair(F, low | high << 16, i);
       }
-      *reinterpret_cast<uint32_t*>(to + word_offset(packed_row % kTileRows, c, word)) = bits;
+      *reinterpret_cast<uint32_t*>(at.to + word_offset(at.tile_row, c, word)) = bits;
     }
-    const int scales = row_scale_bytes(packed.format);
-    if (c < scales && c * kUnitColumns / scales < columns) {
-      to[scale_offset(packed.format, packed_row % kTileRows) + c] = packed_scale(first + c * kUnitColumns / scales);
+    if constexpr (F != Format::kBf16) {
+      const int column = c * (kUnitColumns / row_scale_bytes(F));
+      if (column < min(at.columns, kUnitColumns))
+        at.to[scale_offset(F, at.tile_row) + c] = packed_scale(part, at.element + column);
     }
   }
 };
@@ -193,26 +161,37 @@ struct CopyPackedRows : LoadKernel {
 
 }  // namespace
 
-void fill_from_recipe(Context& context, const Recipe& recipe, std::byte* to, size_t size_bytes) {
-  const auto words = static_cast<int64_t>(ceil_div<size_t>(size_bytes, 8));
-  launch(context, FillFromRecipe{{}, recipe, reinterpret_cast<uint64_t*>(to), words}, LoadKernel::grid(words));
+void fill_from_recipes(Context& context, const StagedList<RecipeFill>& fills) {
+  int64_t most = 0;
+  for (const RecipeFill& fill : fills.on_host) most = std::max(most, fill.count);
+  launch(context, FillFromRecipes{{}, fills.on_device}, LoadKernel::grid(most, fills.on_host.size()));
 }
 
-void expand_scales(Context& context, const uint8_t* fixed, const uint32_t* exceptions, int exception_count,
-                   uint8_t* scales, int rows, int columns) {
-  launch(context, ExpandScales{{}, fixed, scales, rows, columns}, LoadKernel::grid(int64_t{rows} * columns));
-  launch(context, PatchScales{{}, exceptions, scales, exception_count}, LoadKernel::grid(exception_count));
-}
-
-void repack(Context& context, const StoredPart& part, const Packed& packed, const Placement& placement,
-            int32_t* unfit) {
-  const int banks = part.columns / packed.columns;
-  launch(context, Repack{{}, part, packed, placement, banks, unfit},
-         LoadKernel::grid(int64_t{part.rows} * banks * packed.units * 4));
+void repack(Context& context, const StagedParts& parts, const Packed& packed, int32_t* unfit) {
+  int64_t most_scales = 0;
+  int most_exceptions = 0;
+  for (const StoredPart& part : parts.on_host) {
+    if (part.compressed_scales != nullptr) most_scales = std::max(most_scales, int64_t{part.rows} * part.columns / 16);
+    most_exceptions = std::max(most_exceptions, part.exception_count);
+  }
+  launch(context, ExpandScales{{}, parts.on_device}, LoadKernel::grid(most_scales, parts.on_host.size()));
+  launch(context, PatchScales{{}, parts.on_device}, LoadKernel::grid(most_exceptions, parts.on_host.size()));
+  const dim3 grid = row_unit_grid(parts, packed, 4);
+  switch (packed.format) {
+    case Format::kBf16:
+      return launch(context, Repack<Format::kBf16>{{}, parts.on_device, packed, unfit}, grid);
+    case Format::kMxfp8:
+      return launch(context, Repack<Format::kMxfp8>{{}, parts.on_device, packed, unfit}, grid);
+    case Format::kNvfp4:
+      return launch(context, Repack<Format::kNvfp4>{{}, parts.on_device, packed, unfit}, grid);
+    case Format::kScaled:
+      return repack_scaled(context, parts, packed, unfit);
+  }
 }
 
 void copy_packed_rows(Context& context, const Packed& to, const Packed& from, int first, const int32_t* rows,
                       int count) {
+  if (from.has_group_scales()) return copy_scaled_rows(context, to, from, first, rows, count);
   launch(context, CopyPackedRows{{}, to, from, rows, first, count}, LoadKernel::grid(int64_t{count} * from.units * 4));
 }
 

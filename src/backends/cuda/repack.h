@@ -1,19 +1,12 @@
 // The kernels that turn stored tensors into packed matrices.
 #pragma once
 
+#include <span>
+
 #include "backends/cuda/context.h"
 #include "backends/cuda/packed.h"
 
 namespace lockstep::cuda {
-
-// One part of a matrix in GPU memory as it is stored, with plain scales.
-struct StoredPart {
-  const uint8_t* codes = nullptr;
-  const uint8_t* scales = nullptr;
-  WeightFormat format = WeightFormat::kBf16;
-  int rows = 0;
-  int columns = 0;
-};
 
 // Where a part's rows go.
 struct Placement {
@@ -29,14 +22,47 @@ struct Placement {
   }
 };
 
-// `to` has room for whole words of eight bytes.
-void fill_from_recipe(Context& context, const Recipe& recipe, std::byte* to, size_t size_bytes);
-void expand_scales(Context& context, const uint8_t* fixed, const uint32_t* exceptions, int exception_count,
-                   uint8_t* scales, int rows, int columns);
-// Sets `*unfit` for an MXFP8 value that is NaN or whose scale is over 2^7. A packed bf16 takes any stored format.
-void repack(Context& context, const StoredPart& part, const Packed& packed, const Placement& placement, int32_t* unfit);
+// One part of a matrix in GPU memory as it is stored. See MatrixSource.
+struct StoredPart {
+  const uint8_t* codes = nullptr;
+  uint8_t* scales = nullptr;
+  const uint8_t* biases = nullptr;
+  const uint8_t* compressed_scales = nullptr;  // if set, `scales` is the room for their plain form
+  const uint32_t* exceptions = nullptr;
+  int exception_count = 0;
+  WeightFormat format = WeightFormat::kBf16;
+  ScaleType scale_type = ScaleType::kBf16;
+  int bits = 0;
+  int group = 0;
+  int rows = 0;
+  int columns = 0;
+  Placement placement;
+};
+
+struct RecipeFill {
+  Recipe recipe;
+  uint64_t* words = nullptr;
+  int64_t count = 0;
+};
+
+// A list that one launch works through, with the host's copy of it.
+template <typename T>
+struct StagedList {
+  std::span<const T> on_host;
+  const T* on_device = nullptr;
+};
+using StagedParts = StagedList<StoredPart>;
+
+void fill_from_recipes(Context& context, const StagedList<RecipeFill>& fills);
+// Sets `*unfit` for an E4M3 code that is NaN, or an MXFP8 scale over 2^7.
+void repack(Context& context, const StagedParts& parts, const Packed& packed, int32_t* unfit);
 // The formats are equal, or `from` is bf16 and `to` MXFP8, which takes values up to 2^14.
 void copy_packed_rows(Context& context, const Packed& to, const Packed& from, int first, const int32_t* rows,
+                      int count);
+
+// What those two call for a matrix with group scales.
+void repack_scaled(Context& context, const StagedParts& parts, const Packed& packed, int32_t* unfit);
+void copy_scaled_rows(Context& context, const Packed& to, const Packed& from, int first, const int32_t* rows,
                       int count);
 
 }  // namespace lockstep::cuda

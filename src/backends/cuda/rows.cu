@@ -1,7 +1,7 @@
 // Ops that only move rows: a thread for each eight columns.
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/ops.h"
-#include "backends/cuda/unpack.cuh"
+#include "backends/cuda/scaled_unpack.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -14,6 +14,7 @@ struct RowKernel : Kernel {
   static dim3 grid(int rows, int width) { return dim3(rows, ceil_div(width / 8, kThreads)); }
 };
 
+template <bool GroupScales>
 struct Embed : RowKernel {
   Packed table;
   const Row* rows;
@@ -34,14 +35,29 @@ struct Embed : RowKernel {
     return values;
   }
 
+  __device__ Octet read_any(Token token) const {
+    if constexpr (GroupScales) {
+      const std::byte* unit = table.unit_at(0, token / kTileRows, column() / kScaledUnitColumns);
+      Octet values;
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        values.at[i] = scaled_weight(table.layout, unit, token % kTileRows, column() % kScaledUnitColumns + i) *
+                       table.row_scale(0, token);
+      }
+      return values;
+    } else {
+      return table.format == Format::kBf16    ? read<Format::kBf16>(token)
+             : table.format == Format::kMxfp8 ? read<Format::kMxfp8>(token)
+                                              : read<Format::kNvfp4>(token);
+    }
+  }
+
   __device__ void run(Turn turn) const {
     turn.wait();
     if (column() >= table.columns) return;
     const Row mine = rows[row()];
     const Token token = mine.segment == kNone ? 0 : field == TokenField::kToken ? mine.token : mine.next_token;
-    const Octet values = table.format == Format::kBf16    ? read<Format::kBf16>(token)
-                         : table.format == Format::kMxfp8 ? read<Format::kMxfp8>(token)
-                                                          : read<Format::kNvfp4>(token);
+    const Octet values = read_any(token);
     for (int at = column(); at < out.width; at += table.columns) values.store(out.row(row()) + at);
   }
 };
@@ -64,7 +80,10 @@ struct Gather : RowKernel {
 
 void embed(Context& context, const Matrix& table, const Batch& batch, TokenField field, Rows out) {
   if (bands_of(table).size() != 1) fail("embed: the table's parts must share one format");
-  launch(context, Embed{{}, packed_of(table), batch.rows, field, out}, RowKernel::grid(out.count, table.columns()));
+  const Packed& packed = packed_of(table);
+  const dim3 grid = RowKernel::grid(out.count, table.columns());
+  if (packed.has_group_scales()) return launch(context, Embed<true>{{}, packed, batch.rows, field, out}, grid);
+  launch(context, Embed<false>{{}, packed, batch.rows, field, out}, grid);
 }
 
 void gather(Context& context, Rows in, const int32_t* rows, int step, Rows out) {

@@ -20,6 +20,12 @@ void check(cudaError_t status, std::string_view action) {
   if (status != cudaSuccess) fail("CUDA: {}: {}", action, cudaGetErrorString(status));
 }
 
+Event create_event() {
+  cudaEvent_t event = nullptr;
+  check(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "creating an event");
+  return Event(event);
+}
+
 Buffer allocate_device(size_t size_bytes) {
   void* data = nullptr;
   check_allocation(cudaMalloc(&data, std::max<size_t>(size_bytes, 1)), size_bytes, "on the GPU");

@@ -3,6 +3,8 @@
 
 #include <cmath>
 
+#include "backends/cuda/scaled_product.cuh"
+
 namespace lockstep::cuda {
 namespace {
 
@@ -48,6 +50,7 @@ void launch_format(Context& context, const WideTask& task, int tokens, dim3 grid
 
 void launch_wide(Context& context, WideTask task, int tokens) {
   const Packed& weights = task.product.weights;
+  if (weights.has_group_scales()) return launch_scaled(context, task, tokens);
 
   const bool grouped = task.groups.list != nullptr;
   const int token_blocks = grouped ? task.groups.most : ceil_div(task.product.in.count, tokens);
