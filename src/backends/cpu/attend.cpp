@@ -116,7 +116,10 @@ class AttendPass {
     }
   }
 
-  void attend(RowRun run, int head, int thread, Rows out) const {
+  [[nodiscard]] const Bf16* first_keys(RowRun run, int head) const { return key_at(run.first, head, 0); }
+
+  // `later_keys` are those that the thread will likely need next.
+  void attend(RowRun run, int head, const Bf16* later_keys, int thread, Rows out) const {
     const int width = layer_.head_width;
     const int count = run.count * group_;
     float* weights = scratch_[thread];
@@ -137,7 +140,7 @@ class AttendPass {
     if (indexed_) {
       walk_chosen(run.first, head, queries, softmax);
     } else {
-      walk_pages(run, head, packed, softmax);
+      walk_pages(run, head, later_keys, packed, softmax);
     }
 
     for (int query = 0; query < count; ++query) {
@@ -261,14 +264,14 @@ class AttendPass {
   }
 
   // A panel's later keys may be anything. Their scores are never read.
-  void walk_pages(RowRun run, int head, PackedInputs queries, const Softmax& softmax) const {
+  void walk_pages(RowRun run, int head, const Bf16* later_keys, PackedInputs queries, const Softmax& softmax) const {
     const int width = softmax.width;
     const int count = run.count * group_;
     const int position = batch_.rows[run.first].position;
     for (int first = 0; first <= position; first += kPageTokens) {
       Bf16* keys = key_at(run.first, head, first);
       const Bf16* next_keys =
-          key_at(run.first, head, std::min(first + kPageTokens, position) / kPageTokens * kPageTokens);
+          first + kPageTokens <= position ? key_at(run.first, head, first + kPageTokens) : later_keys;
       const auto seen_by = [&](int member) { return std::min(kSpanKeys, position + member + 1 - first); };
       const int most_seen = seen_by(run.count - 1);
       const Bf16* values[kSpanKeys];
@@ -356,8 +359,11 @@ void cpu_attend(Workspace& work, const Attention& layer, const Batch& batch, Row
   if (layer.index_heads > 0) for_live_rows(20 * context, &AttendPass::choose_blocks);
   const std::span<const RowRun> runs = pass.list_runs();
   const auto count = static_cast<int>(runs.size());
-  work.pool.run(count * layer.kv_heads, context * out.width / layer.kv_heads / 2 + 2000,
-                [&](int task, int thread) { pass.attend(runs[task % count], task / count, thread, out); });
+  const int tasks = count * layer.kv_heads;
+  work.pool.run(tasks, context * out.width / layer.kv_heads / 2 + 2000, [&](int task, int thread) {
+    const int next = std::min(task + 1, tasks - 1);
+    pass.attend(runs[task % count], task / count, pass.first_keys(runs[next % count], next / count), thread, out);
+  });
 }
 
 }  // namespace lockstep

@@ -9,6 +9,7 @@
 #include "backends/cpu/ops.h"
 #include "backends/cpu/sample.h"
 #include "base/error.h"
+#include "checkpoint/page_cache.h"
 
 namespace lockstep {
 namespace {
@@ -42,11 +43,10 @@ class CpuBackend final : public Backend {
   explicit CpuBackend(int threads) : work_(threads) {}
 
   [[nodiscard]] DeviceInfo info() const override {
-    const HostMemory memory = host_memory();
     const int threads = work_.pool.threads();
     std::string name =
         fmt::format("{}, {}, {} thread{}", processor_name(), simd().target, threads, threads == 1 ? "" : "s");
-    return {"cpu", std::move(name), simd().target, memory.total_bytes, memory.free_bytes, true};
+    return {"cpu", std::move(name), simd().target, total_host_bytes(), available_host_bytes(), true};
   }
 
   Buffer allocate(size_t size_bytes) override { return allocate_host(size_bytes); }

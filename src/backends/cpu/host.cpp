@@ -23,11 +23,6 @@ std::string system_field(const char* path, std::string_view key) {
   return {};
 }
 
-// 0 if there is no such field, or if it says "max".
-size_t system_number(const char* path, std::string_view key = "") {
-  return std::strtoull(system_field(path, key).c_str(), nullptr, 10);
-}
-
 }  // namespace
 
 int usable_cores() {
@@ -47,35 +42,24 @@ std::string processor_name() {
   return name.empty() ? "CPU" : name;
 }
 
-HostMemory host_memory() {
-  HostMemory memory{system_number("/proc/meminfo", "MemTotal") * 1024,
-                    system_number("/proc/meminfo", "MemAvailable") * 1024};
-  if (const size_t limit = system_number("/sys/fs/cgroup/memory.max"); limit > 0) {
-    // The container's file cache gives way when asked, so only anonymous memory counts as used.
-    const size_t used = system_number("/sys/fs/cgroup/memory.stat", "anon ");
-    memory.total_bytes = std::min(memory.total_bytes, limit);
-    memory.free_bytes = std::min(memory.free_bytes, limit - std::min(limit, used));
-  }
-  return memory;
-}
-
 Buffer allocate_host(size_t size_bytes) {
+  constexpr size_t kHugePageBytes = size_t{2} << 20;
+  const bool large = size_bytes >= 4 * kHugePageBytes;
   void* data = nullptr;
-  if (posix_memalign(&data, 256, std::max<size_t>(size_bytes, 1)) != 0) {
+  if (posix_memalign(&data, large ? kHugePageBytes : 256, std::max<size_t>(size_bytes, 1)) != 0) {
     fail("out of memory: cannot allocate {} bytes on the host", size_bytes);
   }
+  if (large) madvise(data, size_bytes, MADV_HUGEPAGE);
   return {data, size_bytes, [](void* memory) { std::free(memory); }};
 }
 
 std::shared_ptr<std::byte> WeightArena::allocate(size_t size_bytes) {
-  constexpr size_t kHugePageBytes = size_t{2} << 20;
   constexpr size_t kBlockBytes = size_t{64} << 20;  // what is never written costs nothing
   std::shared_ptr<Buffer> block = block_.lock();
   if (!block || used_bytes_ + size_bytes > block->size_bytes()) {
-    block = std::make_shared<Buffer>(allocate_host(std::max(size_bytes, kBlockBytes) + kHugePageBytes));
+    block = std::make_shared<Buffer>(allocate_host(std::max(size_bytes, kBlockBytes)));
     block_ = block;
-    used_bytes_ = -reinterpret_cast<uintptr_t>(block->data()) % kHugePageBytes;
-    madvise(block->data() + used_bytes_, block->size_bytes() - used_bytes_, MADV_HUGEPAGE);
+    used_bytes_ = 0;
   }
   std::byte* data = block->data() + used_bytes_;
   used_bytes_ += round_up<size_t>(size_bytes, 64);

@@ -12,17 +12,11 @@ namespace lockstep {
 int usable_cores();
 std::string processor_name();
 
-struct HostMemory {
-  size_t total_bytes = 0;
-  size_t free_bytes = 0;
-};
-HostMemory host_memory();
-
-// Throws an Error when there is no room.
+// Throws an Error when there is no room. A large buffer is on huge pages, where the system gives them.
 Buffer allocate_host(size_t size_bytes);
 
-// Lays weights end to end on huge pages, where the system gives them, so that a pass reads one long stream. A block
-// goes back to the system with the last of its pieces.
+// Lays weights end to end, so that small ones get huge pages too and a pass reads one long stream. A block goes
+// back to the system with the last of its pieces.
 class WeightArena {
  public:
   std::shared_ptr<std::byte> allocate(size_t size_bytes);

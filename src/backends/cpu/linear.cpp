@@ -16,6 +16,8 @@ constexpr int kLeastBlockInputs = 48;
 constexpr int kMostBlockInputs = 132;
 constexpr int kBlockValues = 100'000;
 constexpr int kTileInputs = 12;
+// At least a chunk. It runs on into the next panel, which is nearly always the same thread's next.
+constexpr int kAheadBytes = 8192;
 
 int block_inputs(int rows, int columns) {
   const int most = std::clamp(kBlockValues / columns / kTileInputs * kTileInputs, kLeastBlockInputs, kMostBlockInputs);
@@ -27,9 +29,7 @@ void multiply_block(const Product& product, PackedInputs in, std::span<const Pan
   alignas(64) float sums[kMostBlockInputs * kSumStride];
   for (int half = 0; half < (product.gated ? 2 : 1); ++half) {
     const Panel& panel = panels[index + half * panels.size() / 2];
-    // A thread's next panel nearly always follows this one in memory.
-    const std::byte* ahead = panel.data + std::max(panel.layout.chunk_bytes(), 4096);
-    simd().multiply_panel(panel, in.from(first), count, sums + half * kPanelRows, ahead);
+    simd().multiply_panel(panel, in.from(first), count, sums + half * kPanelRows, panel.data + kAheadBytes);
   }
   const Panel& panel = panels[index];
   if (product.rounded.empty()) {

@@ -2,7 +2,7 @@
 // A wide one ranks nothing: it races the whole row, then asks only whether top_p keeps the winner.
 //
 // Weights are added four at a time in column order, with 128-bit vectors that every processor has, so the bits do not
-// depend on the instruction set.
+// depend on the instruction set. Rows are padded to whole blocks with -infinity.
 #include "backends/cpu/sample.h"
 
 #include <algorithm>
@@ -10,15 +10,14 @@
 #include <span>
 #include <vector>
 
+#include "backends/cpu/simd.h"
 #include "ops/sampler_rule.h"
 
 namespace lockstep {
 namespace {
 
 using FourFloats = float __attribute__((vector_size(16)));
-using FourInts = int32_t __attribute__((vector_size(16)));
 
-constexpr int kSampleBlock = 64;  // rows are padded to whole blocks with -infinity
 constexpr int kMostSortedRanks = 1024;
 
 FourFloats load_four(const float* values) {
@@ -27,37 +26,34 @@ FourFloats load_four(const float* values) {
   return four;
 }
 
-// 2^x within 3e-7, for x <= 0; 0 under 2^-100. NaN stays NaN.
-FourFloats exp2_four(FourFloats x) {
-  const FourFloats shifted = x + 0x1.8p23F;  // its low bits are the nearest integer
-  const FourFloats r = (x - (shifted - 0x1.8p23F)) * 0.69314718F;
-  const FourFloats r2 = r * r;
-  const FourFloats high = (r * (1.0F / 120) + 1.0F / 24) + r2 * (r * (1.0F / 5040) + 1.0F / 720);
-  const FourFloats series = 1.0F + (r + r2 * ((r * (1.0F / 6) + 0.5F) + r2 * high));
-  const auto power = reinterpret_cast<FourFloats>(((reinterpret_cast<FourInts>(shifted) + 127) & 0xFF) << 23);
-  return x < -100.0F ? FourFloats{} : series * power;
+// The largest of a block, a lane at a time.
+FourFloats largest_fours(const float* block) {
+  const auto larger = [](FourFloats a, FourFloats b) { return a > b ? a : b; };
+  FourFloats parts[4];
+  for (int at = 0; at < kSampleBlock / 4; ++at) {
+    parts[at % 4] = at < 4 ? load_four(block + 4 * at) : larger(load_four(block + 4 * at), parts[at % 4]);
+  }
+  return larger(larger(parts[0], parts[1]), larger(parts[2], parts[3]));
 }
 
 float largest_logit(std::span<const float> logits) {
   FourFloats largest = FourFloats{} - HUGE_VALF;
-  for (size_t column = 0; column < logits.size(); column += 8) {
-    const FourFloats low = load_four(&logits[column]);
-    const FourFloats high = load_four(&logits[column + 4]);
-    const FourFloats pair = low > high ? low : high;
-    largest = pair > largest ? pair : largest;
+  for (size_t block = 0; block < logits.size(); block += kSampleBlock) {
+    const FourFloats own = largest_fours(&logits[block]);
+    largest = own > largest ? own : largest;
   }
   return std::max({largest[0], largest[1], largest[2], largest[3]});
 }
 
 // The sum of 2^((logit - lead) * scale) over the logits that are at least `least`, or NaN.
 double weight_sum(std::span<const float> logits, float lead, float scale, float least = -HUGE_VALF) {
+  const auto weigh = simd().weigh_logits;
   double total = 0;
   for (size_t block = 0; block < logits.size(); block += kSampleBlock) {
+    float weights[kSampleBlock];
+    weigh(&logits[block], {.lead = lead, .scale = scale, .least = least}, weights);
     FourFloats sums{};
-    for (size_t column = block; column < block + kSampleBlock; column += 4) {
-      const FourFloats four = load_four(&logits[column]);
-      sums += four < least ? FourFloats{} : exp2_four((four - lead) * scale);
-    }
+    for (int at = 0; at < kSampleBlock; at += 4) sums += load_four(weights + at);
     total += (sums[0] + sums[1]) + (sums[2] + sums[3]);
   }
   return total;
@@ -72,10 +68,13 @@ std::vector<RankKey> best_keys(std::span<const float> logits, size_t count) {
     keys.resize(count);
     bar = logit_of(keys.back());
   };
-  for (size_t column = 0; column < logits.size(); ++column) {
-    if (logits[column] <= bar) continue;  // an equal logit in a later column ranks lower
-    keys.push_back(rank_key(logits[column], static_cast<int>(column)));
-    if (keys.size() == 2 * count) trim();
+  for (size_t block = 0; block < logits.size(); block += kSampleBlock) {
+    if (largest_logit(logits.subspan(block, kSampleBlock)) <= bar) continue;
+    for (size_t column = block; column < block + kSampleBlock; ++column) {
+      if (logits[column] <= bar) continue;  // an equal logit in a later column ranks lower
+      keys.push_back(rank_key(logits[column], static_cast<int>(column)));
+      if (keys.size() == 2 * count) trim();
+    }
   }
   if (keys.size() >= count) trim();
   return keys;
@@ -148,9 +147,10 @@ class WideRow {
     RankKey winner = first;
     double best = lead + lead_noise;
     auto bar = static_cast<float>(lead_noise * kLog2E);  // the score to beat, in bits above the lead's x
-    for (int start = 0; start < std::ssize(logits_); start += 4) {
-      const FourFloats weights = exp2_four((load_four(&logits_[start]) - lead_) * scale_ - bar);
-      for (int column = start; column < start + 4; ++column) {
+    for (int start = 0; start < std::ssize(logits_); start += kSampleBlock) {
+      float weights[kSampleBlock];
+      simd().weigh_logits(&logits_[start], {lead_, scale_, bar}, weights);
+      for (int column = start; column < start + kSampleBlock; ++column) {
         if (logits_[column] < least) continue;
         const uint64_t key = token_key(position, token_at(column));
         if (surely_loses(key, weights[column - start])) continue;
@@ -198,7 +198,7 @@ void cpu_sample(const Sampling& sampling, Rows logits, int row) {
   thread_local std::vector<float> storage;
   storage.resize(round_up(logits.width, kSampleBlock));
   const std::span<float> values = storage;
-  std::transform(own, own + logits.width, values.begin(), [](Bf16 logit) { return to_float(logit); });
+  simd().widen(own, logits.width, values.data());
   std::fill(values.begin() + logits.width, values.end(), -HUGE_VALF);
   for (int column = 0; tokens != nullptr && column < logits.width; ++column) {
     if (tokens[column] == kNone) values[column] = -HUGE_VALF;

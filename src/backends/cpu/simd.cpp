@@ -36,6 +36,7 @@ SimdKernels list_kernels() {
           .narrow = narrow,
           .exp = apply<exp_of>,
           .sigmoid = apply<sigmoid_of>,
+          .weigh_logits = weigh_logits,
           .dot = dot,
           .add_scaled = add_scaled,
           .delta_step = delta_step,

@@ -1,6 +1,7 @@
 // The inner loops, compiled for several instruction sets. The best one that the processor has is chosen at run time.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "backends/cpu/panel.h"
@@ -11,6 +12,7 @@ namespace lockstep {
 
 inline constexpr int kStateTileColumns = 32;
 inline constexpr int kSpanKeys = kSumStride;
+inline constexpr int kSampleBlock = 64;
 
 // One token's step for kStateTileColumns value columns of a DeltaNet head.
 struct DeltaStep {
@@ -34,6 +36,13 @@ struct Softmax {
   }
 };
 
+struct LogitScale {
+  float lead;
+  float scale;
+  float bar = 0;
+  float least = -HUGE_VALF;
+};
+
 struct SimdKernels {
   const char* target;
 
@@ -50,6 +59,9 @@ struct SimdKernels {
   // In place, within 3 units in the last place. NaN stays NaN.
   void (*exp)(float* values, int count);
   void (*sigmoid)(float* values, int count);
+  // 2^((logit - lead) * scale - bar) within 3e-7, for powers up to 0; 0 under 2^-100 or for a logit under `least`. NaN
+  // stays NaN. It takes kSampleBlock logits, and gives the same bits on every instruction set.
+  void (*weigh_logits)(const float* logits, const LogitScale& scale, float* weights);
   float (*dot)(const float* left, const float* right, int count);
   // values = bf16(fma(factor, added, values))
   void (*add_scaled)(const Bf16* added, float factor, int count, Bf16* values);

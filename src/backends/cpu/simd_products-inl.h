@@ -161,16 +161,18 @@ constexpr FormatKernels kFormatKernels =
 inline const FormatKernels& kernels_for(const PanelLayout& layout) {
   // Bf16 costs so little to decode that doing it for each of a few tiles beats storing it.
   constexpr int kDirectBf16Inputs = kRegisters == 32 ? 3 * kFullTileInputs : 4;
+  // Each tile costs build time, so only the common affine widths have more than one or two.
+  constexpr int kDirectAffineInputs = kRegisters == 32 ? 8 : 2;
   if (layout.format == WeightFormat::kBf16) return kFormatKernels<Bf16Codes, kDirectBf16Inputs>;
   if (layout.format == WeightFormat::kNvfp4) return kFormatKernels<Nvfp4Codes, 2>;
   if (layout.format == WeightFormat::kMxfp8) return kFormatKernels<E4m3Codes<32>, 2>;
   if (layout.format == WeightFormat::kBlockFp8) return kFormatKernels<E4m3Codes<0>, 2>;
   if (layout.code_bits == 2) return kFormatKernels<AffineCodes<2>, 1>;
   if (layout.code_bits == 3) return kFormatKernels<AffineCodes<3>, 1>;
-  if (layout.code_bits == 4) return kFormatKernels<AffineCodes<4>, 2>;
+  if (layout.code_bits == 4) return kFormatKernels<AffineCodes<4>, kDirectAffineInputs>;
   if (layout.code_bits == 5) return kFormatKernels<AffineCodes<5>, 1>;
   if (layout.code_bits == 6) return kFormatKernels<AffineCodes<6>, 1>;
-  return kFormatKernels<AffineCodes<8>, 2>;
+  return kFormatKernels<AffineCodes<8>, kDirectAffineInputs>;
 }
 
 inline void multiply_panel(const Panel& panel, PackedInputs in, int count, float* sums, const std::byte* ahead) {

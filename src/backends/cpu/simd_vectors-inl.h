@@ -81,6 +81,25 @@ void apply(float* values, int count) {
   std::copy_n(tail, count, values);
 }
 
+// Nothing is fused, since not every target can.
+inline void weigh_logits(const float* logits, const LogitScale& scale, float* HWY_RESTRICT weights) {
+  const auto all = [](float value) HWY_ATTR { return hn::Set(kWide, value); };
+  const auto step = [](Wide a, Wide b, Wide c) HWY_ATTR { return hn::Add(hn::Mul(a, b), c); };
+  for (int at = 0; at < kSampleBlock; at += kWideLanes) {
+    const Wide logit = hn::LoadU(kWide, logits + at);
+    const Wide x = step(hn::Sub(logit, all(scale.lead)), all(scale.scale), all(-scale.bar));
+    const Wide shifted = hn::Add(x, all(0x1.8p23F));  // its low bits are the nearest integer
+    const Wide r = hn::Mul(hn::Sub(x, hn::Sub(shifted, all(0x1.8p23F))), all(0.69314718F));
+    const Wide r2 = hn::Mul(r, r);
+    const Wide high = step(r2, step(r, all(1.0F / 5040), all(1.0F / 720)), step(r, all(1.0F / 120), all(1.0F / 24)));
+    const Wide series = hn::Add(all(1), step(r2, step(r2, high, step(r, all(1.0F / 6), all(0.5F))), r));
+    const WideBits exponent = hn::Add(hn::BitCast(kWideBits, shifted), hn::Set(kWideBits, 127));
+    const Wide power = hn::BitCast(kWide, hn::ShiftLeft<23>(hn::And(exponent, hn::Set(kWideBits, 0xFF))));
+    const auto dropped = hn::Or(hn::Lt(x, all(-100)), hn::Lt(logit, all(scale.least)));
+    hn::StoreU(hn::IfThenZeroElse(dropped, hn::Mul(series, power)), kWide, weights + at);
+  }
+}
+
 template <typename Vector>
 HWY_INLINE float total_of(Vector parts) {
   return hn::GetLane(hn::SumOfLanes(hn::DFromV<Vector>(), parts));
