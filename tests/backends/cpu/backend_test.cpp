@@ -16,9 +16,9 @@ namespace {
 // Runs the contract's cases of the model's ops, and returns the digests of those that pass.
 std::map<std::string, uint64_t> contract_digests(Backend& backend, int max_rows, int& failures) {
   contract::Cases cases;
-  for (const auto add :
-       {contract::add_row_cases, contract::add_linear_cases, contract::add_experts_cases, contract::add_hc_cases,
-        contract::add_ngram_cases, contract::add_deltanet_cases, contract::add_attend_cases}) {
+  for (const auto add : {contract::add_row_cases, contract::add_linear_cases, contract::add_experts_cases,
+                         contract::add_hc_cases, contract::add_ngram_cases, contract::add_deltanet_cases,
+                         contract::add_attend_cases, contract::add_sample_cases}) {
     add(cases);
   }
   ThreadPool pool(1);
