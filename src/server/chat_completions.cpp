@@ -117,16 +117,18 @@ class ChatCompletions final : public ChoicesDialect {
 
   void open_part(const Choice& choice) override {
     const Part& part = choice.parts.back();
-    if (part.kind == Part::Kind::kCall) send_call_delta(choice, chat_call_json(part));
+    if (part.kind == Part::Kind::kCall) send_delta(choice, call_delta(part, chat_call_json(part)));
   }
 
   void extend_part(const Choice& choice, std::string_view text) override {
-    const Part::Kind kind = choice.parts.back().kind;
-    if (kind == Part::Kind::kCall) {
-      send_call_delta(choice, Json::object({{"function", Json::object({{"arguments", text}})}}));
-    } else {
-      send_delta(choice, Json::object({{kind == Part::Kind::kContent ? "content" : "reasoning_content", text}}));
-    }
+    const Part& part = choice.parts.back();
+    const Json delta =
+        part.kind == Part::Kind::kCall
+            ? call_delta(part, Json::object({{"function", Json::object({{"arguments", text}})}}))
+            : Json::object({{part.kind == Part::Kind::kContent ? "content" : "reasoning_content", text}});
+    Json chunk = entry(choice, "delta", delta, take_unsent(choice));
+    if (job().mark_drafts) chunk.set("from_draft", part.from_draft);
+    send_chunk(std::move(chunk));
   }
 
   void end_round(const Choice& choice) override {
@@ -170,8 +172,8 @@ class ChatCompletions final : public ChoicesDialect {
     send_chunk(entry(choice, "delta", delta, take_unsent(choice)));
   }
 
-  void send_call_delta(const Choice& choice, Json call) {
-    send_delta(choice, Json::object({{"tool_calls", Json::list().push(call.set("index", choice.parts.back().call))}}));
+  static Json call_delta(const Part& part, Json call) {
+    return Json::object({{"tool_calls", Json::list().push(call.set("index", part.call))}});
   }
 };
 

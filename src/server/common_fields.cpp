@@ -106,6 +106,7 @@ Job read_job(const Call& call, const Field& max_tokens, const Field& stop) {
   job.stream = body["stream"].boolean_or(false);
   job.ignore_eos = body["ignore_eos"].boolean_or(false);
   job.return_token_ids = body["return_token_ids"].boolean_or(false);
+  job.mark_drafts = body["mark_drafts"].boolean_or(false);
   job.reply.stop = read_stop_strings(stop);
   job.reply.skip_special_tokens = body["skip_special_tokens"].boolean_or(true);
 

@@ -30,11 +30,17 @@ void Dialect::add_report(Json& object, const Choice& choice) const {
                              {"prefill_seconds", outcome.prefill_seconds}});
   if (job_.return_token_ids) reply.set("token_ids", Json::list_of(ids));
   object.set("tensorfold", reply);
-  object.set("speculative", Json::object({{"rounds", outcome.rounds},
-                                          {"drafted", outcome.drafted},
-                                          {"accepted", outcome.accepted},
-                                          {"acceptance_rate", ratio_or_zero(outcome.accepted, outcome.drafted)},
-                                          {"tokens_per_round", ratio_or_zero(decoded, outcome.rounds)}}));
+  Json drafts = Json::object({{"rounds", outcome.rounds},
+                              {"drafted", outcome.drafted},
+                              {"accepted", outcome.accepted},
+                              {"acceptance_rate", ratio_or_zero(outcome.accepted, outcome.drafted)},
+                              {"tokens_per_round", ratio_or_zero(decoded, outcome.rounds)}});
+  if (job_.mark_drafts) {
+    Json marks = Json::list();
+    for (const Scored& token : choice.tokens) marks.push(token.from_draft);
+    drafts.set("from_draft", marks);
+  }
+  object.set("speculative", drafts);
 }
 
 }  // namespace lockstep

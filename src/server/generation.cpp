@@ -142,7 +142,12 @@ class Generation {
     if (job_.stream) dialect_.finish(choice);
   }
 
-  // Neighbours of one kind make one delta.
+  // Text that was held back, such as the first bytes of a character, counts with the token that released it.
+  [[nodiscard]] bool is_marked(const Choice& choice, const TokenEvent& event) const {
+    return job_.mark_drafts && event.end_token > 0 && choice.tokens[event.end_token - 1].from_draft;
+  }
+
+  // Neighbours of one kind and one mark make one delta.
   void apply(Choice& choice, std::span<const TokenEvent> events) {
     using Kind = ReplyEvent::Kind;
     for (size_t i = 0; i < events.size(); ++i) {
@@ -164,7 +169,12 @@ class Generation {
           }
         }
         std::string text = event.text;
-        while (i + 1 < events.size() && events[i + 1].event.kind == event.kind) text += events[++i].event.text;
+        const bool marked = is_marked(choice, events[i]);
+        const auto joins = [&](const TokenEvent& next) {
+          return next.event.kind == event.kind && is_marked(choice, next) == marked;
+        };
+        while (i + 1 < events.size() && joins(events[i + 1])) text += events[++i].event.text;
+        choice.parts.back().from_draft = marked;
         choice.parts.back().text += text;
         choice.parts.back().end_token = events[i].end_token;
         if (job_.stream) dialect_.extend_part(choice, text);

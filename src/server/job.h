@@ -26,6 +26,7 @@ struct Job {
   bool stream = false;
   bool logprobs = false;
   bool return_token_ids = false;
+  bool mark_drafts = false;
   std::string model;  // the name to answer under
 };
 
@@ -33,6 +34,7 @@ struct Scored {
   Token token = 0;
   float logprob = 0;
   std::vector<Drawn> top;
+  bool from_draft = false;
 };
 
 // A stretch of a reply. One part is open at a time.
@@ -43,9 +45,10 @@ struct Part {
   bool cut = false;        // a limit ended it; a call's JSON is then left open
   size_t first_token = 0;  // of those that gave its text
   size_t end_token = 0;
-  std::string name;  // the rest are a call's
-  std::string id;    // without a dialect's prefix
-  int call = 0;      // counts the reply's calls from 0
+  bool from_draft = false;  // with Job::mark_drafts, of the text added last
+  std::string name;         // the rest are a call's
+  std::string id;           // without a dialect's prefix
+  int call = 0;             // counts the reply's calls from 0
 };
 
 enum class Ending { kEndToken, kStopString, kToolCalls, kLength };

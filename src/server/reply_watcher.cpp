@@ -11,7 +11,9 @@ namespace {
 // A stream with this many tokens waiting behind a full socket sits rounds out until its reader is back.
 constexpr size_t kMaxUnreadTokens = 1024;
 
-Scored kept(const ScoredToken& token) { return {token.token, token.logprob, {token.top.begin(), token.top.end()}}; }
+Scored kept(const ScoredToken& token) {
+  return {token.token, token.logprob, {token.top.begin(), token.top.end()}, token.from_draft};
+}
 
 }  // namespace
 
