@@ -1,0 +1,32 @@
+#pragma once
+
+#include <histedit.h>
+
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "cli/chat_history.h"
+
+namespace lockstep {
+
+// Reads messages from the terminal, with libedit's keys and a history.
+class LineEditor {
+ public:
+  // Sets the locale, so it is made before any thread starts.
+  explicit LineEditor(ChatHistory stored);
+
+  // Nothing at the end of input. Empty if the user dropped the line with Ctrl-C, for which SIGINT needs a handler.
+  std::optional<std::string> read();
+
+ private:
+  // Returns whether the message is new, and not the last one again.
+  bool remember(const std::string& message);
+
+  ChatHistory stored_;
+  bool marks_pastes_;
+  std::unique_ptr<History, void (*)(History*)> recent_{nullptr, history_end};
+  std::unique_ptr<EditLine, void (*)(EditLine*)> editor_{nullptr, el_end};
+};
+
+}  // namespace lockstep
