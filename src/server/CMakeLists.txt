@@ -1,3 +1,14 @@
 find_package(Boost 1.81 REQUIRED)
 
 lockstep_layer(server LINK lockstep_engine lockstep_text lockstep_checkpoint lockstep_base Boost::headers)
+
+include(${PROJECT_SOURCE_DIR}/cmake/embed.cmake)
+file(GLOB page_files CONFIGURE_DEPENDS page/*.html page/*.css page/*.js page/*.svg)
+find_file(LOCKSTEP_MARKED marked.min.js PATHS /usr/share/javascript/marked NO_CMAKE_FIND_ROOT_PATH
+          DOC "marked.min.js, the Markdown lexer that the page uses")
+if(LOCKSTEP_MARKED)
+  list(APPEND page_files ${LOCKSTEP_MARKED})
+else()
+  message(WARNING "The page will show Markdown as plain text: install libjs-marked, or set LOCKSTEP_MARKED")
+endif()
+lockstep_embed_page(lockstep_server ${page_files})

@@ -4,6 +4,7 @@
 
 #include "server/generation.h"
 #include "server/lookups.h"
+#include "server/page.h"
 
 namespace lockstep {
 namespace {
@@ -16,6 +17,7 @@ void generating(const Call& call, Responder& responder) {
 template <Json (*kLookUp)(const Call&)>
 void looking_up(const Call& call, Responder& responder) {
   responder.respond(200, kJsonType, kLookUp(call).text());
+  log_request(call.service.options.log, call.request, 200, {});
 }
 
 struct Route {
@@ -46,7 +48,9 @@ constexpr std::array kRoutes = std::to_array<Route>({
     {"GET", "/v1/models/*", looking_up<describe_model>},
     {"GET", "/metrics", report_metrics},
     {"GET", "/health", report_health, true},
-    {"GET", "/", report_health, true},
+    {"GET", "/", send_page_file, true},
+    {"GET", "/page/state", report_page_state},
+    {"GET", "/page/*", send_page_file, true},
 });
 
 const Route& find_route(const HttpRequest& request) {
