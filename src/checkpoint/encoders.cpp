@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
+#include <cstring>
 
 #include "checkpoint/matrices.h"
 
@@ -15,38 +17,33 @@ constexpr size_t kLargestAffineGroup = 128;
 // For 0 <= value < 2^23: the sum has no room for a fraction, so it rounds to nearest, ties to even.
 float round_to_whole(float value) { return value + 0x1p23F - 0x1p23F; }
 
-// The same trick: E2M1 steps by half of the power of two at or below a magnitude, and by 0.5 under 1. Magnitudes are
-// ordered as their bits are, and comparing those lets the compiler use vectors.
-float round_to_e2m1(float magnitude) {
-  const auto bits = std::min(static_cast<int32_t>(bits_of(magnitude)), static_cast<int32_t>(bits_of(kLargestE2m1)));
-  const float lift = float_from_bits(std::max(bits, static_cast<int32_t>(bits_of(1))) & 0x7F800000) * 0x1p22F;
-  return float_from_bits(bits) + lift - lift;
+using FourFloats [[gnu::vector_size(16)]] = float;
+using FourWords [[gnu::vector_size(16)]] = int32_t;
+
+// The same trick: E2M1 steps by half of the power of two at or below a magnitude, and by 0.5 under 1.
+FourFloats round_to_e2m1(FourFloats magnitudes) {
+  const FourFloats held = magnitudes < kLargestE2m1 ? magnitudes : kLargestE2m1;
+  const FourWords powers = std::bit_cast<FourWords>(held > 1.0F ? held : 1.0F) & 0x7F800000;
+  const FourFloats lift = std::bit_cast<FourFloats>(powers) * 0x1p22F;
+  return held + lift - lift;
 }
 
-uint8_t to_e2m1(float value) {
-  // By twice the magnitude.
-  constexpr std::array<uint8_t, 13> kCodes = {0, 1, 2, 3, 4, 0, 5, 0, 6, 0, 0, 0, 7};
-  return kCodes[static_cast<size_t>(2 * round_to_e2m1(std::abs(value)))] | (value < 0 ? 8U : 0U);
-}
+// A group's magnitudes, over the global scale.
+using Nvfp4Magnitudes = std::array<FourFloats, kNvfp4Group / 4>;
 
 // The candidates map the largest value to between about 4 and 7. Near 4 the steps at the top are finer.
-uint8_t best_nvfp4_scale(std::span<const float> group, float global_scale) {
+uint8_t best_nvfp4_scale(const Nvfp4Magnitudes& group, float largest) {
   constexpr int kCandidates = 8;
-  const int usual = to_e4m3(largest_magnitude(group) / (kLargestE2m1 * global_scale));
-  const int first = std::clamp(usual - 2, 1, kLargestE4m3Code - kCandidates + 1);
-  std::array<float, kCandidates> scales{};
-  std::array<float, kCandidates> inverses{};
+  const int first = std::clamp(to_e4m3(largest / kLargestE2m1) - 2, 1, kLargestE4m3Code - kCandidates + 1);
   std::array<float, kCandidates> errors{};
   for (int i = 0; i < kCandidates; ++i) {
-    scales[i] = e4m3_to_float(static_cast<uint8_t>(first + i));
-    inverses[i] = 1 / scales[i];
-  }
-  for (const float value : group) {
-    const float magnitude = std::abs(value) / global_scale;
-    for (int i = 0; i < kCandidates; ++i) {
-      const float miss = round_to_e2m1(magnitude * inverses[i]) * scales[i] - magnitude;
-      errors[i] += miss * miss;
+    const float scale = e4m3_to_float(static_cast<uint8_t>(first + i));
+    FourFloats squares{};
+    for (const FourFloats magnitudes : group) {
+      const FourFloats misses = round_to_e2m1(magnitudes * (1 / scale)) * scale - magnitudes;
+      squares += misses * misses;
     }
+    errors[i] = squares[0] + squares[1] + (squares[2] + squares[3]);
   }
   return static_cast<uint8_t>(first + (std::ranges::min_element(errors) - errors.begin()));
 }
@@ -106,13 +103,19 @@ uint8_t to_e4m3(float value) {
 }
 
 void encode_nvfp4(std::span<const float> values, float global_scale, uint8_t* codes, uint8_t* scales) {
+  constexpr std::array<uint8_t, 13> kCodes = {0, 1, 2, 3, 4, 0, 5, 0, 6, 0, 0, 0, 7};  // by twice the magnitude
   for (size_t start = 0; start < values.size(); start += kNvfp4Group) {
     const std::span<const float> group = values.subspan(start, kNvfp4Group);
-    *scales = best_nvfp4_scale(group, global_scale);
-    const float inverse = 1 / (e4m3_to_float(*scales++) * global_scale);
-    for (size_t i = 0; i < group.size(); i += 2) {
-      *codes++ = to_e2m1(group[i] * inverse) | to_e2m1(group[i + 1] * inverse) << 4;
-    }
+    Nvfp4Magnitudes magnitudes;
+    std::memcpy(magnitudes.data(), group.data(), sizeof magnitudes);
+    for (FourFloats& four : magnitudes) four = (four < 0.0F ? -four : four) / global_scale;
+    *scales = best_nvfp4_scale(magnitudes, largest_magnitude(group) / global_scale);
+    const float scale = e4m3_to_float(*scales++);
+    for (FourFloats& four : magnitudes) four = round_to_e2m1(four / scale);
+    const auto code = [&](size_t i) {
+      return kCodes[static_cast<int>(2 * magnitudes[i / 4][i % 4])] | bits_of(group[i]) >> 31 << 3;
+    };
+    for (size_t i = 0; i < group.size(); i += 2) *codes++ = code(i) | code(i + 1) << 4;
   }
 }
 

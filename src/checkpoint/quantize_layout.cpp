@@ -40,6 +40,17 @@ void refuse_unless_original(const std::string& name, const Tensor& tensor) {
   }
 }
 
+// mlx-lm knows a family by one name, even where its text model was saved alone, and reads no layer_types.
+void describe_for_mlx(const Config& source, nlohmann::json& config) {
+  const std::string type = source.text("model_type");
+  config["model_type"] = type.substr(0, type.rfind("_text"));
+  const std::vector<std::string> layers = source.text_model().texts("layer_types");
+  const auto attention = std::ranges::find(layers, "full_attention");
+  if (!type.starts_with("qwen3_5") || attention == layers.end()) return;
+  nlohmann::json& text_config = source.has("text_config") ? config["text_config"] : config;
+  text_config.emplace("full_attention_interval", attention - layers.begin() + 1);
+}
+
 const char* modelopt_algorithm(QuantizedFormat format) {
   return format == QuantizedFormat::kNvfp4 ? "W4A16_NVFP4" : "MXFP8";
 }
@@ -185,6 +196,7 @@ std::string QuantizedLayout::config_json() const {
   if (options_.is_affine()) {
     section = {{"group_size", options_.group()}, {"bits", options_.affine_bits()}, {"mode", "affine"}};
     config["quantization"] = section;
+    describe_for_mlx(config_, config);
     return config.dump(2) + "\n";
   }
   section = {{"quant_method", "modelopt"},

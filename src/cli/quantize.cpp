@@ -1,5 +1,6 @@
 #include "checkpoint/quantize.h"
 
+#include <algorithm>
 #include <cmath>
 #include <csignal>
 #include <map>
