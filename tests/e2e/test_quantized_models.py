@@ -100,8 +100,8 @@ def test_mlx_unpacks_our_affine_and_it_is_closer_than_its_own(tmp_path, bits):
     quantize(TOY, tmp_path / "out", f"affine{bits}", "--no-loss")
     ours = mx.load(str(tmp_path / "out" / "model.safetensors"))
     source = {}
-    for name, weight in mx.load(str(TOY / "model.safetensors")).items():
-        name = "language_model." + name.replace("model.language_model.", "model.").replace(".experts.", ".switch_mlp.")
+    for key, weight in mx.load(str(TOY / "model.safetensors")).items():
+        name = "language_model." + key.replace("model.language_model.", "model.").replace(".experts.", ".switch_mlp.")
         if name.endswith("gate_up_proj"):
             source[name.replace("gate_up", "gate")], source[name.replace("gate_up", "up")] = mx.split(weight, 2, axis=1)
         else:
