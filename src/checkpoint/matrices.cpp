@@ -248,7 +248,8 @@ size_t loaded_bytes(const MatrixSource& matrix) {
   if (matrix.format == WeightFormat::kMxfp8) return values + values / kMxfp8Group;
   if (matrix.format == WeightFormat::kAffine) return matrix.codes.size_bytes + 2 * matrix.scales.size_bytes;
   if (matrix.format == WeightFormat::kBlockFp8) {
-    return values + sizeof(float) * matrix.rows * ceil_div(matrix.columns, kFp8Block);
+    return values +
+           static_cast<size_t>(matrix.rows) * ceil_div(matrix.columns, kFp8Block) * scale_type_bytes(matrix.scale_type);
   }
   return values * sizeof(Bf16);
 }

@@ -76,7 +76,7 @@ def held_bytes(name, dtype, shape):
     if name.endswith("nvfp4_csf_fixed"):
         return shape[0] * (shape[1] - 16) * 2
     if name.endswith("weight_scale_inv"):
-        return math.prod(shape) * 128 * 4
+        return math.prod(shape) * 128 * ELEMENT_BYTES[dtype]
     return math.prod(shape) * (4 if len(shape) == 1 or "conv1d" in name else ELEMENT_BYTES[dtype])
 
 

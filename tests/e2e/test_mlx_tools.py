@@ -27,7 +27,7 @@ def pack_flash_next(mx, bits, group, dtype, norms_hold_one):
     def add_matrix(module, weight):
         fitting = max(size for size in (32, 64, 128) if size <= group and weight.shape[-1] % size == 0)
         settings = {"group_size": fitting, "bits": bits}
-        # At 2 bits throughout, so small a model no longer counts to 30.
+        # At 2 bits throughout, so small a model loses too much for most of its drafts to be accepted.
         if module.endswith("shared_expert_gate") or (bits == 2 and "mlp." not in module):
             settings["bits"] = 8
         if settings != {"group_size": group, "bits": bits}:
@@ -108,8 +108,8 @@ def test_qwen3_5_converted_by_mlx_lm_scores_as_in_mlx_lm(tmp_path, mx, options):
 def test_qwen3_5_moe_converted_by_mlx_lm_scores_as_in_mlx_lm(tmp_path, mx):
     toy = ROOT / "tests/models/tiny-qwen3.5-moe"
     source = shutil.copytree(toy, tmp_path / "source")
-    # mlx-lm takes only the layout of the releases, with a text model inside a multimodal one.
-    text_config = json.loads((toy / "config.json").read_text())
+    # mlx-lm takes only the layout of the releases, with a text model inside a multimodal one, and no layer_types.
+    text_config = json.loads((toy / "config.json").read_text()) | {"full_attention_interval": 2}
     (source / "config.json").write_text(json.dumps({"model_type": "qwen3_5_moe", "text_config": text_config}))
     convert_and_compare(mx, source, tmp_path / "model", *golden_text(toy), q_bits=5, q_group_size=32)
 

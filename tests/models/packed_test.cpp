@@ -88,9 +88,8 @@ TEST_F(Packed, MatricesTakeTheMemoryThatThePlanCounts) {
   for (const std::string& module : modules) {
     const MatrixSource source = take_matrix(store, module, kRows, kColumns);
     const size_t held_bytes = ops_->load({&source, 1}, {})->size_bytes();
-    // The plan counts a block's scale as fp32, and a backend may keep it in 16 bits.
     EXPECT_LE(held_bytes, loaded_bytes(source) * 101 / 100) << module;
-    EXPECT_GE(held_bytes, loaded_bytes(source) * 98 / 100) << module;
+    EXPECT_GE(held_bytes, loaded_bytes(source) * 99 / 100) << module;
   }
 }
 
