@@ -47,9 +47,7 @@ class InfoCommand : public Command {
   void print_fit(Model& outline, const DeviceInfo& device) const {
     const ModelInfo& model = outline.info();
     const EngineOptions& options = flags_.engine;
-    DeviceInfo loaded = device;
-    loaded.free_bytes -= std::min(device.free_bytes, model.weight_bytes);
-    const MemoryForecast forecast = forecast_memory(outline, options, loaded);
+    const MemoryForecast forecast = forecast_memory(outline, options, after_loading(device, model.weight_bytes));
 
     const LayerBytes& bytes = model.lane_bytes;
     const size_t pass_bytes = forecast.round_bytes + 2 * bytes.log_row * forecast.limits.draft_rows;

@@ -158,6 +158,13 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelInfo& model, con
   return plan;
 }
 
+// A GPU pads matrices, rounds each allocation up, and keeps the loader's staging: 0.4 GiB for Flash Next on an H100.
+DeviceInfo after_loading(DeviceInfo device, size_t weight_bytes) {
+  const size_t overhead = device.is_host ? 0 : 128 * kMebibyte + weight_bytes / 160;
+  device.free_bytes -= std::min(device.free_bytes, weight_bytes + overhead);
+  return device;
+}
+
 MemoryForecast forecast_memory(Model& model, const EngineOptions& options, const DeviceInfo& device) {
   RoundLimits limits = round_limits(options, model.info(), device);
   const int least_rows =

@@ -35,6 +35,9 @@ inline constexpr int kLeastPassRows = 512;
 MemoryPlan plan_memory(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device,
                        const RoundLimits& limits, size_t round_bytes);
 
+// `device` as loading a surveyed model's `weight_bytes` would leave it, or with a little less.
+DeviceInfo after_loading(DeviceInfo device, size_t weight_bytes);
+
 // What a Workspace would come to.
 struct MemoryForecast {
   RoundLimits limits;

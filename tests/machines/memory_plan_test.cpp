@@ -23,7 +23,7 @@ class FullSizePlan : public testing::Test {
   }
 
   static DeviceInfo gpu(double total_gib, double free_gib) {
-    return {.name = "the GPU", .total_bytes = gib(total_gib), .free_bytes = gib(free_gib - 71.4)};
+    return after_loading({.name = "the GPU", .total_bytes = gib(total_gib), .free_bytes = gib(free_gib)}, gib(71.3));
   }
 
   // What a DGX Spark's owners report: MemTotal, and MemAvailable when idle. The passes have taken 2.2 GiB.
@@ -70,6 +70,14 @@ TEST_F(FullSizePlan, AnH100StartsWithNarrowerPassesAndAShorterContext) {
     EXPECT_GE(forecast.plan->snapshots(), 4);
     EXPECT_LE(forecast.round_bytes + pool_bytes(*forecast.plan) + gib(0.5), device.free_bytes);
   }
+}
+
+// Served on an H100 with 78.5 GiB free, the default plan had passes of 4,096 rows and a context of 98,752.
+TEST_F(FullSizePlan, TheForecastForAnH100IsALittleUnderWhatOneGave) {
+  const MemoryForecast forecast = forecast_memory(outline(), {}, gpu(79.2, 78.5));
+  EXPECT_EQ(forecast.limits.rows, 4096);
+  EXPECT_LE(forecast.plan.value().context, 98752);
+  EXPECT_GE(forecast.plan.value().context, 88000);
 }
 
 TEST_F(FullSizePlan, PassesGiveWayToAContextThatWasAskedFor) {
