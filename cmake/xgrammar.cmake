@@ -11,7 +11,10 @@ set(LOCKSTEP_DOWNLOADS "${cache_home}/lockstep" CACHE PATH "Where source package
 set(archive ${LOCKSTEP_DOWNLOADS}/xgrammar-${xgrammar_version}.tar.gz)
 set(folder ${CMAKE_BINARY_DIR}/xgrammar-${xgrammar_version})
 
-if(NOT EXISTS ${folder}/unpacked OR NOT EXISTS ${folder}/NOTICE)
+set(amendments ${CMAKE_CURRENT_LIST_DIR}/xgrammar_amendments.cmake)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${amendments})
+
+if(${amendments} IS_NEWER_THAN ${folder}/amended)
   set(found_sha256 "")
   if(EXISTS ${archive})
     file(SHA256 ${archive} found_sha256)
@@ -32,7 +35,8 @@ if(NOT EXISTS ${folder}/unpacked OR NOT EXISTS ${folder}/NOTICE)
   file(ARCHIVE_EXTRACT INPUT ${archive} DESTINATION ${CMAKE_BINARY_DIR}
        PATTERNS ${prefix}/cpp ${prefix}/include ${prefix}/3rdparty/picojson ${prefix}/3rdparty/dlpack/include
                 ${prefix}/LICENSE ${prefix}/NOTICE)
-  file(TOUCH ${folder}/unpacked)
+  include(${amendments})
+  file(TOUCH ${folder}/amended)
 endif()
 
 # A few translation units, of which only the one that makes masks is optimised: that builds in under a minute.

@@ -86,11 +86,12 @@ class XmlArguments {
 };
 
 // Calls are spelled as the chat templates spell them, so that the next turn's prompt resumes from the reply.
-Json call_tag(const CallRule& rule, CallForm form) {
+Json call_tag(const CallRule& rule, CallForm form, SchemaAllowances& allowances) {
   const std::string owner = fmt::format("the parameters of tool {}", rule.tool.name);
+  allowances.spelled_bytes.spend(rule.tool.name.size(), "the tools");
   std::string source = rule.strict ? rule.tool.parameters : "{}";
-  Json schema = plain_schema(source.empty() ? R"({"properties": {}})" : source, owner);
-  if (schema.empty()) schema = plain_schema(R"({"type": "object"})", owner);
+  Json schema = plain_schema(source.empty() ? R"({"properties": {}})" : source, owner, allowances);
+  if (schema.empty()) schema = plain_schema(R"({"type": "object"})", owner, allowances);
   const bool xml = form == CallForm::kXml;
   const std::string head = xml ? fmt::format("<function={}>\n", rule.tool.name)
                                : fmt::format(R"({{"name": {}, "arguments": )", Json(rule.tool.name).dump());
@@ -101,12 +102,12 @@ Json call_tag(const CallRule& rule, CallForm form) {
           {"end", "\n</tool_call>"}};
 }
 
-Json answer_of(const GrammarSpec& spec) {
+Json answer_of(const GrammarSpec& spec, SchemaAllowances& allowances) {
   switch (spec.answer) {
     case GrammarSpec::Answer::kJsonObject:
       return by_rules(json_rules({{"type", "object"}}));
     case GrammarSpec::Answer::kJsonSchema:
-      return by_rules(json_rules(plain_schema(spec.source, "the schema")));
+      return by_rules(json_rules(plain_schema(spec.source, "the schema", allowances)));
     case GrammarSpec::Answer::kRegex:
       try {
         return by_rules(regex_rules(spec.source));
@@ -116,7 +117,11 @@ Json answer_of(const GrammarSpec& spec) {
     case GrammarSpec::Answer::kChoices: {
       if (spec.choices.empty()) fail("`choices`: expected at least one");
       std::vector<Json> options;
-      std::ranges::transform(spec.choices, std::back_inserter(options), literal);
+      for (const std::string& choice : spec.choices) {
+        allowances.values.spend(1, "`choices`");
+        allowances.spelled_bytes.spend(choice.size(), "`choices`");
+        options.push_back(literal(choice));
+      }
       return one_of(options);
     }
     case GrammarSpec::Answer::kFree:
@@ -126,11 +131,12 @@ Json answer_of(const GrammarSpec& spec) {
 }
 
 Json reply_of(const GrammarSpec& spec) {
+  SchemaAllowances allowances;
   if (spec.calls.empty() && spec.call_required) fail("a tool call is required, but there are no tools");
-  if (spec.calls.empty()) return answer_of(spec);
+  if (spec.calls.empty()) return answer_of(spec, allowances);
   std::vector<Json> tags;
   tags.reserve(spec.calls.size());
-  for (const CallRule& rule : spec.calls) tags.push_back(call_tag(rule, spec.call_form));
+  for (const CallRule& rule : spec.calls) tags.push_back(call_tag(rule, spec.call_form, allowances));
   if (!spec.call_required && spec.answer == GrammarSpec::Answer::kFree) {
     return {{"type", "triggered_tags"},
             {"triggers", Json::array({kOpenCall})},
@@ -142,7 +148,7 @@ Json reply_of(const GrammarSpec& spec) {
                       {"separator", "\n"},
                       {"at_least_one", true},
                       {"stop_after_first", spec.single_call}};
-  return spec.call_required ? calls : one_of({answer_of(spec), calls});
+  return spec.call_required ? calls : one_of({answer_of(spec, allowances), calls});
 }
 
 }  // namespace

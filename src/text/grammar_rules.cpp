@@ -89,8 +89,8 @@ Lengths lengths_of(const Json& schema) {
 }
 
 // XGrammar has two ways to bound a string. It counts a class of characters at no cost, but then no escape can be
-// written. Or it gives any pattern a budget, which costs up to a tenth of a second a mask in the last few tokens before
-// the limit. A short string would spend all its time there.
+// written. Or it gives any pattern a budget, which costs milliseconds a mask in the last tokens before the
+// limit. A short string would spend all its time there.
 bool is_counted(Lengths lengths) {
   constexpr size_t kShortString = 32;
   constexpr size_t kMostSpelledUnits = 8;  // each takes a pass over the vocabulary to compile

@@ -13,8 +13,9 @@ namespace lockstep::grammar {
 namespace {
 
 constexpr int kDeepestSchema = 100;
-constexpr int kMostSchemaSteps = 200'000;  // allOf and $ref can make a short schema stand for a huge one
-constexpr int kMostSchemaNodes = 10'000;
+constexpr int kWidestSchema = 5000;            // entries of one list or object
+constexpr size_t kMostOptional = 1000;         // properties of one object; a mask weighs each that may come next
+constexpr size_t kMostCountedProperties = 64;  // minProperties and maxProperties make a rule for each count
 constexpr std::string_view kDefinitions = "#/$defs/";
 
 using Names = std::set<std::string, std::less<>>;
@@ -85,7 +86,8 @@ bool is_upper_bound(std::string_view keyword) { return keyword.starts_with("max"
 
 class SchemaWriter {
  public:
-  SchemaWriter(Json root, std::string owner) : root_(std::move(root)), owner_(std::move(owner)) {}
+  SchemaWriter(Json root, std::string owner, SchemaAllowances& allowances)
+      : root_(std::move(root)), owner_(std::move(owner)), allowances_(allowances) {}
 
   Json write() {
     Json result = plain(root_, {"#", 0});
@@ -220,10 +222,9 @@ class SchemaWriter {
 
   // The node's constraints with those of its $ref and allOf joined in.
   Json flattened(const Json& node, const Place& place) {
-    if (place.depth > kDeepestSchema || ++steps_ > kMostSchemaSteps) {
-      refuse("$ref", {"#", 0}, "the schema expands without end, or is too large");
-    }
+    if (place.depth > kDeepestSchema) refuse("$ref", {"#", 0}, "the schema expands without end");
     Json own = constraints(node, place);
+    allowances_.steps.spend(1 + (own.contains("properties") ? own["properties"].size() : 0), owner_);
     const Json reference = own.value("$ref", Json());
     const Json parts = own.value("allOf", Json::array());
     own.erase("$ref");
@@ -286,10 +287,23 @@ class SchemaWriter {
       for (const auto& [keyword, unused] : node.items()) {
         if (speaks_of(keyword, type_of(value))) refuse(keyword, place, "it stands beside `enum` or `const`");
       }
+      allowances_.values.spend(1, owner_);
+      allowances_.spelled_bytes.spend(value.dump().size(), owner_);
       values.push_back(value);
     }
     if (values.empty()) refuse("enum", place, "no value fits");
     return {{"enum", std::move(values)}};
+  }
+
+  void check_width(const Json& object, size_t optional, size_t named, const Place& place) const {
+    if (optional > kMostOptional) {
+      refuse("properties", place, fmt::format("expected at most {} optional ones, found {}", kMostOptional, optional));
+    }
+    for (const char* keyword : {"minProperties", "maxProperties"}) {
+      if (object.contains(keyword) && named > kMostCountedProperties) {
+        refuse(keyword, place, fmt::format("it stands beside more than {} properties", kMostCountedProperties));
+      }
+    }
   }
 
   // An object that names properties gets no others unless it asks for them.
@@ -302,8 +316,10 @@ class SchemaWriter {
     for (const Json& name : required) {
       if (!properties.contains(name)) properties[name.get<std::string>()] = rest;
     }
+    check_width(node, properties.size() - required.get<Names>().size(), properties.size(), place);
     Json& kept = node["properties"] = Json::object();
     for (const auto& [name, schema] : properties.items()) {
+      allowances_.spelled_bytes.spend(name.size(), owner_);
       if (schema != false || holds(required, name)) kept[name] = plain(schema, place.in("properties/" + name));
     }
     node["additionalProperties"] = open ? plain(rest, place.in("additionalProperties")) : Json(false);
@@ -348,7 +364,9 @@ class SchemaWriter {
     if (node.value("minLength", size_t{0}) > node.value("maxLength", size_t{INT32_MAX})) {
       refuse("minLength", place, "no string fits");
     }
-    if (node.contains("pattern")) try_alone(node, "pattern", place);
+    if (!node.contains("pattern")) return;
+    allowances_.patterns.spend(1, owner_);
+    try_alone(node, "pattern", place);
   }
 
   void finish_number(Json& node, const Place& place) const {
@@ -383,7 +401,7 @@ class SchemaWriter {
   }
 
   Json plain(const Json& node, const Place& place) {
-    if (++nodes_ > kMostSchemaNodes) fail("{}: expected at most {} subschemas", owner_, kMostSchemaNodes);
+    allowances_.subschemas.spend(1, owner_);
     if (const Json own = constraints(node, place); own.size() == 1 && own.contains("$ref")) {
       const std::string reference = own["$ref"];
       const auto index = std::ranges::find(references_, reference) - references_.begin();
@@ -411,21 +429,33 @@ class SchemaWriter {
 
   const Json root_;
   std::string owner_;
+  SchemaAllowances& allowances_;
   std::vector<std::string> references_;
-  int steps_ = 0;
-  int nodes_ = 0;
 };
 
 }  // namespace
 
-Json plain_schema(std::string_view schema, const std::string& owner) {
-  const auto limit_depth = [&](int depth, Json::parse_event_t, const Json&) {
+void Allowance::spend(size_t amount, std::string_view owner) {
+  used += amount;
+  if (used > most) fail("{}: expected at most {} {} in a request", owner, most, what);
+}
+
+Json plain_schema(std::string_view schema, const std::string& owner, SchemaAllowances& allowances) {
+  allowances.bytes.spend(schema.size(), owner);
+  std::vector<int> entries(kDeepestSchema + 2);  // of the list or object that is open at each depth
+  const auto limit_shape = [&](int depth, Json::parse_event_t event, const Json&) {
+    using enum Json::parse_event_t;
     if (depth > kDeepestSchema) fail("{}: expected at most {} levels of nesting", owner, kDeepestSchema);
+    if (event != value && event != object_start && event != array_start) return true;
+    entries[depth + 1] = 0;
+    if (++entries[depth] > kWidestSchema) {
+      fail("{}: expected at most {} entries in a list or an object", owner, kWidestSchema);
+    }
     return true;
   };
-  Json root = Json::parse(schema, limit_depth, false);
+  Json root = Json::parse(schema, limit_shape, false);
   if (root.is_discarded()) fail("{}: expected a JSON schema, found text that is not JSON", owner);
-  return SchemaWriter(std::move(root), owner).write();
+  return SchemaWriter(std::move(root), owner, allowances).write();
 }
 
 Json followed(const Json& root, const Json& node) {

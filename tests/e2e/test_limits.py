@@ -140,3 +140,13 @@ def test_the_work_of_a_template(tmp_path):
         server.chat("a", max_tokens=1)
         messages = [user("a"), {"role": "assistant", "content": "b"}] * 5000
         assert "steps" in server.json(CHAT, chat_body(messages), status=400)["error"]["message"]
+
+
+def test_the_size_of_a_schema(server):
+    def body(size):
+        return chat_body(
+            SUM, max_tokens=1, guided_json={"properties": {f"p{i}": {"type": "null"} for i in range(size)}}
+        )
+
+    server.json(CHAT, body(1000))
+    assert "1000 optional" in server.json(CHAT, body(1001), status=400)["error"]["message"]

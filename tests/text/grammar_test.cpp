@@ -184,6 +184,54 @@ TEST_F(Grammars, ALongChainOfReferencesDoesNotOverflowTheStack) {
   expect_schema(R"({"$ref": "#/$defs/0", "$defs": {)" + links + R"("4000": {}}})", {R"({"n": {}})"}, {R"({"n": 1})"});
 }
 
+// `pattern` with each number under `count`, joined by commas.
+std::string numbered(int count, std::string_view pattern) {
+  std::string text;
+  for (int i = 0; i < count; ++i) text += (i > 0 ? ", " : "") + fmt::format(fmt::runtime(pattern), i);
+  return text;
+}
+
+std::string object_of(int properties, const std::string& schema = "true", const std::string& more = "") {
+  return "{" + more + R"("properties": {)" + numbered(properties, R"("p{0}": )" + schema) + "}}";
+}
+
+TEST_F(Grammars, ManyOptionalPropertiesKeepTheirOrder) {
+  expect_schema(object_of(100, R"({{"type": "integer"}})", R"("required": ["p50"], )"),
+                {R"({"p50": 1})", R"({"p0": 1, "p7": 2, "p50": 3, "p99": 4})"},
+                {"{}", R"({"p7": 1, "p0": 2, "p50": 3})", R"({"p50": 1, "p50": 1})", R"({"p50": 1, "p100": 1})"});
+}
+
+TEST_F(Grammars, ShortStringsAreBoundedBesideLongOnes) {
+  const std::string schema =
+      R"({"prefixItems": [{"maxLength": 5}, {"maxLength": 40}, {"maxLength": 50}], "minItems": 3})";
+  const auto of = [](const std::string& first, size_t second, size_t third) {
+    const std::string words = "the weather in Oslo and the weather in Lima and the story of Ada";
+    return fmt::format(R"(["{}", "{}", "{}"])", first, words.substr(0, second), words.substr(0, third));
+  };
+  expect_schema(schema, {of("story", 40, 50), of("", 0, 0)}, {of("a story", 1, 1), of("a", 41, 1), of("a", 1, 51)});
+}
+
+TEST_F(Grammars, RefuseWhatIsTooLargeToCompile) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"4194304 bytes of schemas", R"({"title": ")" + std::string(4 << 20, 'a') + R"("})"},
+      {"5000 entries", R"({"enum": [)" + numbered(5001, "{}") + "]}"},
+      {"5000 values", object_of(6, R"({{"enum": [)" + numbered(900, "{}") + "]}}")},
+      {"131072 bytes of names", R"({"const": ")" + std::string(128 << 10, 'a') + R"("})"},
+      {"1000 optional", object_of(1001)},
+      {"more than 64 properties", object_of(65, "true", R"("minProperties": 1, )")},
+      {"256 patterns", object_of(257, R"({{"pattern": "a{0}"}})")},
+      {"200000 steps",
+       R"({"oneOf": [)" +
+           numbered(700, R"({{"properties": {{"k": {{"const": {}}}}}, "required": ["k"], "type": "object"}})") + "]}"},
+  };
+  for (const auto& [limit, schema] : cases)
+    EXPECT_THAT(refusal({Answer::kJsonSchema, schema}), testing::HasSubstr(limit));
+  EXPECT_THAT(refusal({Answer::kChoices, "", Texts(5001, "a")}), testing::HasSubstr("5000 values"));
+  // The limits are the request's, not each tool's.
+  const CallRule tool{{"f", "", object_of(100)}, true};
+  EXPECT_THAT(refusal(required(std::vector(100, tool))), testing::HasSubstr("10000 subschemas"));
+}
+
 TEST_F(Grammars, StrictXmlCalls) {
   const CallRule edit{{"edit", "", R"({"type": "object", "required": ["text"], "properties": {
       "text": {"type": "string", "maxLength": 300000}, "mode": {"enum": ["new", 2]}, "on": {"format": "date"},
