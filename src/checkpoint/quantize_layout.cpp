@@ -19,7 +19,7 @@ std::string after_last_dot(const std::string& name) { return name.substr(name.rf
 
 // The module whose one global scale this one shares.
 std::string joined_name(const std::string& module) {
-  const std::string parent = before_last_dot(module);
+  std::string parent = before_last_dot(module);
   const std::string part = after_last_dot(module);
   if (part.starts_with("shard_")) return parent;
   if (part == "q_proj" || part == "k_proj" || part == "v_proj" || part.starts_with("in_proj_")) return parent + ".in";
