@@ -26,6 +26,7 @@ class JsonNesting {
   [[nodiscard]] bool in_string() const { return quote_ != 0; }
   [[nodiscard]] bool after_backslash() const { return after_backslash_; }
   [[nodiscard]] bool at_top() const { return !in_string() && closers_.empty(); }
+  [[nodiscard]] size_t depth() const { return closers_.size(); }
   // What would close everything that is open.
   [[nodiscard]] std::string closing() const;
 

@@ -15,6 +15,7 @@
 namespace lockstep {
 namespace {
 
+constexpr size_t kMostSplitSteps = 64;  // each takes a level of the stack
 constexpr std::string_view kByteLevelPattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
@@ -93,7 +94,9 @@ class PreTokenizer::Step {
   }
 
   static std::unique_ptr<Step> regex(std::string_view pattern, bool keeps_gaps = true) {
-    return std::make_unique<Step>(with_unicode_spaces(pattern), PCRE2_UCP | PCRE2_MULTILINE, keeps_gaps);
+    // \C could cut a character in two, and the next step does not check its text.
+    constexpr uint32_t kOptions = PCRE2_UCP | PCRE2_MULTILINE | PCRE2_NEVER_BACKSLASH_C;
+    return std::make_unique<Step>(with_unicode_spaces(pattern), kOptions, keeps_gaps);
   }
 
   void split(std::string_view text, const WordSink& take) const {
@@ -140,6 +143,7 @@ PreTokenizer::~PreTokenizer() = default;
 void PreTokenizer::add_steps(const nlohmann::json& description) {
   const std::string type = description.at("type");
   if (byte_level_) fail("pre_tokenizer {} after ByteLevel is not served", type);
+  if (steps_.size() == kMostSplitSteps) fail("pre_tokenizer has more than {} steps", kMostSplitSteps);
   if (type == "Sequence") {
     for (const nlohmann::json& step : description.at("pretokenizers")) add_steps(step);
   } else if (type == "ByteLevel") {

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "text/added_tokens.h"
 #include "text/bpe.h"
+#include "text/json_text.h"
 #include "text/pre_tokenizer.h"
 
 namespace lockstep {
@@ -44,12 +45,23 @@ std::string between_marks(std::string_view text, std::string (*change)(std::stri
   return result += change(text);
 }
 
+// Our readers recurse, and so does the library when it copies or prints a value.
+void check_depth(std::string_view json) {
+  constexpr size_t kMostDepth = 64;
+  JsonNesting nesting;
+  for (const char byte : json) {
+    nesting.push(byte);
+    if (nesting.depth() > kMostDepth) fail("it is nested more than {} deep", kMostDepth);
+  }
+}
+
 // Runs `read` on a file's JSON, and puts the file's name before any complaint.
 template <typename Read>
 void read_json_file(std::string_view name, std::string_view contents, Read read) {
   try {
     const nlohmann::json file = nlohmann::json::parse(contents);
     if (!file.is_object()) fail("expected an object, found {}", file.type_name());
+    check_depth(contents);
     read(file);
   } catch (const nlohmann::json::exception& error) {
     const std::string_view reason = error.what();

@@ -19,6 +19,17 @@ TEST(JinjaLimits, BoundWork) {
   EXPECT_TRUE(template_stops("{% for i in range(99999) %}{{ range(99999) | length }}{% endfor %}", "steps"));
 }
 
+TEST(JinjaLimits, CountWorkThatMakesNothing) {
+  const auto render = [](const std::string& expression) {
+    const std::string start = "{% set l = range(500) %}{% set s = 'a' * 99999 %}{% for i in range(100) %}";
+    static_cast<void>(jinja::Template(start + "{% set x = " + expression + " %}{% endfor %}").render({}, 20000));
+  };
+  render("[l | length, l | first, l | last]");
+  for (const char* costly : {"l | sum", "-1 in l", "l.count(1)", "'b' in s", "s.find('b')", "s | length", "s < s"}) {
+    EXPECT_TRUE(is_refused([&] { render(costly); }, "steps")) << costly;
+  }
+}
+
 TEST(JinjaLimits, BoundRecursion) {
   EXPECT_TRUE(template_stops("{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}", "recurses too deeply"));
   for (const char* opener : {"(", "[", "not ", "-"}) {
@@ -27,6 +38,7 @@ TEST(JinjaLimits, BoundRecursion) {
   EXPECT_TRUE(template_stops(jinja::repeated("{% if 1 %}", 10000), "nested more than"));
   EXPECT_TRUE(template_stops("{{ 1" + jinja::repeated("+1", 10000) + " }}", "too long"));
   EXPECT_TRUE(template_stops(grown("[n.x]"), "nested more than"));
+  EXPECT_TRUE(template_stops(grown("[n.x].count"), "nested more than"));
 }
 
 TEST(JinjaLimits, BoundSize) {

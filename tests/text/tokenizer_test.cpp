@@ -75,6 +75,9 @@ TEST(Tokenizer, NamesWhatItCannotRead) {
     return is_refused([&] { const Tokenizer tokenizer(file, config); }, reason);
   };
   EXPECT_TRUE(refuses(toy_file("tokenizer.json").substr(0, 500), "", "tokenizer.json: parse error"));
+  const std::string deep = std::string(100000, '[') + std::string(100000, ']');
+  EXPECT_TRUE(refuses(R"({"model": {"vocab": {"a": )" + deep + "}}}", "", "nested more than"));
+  EXPECT_TRUE(refuses(toy_tokenizer_with("(?i:", R"(\\C|(?i:)"), "", "does not compile"));
   EXPECT_TRUE(refuses("{}", "", "tokenizer.json: key 'model' not found"));
   EXPECT_TRUE(refuses(toy_file("tokenizer.json"), "[]", "tokenizer_config.json: expected an object, found array"));
   EXPECT_TRUE(refuses(toy_tokenizer_with("\"BPE\"", "\"Unigram\""), "", "model.type must be BPE, found Unigram"));

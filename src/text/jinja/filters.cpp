@@ -188,6 +188,11 @@ Value escape_filter(const Value& value, const Arguments& /*arguments*/) {
   return text;
 }
 
+template <int64_t kIndex>
+Value element_filter(const Value& value, const Arguments& /*arguments*/) {
+  return get_item(value.is_list() ? value : value.elements(), kIndex);
+}
+
 Value length_filter(const Value& value, const Arguments& /*arguments*/) { return value.length(); }
 
 const std::map<std::string_view, Filter>& filters() {
@@ -200,7 +205,7 @@ const std::map<std::string_view, Filter>& filters() {
       {"dictsort", dictsort_filter},
       {"e", escape_filter},
       {"escape", escape_filter},
-      {"first", [](const Value& value, const Arguments&) { return get_item(value.elements(), int64_t{0}); }},
+      {"first", element_filter<0>},
       {"float", float_filter},
       {"format",
        [](const Value& value, const Arguments& arguments) {
@@ -213,7 +218,7 @@ const std::map<std::string_view, Filter>& filters() {
          return value.is_defined() ? call_method(value.dict(), "items") : Value(List());
        }},
       {"join", join_filter},
-      {"last", [](const Value& value, const Arguments&) { return get_item(value.elements(), int64_t{-1}); }},
+      {"last", element_filter<-1>},
       {"length", length_filter},
       {"list", [](const Value& value, const Arguments&) -> Value { return value.elements(); }},
       {"map", map_filter},

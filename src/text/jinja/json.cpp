@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "text/jinja/operators.h"
+#include "text/jinja/steps.h"
 #include "text/json_text.h"
 #include "text/utf8.h"
 
@@ -112,22 +113,36 @@ class JsonWriter {
  private:
   void write_container(const Value& container) {
     const bool is_object = !container.is_list();
-    List items = container.elements();
-    if (is_object && style_.sort_keys) std::ranges::stable_sort(items, is_less);
     text += is_object ? '{' : '[';
     ++level_;
-    for (const Value& item : items) {
-      if (&item != items.data()) text += style_.item_separator;
-      break_line();
-      if (is_object) {
-        write(item.is_string() ? item : write_json(item));
-        text += style_.key_separator;
-      }
-      write(is_object ? *container.dict().find(item) : item);
-    }
+    is_object ? write_members(container.dict()) : write_items(container.list());
     --level_;
-    if (!items.empty()) break_line();
+    if (container.truth()) break_line();
     text += is_object ? '}' : ']';
+  }
+
+  void write_items(const List& items) {
+    for (const Value& item : items) {
+      start_item(&item == items.data());
+      write(item);
+    }
+  }
+
+  void write_members(const Dict& dict) {
+    auto members = dict.items();
+    if (style_.sort_keys) std::ranges::stable_sort(members, is_less, &std::pair<Value, Value>::first);
+    for (const auto& member : members) {
+      start_item(&member == members.data());
+      write(member.first.is_string() ? member.first : write_json(member.first));
+      text += style_.key_separator;
+      write(member.second);
+    }
+  }
+
+  void start_item(bool first) {
+    spend(1);
+    if (!first) text += style_.item_separator;
+    break_line();
   }
 
   void break_line() {

@@ -176,7 +176,8 @@ class Lexer {
     const std::string_view digits = rest_.substr(0, octal ? 3 : size_t{2} << hex);
     uint32_t code = 0;
     const char* end = std::from_chars(digits.begin(), digits.end(), code, octal ? 8 : 16).ptr;
-    if ((!octal && end != digits.end()) || code > 0x10FFFF) fail("line {}: a string has a broken escape", line_);
+    const bool is_character = code <= 0x10FFFF && (code < 0xD800 || code > 0xDFFF);
+    if ((!octal && end != digits.end()) || !is_character) fail("line {}: a string has a broken escape", line_);
     take(end - digits.begin());
     append_utf8(text, code);
   }

@@ -9,6 +9,7 @@
 #include "base/error.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
+#include "text/jinja/steps.h"
 #include "text/utf8.h"
 
 namespace lockstep::jinja {
@@ -25,6 +26,7 @@ std::string_view stripped(std::string_view text, const Value& characters, bool s
   const List set = characters.elements();
   for (size_t before = 0; before != text.size();) {
     before = text.size();
+    spend(set.size());
     for (const Value& character : set) {
       if (start && text.starts_with(character.string())) text.remove_prefix(character.string().size());
       if (end && text.ends_with(character.string())) text.remove_suffix(character.string().size());
@@ -63,6 +65,7 @@ List split_text(std::string_view text, const Value& separator, int64_t most_cuts
     if (!cut) break;
     parts.emplace_back(from_end ? text.substr(cut->second) : text.substr(0, cut->first));
     text = from_end ? text.substr(0, cut->first) : text.substr(cut->second);
+    spend(1);
     check_size(parts.size() * sizeof(Value));
   }
   if (!on_spaces || !text.empty()) parts.emplace_back(text);
@@ -84,6 +87,8 @@ Value split_lines(const Value& self, const Arguments& arguments) {
     const size_t next = std::min(end + (rest.substr(end).starts_with("\r\n") ? 2 : 1), rest.size());
     lines.emplace_back(rest.substr(0, keeps_ends ? next : end));
     rest.remove_prefix(next);
+    spend(1);
+    check_size(lines.size() * sizeof(Value));
   }
   return lines;
 }
@@ -277,8 +282,11 @@ std::optional<Value> find_method(const Value& object, std::string_view name) {
       object.is_string() ? string_methods() : (object.is_list() ? list_methods() : dict_methods());
   const auto found = table.find(name);
   if (found == table.end()) return std::nullopt;
-  return Value::function(
-      [object, method = found->second](const Arguments& arguments) { return method(object, arguments); });
+  const auto call = [object, method = found->second](const Arguments& arguments) {
+    if (object.is_string()) spend_on_bytes(object.size_bytes());
+    return method(object, arguments);
+  };
+  return Value::method(call, object);
 }
 
 Dict dict_of(const Arguments& arguments) {

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "text/jinja/builtins.h"
+#include "text/jinja/steps.h"
 
 namespace lockstep::jinja {
 namespace {
@@ -80,6 +81,7 @@ Value sequence_result(std::string_view symbol, const Value& left, const Value& r
   } else if (symbol == "*") {
     const int64_t times = std::clamp<int64_t>(right.integer(), 0, kMostValueBytes);
     check_size(times * left.size_bytes());
+    spend(times);
     List items;
     for (int64_t i = 0; i < times; ++i) items.insert(items.end(), left.list().begin(), left.list().end());
     return {std::move(items), left.kind()};
@@ -88,7 +90,10 @@ Value sequence_result(std::string_view symbol, const Value& left, const Value& r
 }
 
 bool contains(const Value& container, const Value& item) {
-  if (container.is_string()) return container.string().find(item.string()) != std::string::npos;
+  if (container.is_string()) {
+    spend_on_bytes(container.size_bytes());
+    return container.string().find(item.string()) != std::string::npos;
+  }
   if (container.is(Value::Kind::kDict)) return container.dict().find(item) != nullptr;
   return container.is_defined() && std::ranges::find(container.list(), item) != container.list().end();
 }
@@ -121,6 +126,7 @@ Value apply_operator(std::string_view symbol, const Value& left, const Value& ri
 }
 
 bool is_less(const Value& left, const Value& right) {
+  spend(1 + (left.is_string() ? left.size_bytes() / kBytesPerStep : 0));
   if (left.is_string()) return left.string() < right.string();
   if (left.is_list()) return std::ranges::lexicographical_compare(left.list(), right.list(), is_less);
   if (left.is_integral() && right.is_integral()) return left.integer() < right.integer();
@@ -180,6 +186,7 @@ Value get_slice(const Value& object, const Value& start, const Value& stop, cons
 std::string repeated(std::string_view text, int64_t times) {
   times = text.empty() ? 0 : std::clamp<int64_t>(times, 0, kMostValueBytes + 1);
   check_size(text.size() * times);
+  spend_on_bytes(text.size() * times);
   std::string result;
   for (int64_t i = 0; i < times; ++i) result += text;
   return result;

@@ -258,18 +258,17 @@ class Parser {
   Node product() { return chain(Kind::kOperator, {"*", "/", "//", "%"}, &Parser::power); }
   Node power() { return chain(Kind::kOperator, {"**"}, &Parser::filtered); }
 
-  // a < b < c is a < b and b < c.
+  [[nodiscard]] bool at_comparison() const {
+    return at({"==", "!=", "<", "<=", ">", ">=", "in"}) || (at({"not"}) && at({"in"}, 1));
+  }
+
   Node comparison() {
-    Node node = sum();
-    for (bool first = true; at({"==", "!=", "<", "<=", ">", ">=", "in"}) || (at({"not"}) && at({"in"}, 1));) {
+    Node first = sum();
+    if (!at_comparison()) return first;
+    Node node = make(Kind::kCompare, {}, std::move(first));
+    while (at_comparison()) {
       const std::string symbol = accept("not") ? "not " + take() : take();
-      if (std::exchange(first, false)) {
-        node = make(Kind::kCompare, symbol, std::move(node), sum());
-      } else {
-        const Node& last = node.kind == Kind::kAnd ? node.children[1] : node;
-        Node link = make(Kind::kCompare, symbol, last.children[1], sum());
-        node = make(Kind::kAnd, {}, std::move(node), std::move(link));
-      }
+      adopt(node, make(Kind::kNamed, symbol, sum()));
     }
     return node;
   }

@@ -28,7 +28,7 @@ struct Node {
     kAnd,        // left, right
     kOr,         // left, right
     kOperator,   // left, right
-    kCompare,    // left, right
+    kCompare,    // the first operand, then each other one as a kNamed for the operator before it
     kChoice,     // condition, then, else
     kCapture,    // a block, whose output is the value
     // Statements.

@@ -1,5 +1,6 @@
 #include "text/jinja/template.h"
 
+#include <span>
 #include <utility>
 
 #include "base/error.h"
@@ -9,9 +10,6 @@
 namespace lockstep::jinja {
 namespace {
 
-// A step is one node of the tree, or one item or kBytesPerStep of a value that is made.
-constexpr int64_t kMostSteps = 20'000'000;
-constexpr size_t kBytesPerStep = 256;
 constexpr int kMostRecursion = 400;
 
 struct Scope {
@@ -51,17 +49,6 @@ class Renderer {
     if (++recursion_ > kMostRecursion) fail("the template recurses too deeply");
     spend(1);
     if (node.line > 0) line_ = node.line;
-  }
-
-  void spend(size_t steps) {
-    steps_ += static_cast<int64_t>(steps);
-    if (steps_ > kMostSteps) fail("the template takes more than {} steps", kMostSteps);
-  }
-
-  // Pays for a value that was just made.
-  Value made(Value value) {
-    spend(value.is_list() ? value.list().size() : (value.is_string() ? value.size_bytes() / kBytesPerStep : 0));
-    return value;
   }
 
   template <typename Action>
@@ -113,7 +100,7 @@ class Renderer {
   }
 
   void write(std::string_view text) {
-    spend(text.size() / kBytesPerStep);
+    spend_on_bytes(text.size());
     check_size(output_.size() + text.size());
     output_ += text;
   }
@@ -230,6 +217,8 @@ class Renderer {
         Value left = evaluate(node.children[0]);
         return left.truth() == (node.kind == Kind::kOr) ? left : evaluate(node.children[1]);
       }
+      case Kind::kCompare:
+        return all_comparisons_hold(node);
       case Kind::kChoice:
         return evaluate(node.children[evaluate(node.children[0]).truth() ? 1 : 2]);
       case Kind::kCapture:
@@ -237,6 +226,17 @@ class Renderer {
       default:
         return combine(node, evaluate_children(node));
     }
+  }
+
+  // a < b < c is a < b and b < c.
+  bool all_comparisons_hold(const Node& node) {
+    Value left = evaluate(node.children[0]);
+    for (const Node& link : std::span(node.children).subspan(1)) {
+      Value right = evaluate(link.children[0]);
+      if (!compare(link.name, left, right)) return false;
+      left = std::move(right);
+    }
+    return true;
   }
 
   Arguments evaluate_children(const Node& node) {
@@ -252,7 +252,7 @@ class Renderer {
     return values;
   }
 
-  Value combine(const Node& node, Arguments values) {
+  static Value combine(const Node& node, Arguments values) {
     List& parts = values.positional;
     switch (node.kind) {
       case Kind::kList:
@@ -266,23 +266,21 @@ class Renderer {
       case Kind::kItem:
         return get_item(parts[0], parts[1]);
       case Kind::kSlice:
-        return made(get_slice(parts[0], parts[1], parts[2], parts[3]));
+        return get_slice(parts[0], parts[1], parts[2], parts[3]);
       case Kind::kNot:
         return !parts[0].truth();
       case Kind::kOperator:
-        return made(apply_operator(node.name, parts[0], parts[1]));
-      case Kind::kCompare:
-        return compare(node.name, parts[0], parts[1]);
+        return apply_operator(node.name, parts[0], parts[1]);
       default:
         return invoke(node, values);
     }
   }
 
-  Value invoke(const Node& node, Arguments& arguments) {
+  static Value invoke(const Node& node, Arguments& arguments) {
     const Value subject = std::move(arguments.positional.front());
     arguments.positional.erase(arguments.positional.begin());
     if (node.kind == Kind::kTest) return apply_test(node.name, subject, arguments);
-    return made(node.kind == Kind::kCall ? subject.call(arguments) : apply_filter(node.name, subject, arguments));
+    return node.kind == Kind::kCall ? subject.call(arguments) : apply_filter(node.name, subject, arguments);
   }
 
   static constexpr size_t kLoopSteps = 10;
@@ -291,13 +289,15 @@ class Renderer {
   std::shared_ptr<Scope> scope_ = std::make_shared<Scope>();
   List namespaces_;
   std::string output_;
-  int64_t steps_ = 0;
   int recursion_ = 0;
   int line_ = 1;
 };
 
 }  // namespace
 
-std::string Template::render(const Dict& variables) const { return Renderer(variables).run(root_); }
+std::string Template::render(const Dict& variables, int64_t most_steps) const {
+  const StepLimit limit(most_steps);
+  return Renderer(variables).run(root_);
+}
 
 }  // namespace lockstep::jinja

@@ -5,6 +5,7 @@
 #include <string>
 #include <string_view>
 
+#include "text/jinja/steps.h"
 #include "text/jinja/syntax.h"
 #include "text/jinja/value.h"
 
@@ -17,7 +18,7 @@ class Template {
 
   // Throws an Error that names the line if the template raises, or passes the limits on work, size and recursion.
   // May be called from any thread.
-  [[nodiscard]] std::string render(const Dict& variables) const;
+  [[nodiscard]] std::string render(const Dict& variables, int64_t most_steps = kMostSteps) const;
 
  private:
   Node root_;

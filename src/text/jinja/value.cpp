@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "text/jinja/steps.h"
 #include "text/utf8.h"
 
 namespace lockstep::jinja {
@@ -78,6 +79,7 @@ const Value* Dict::find_text(std::string_view key) const {
 
 Value::Value(std::string text) : kind_(Kind::kString), size_bytes_(sizeof(Value) + text.size()) {
   check_size(size_bytes_);
+  spend_on_bytes(size_bytes_);
   held_ = std::make_shared<std::string>(std::move(text));
 }
 
@@ -95,6 +97,7 @@ Value::Value(Dict items, Kind kind) : kind_(kind) {
 }
 
 void Value::include(const Value& part) {
+  spend(1);
   check_size(size_bytes_ += part.size_bytes_);
   depth_ = std::max(depth_, part.depth_ + 1);
   if (depth_ > kMostValueDepth) fail("a value is nested more than {} deep", kMostValueDepth);
@@ -116,6 +119,12 @@ Value Value::function(Function function) {
   Value value;
   value.kind_ = Kind::kFunction;
   value.held_ = std::make_shared<Function>(std::move(function));
+  return value;
+}
+
+Value Value::method(Function function, const Value& object) {
+  Value value = Value::function(std::move(function));
+  value.include(object);
   return value;
 }
 
@@ -179,10 +188,13 @@ bool Value::truth() const {
 
 std::string Value::text() const {
   if (!is_defined()) return {};
-  return is_string() ? string() : representation();
+  if (!is_string()) return representation();
+  spend_on_bytes(size_bytes_);
+  return string();
 }
 
 std::string Value::representation() const {
+  spend(1 + (is_string() ? size_bytes_ / kBytesPerStep : 0));
   std::string inside;
   switch (kind_) {
     case Kind::kUndefined:
@@ -215,10 +227,12 @@ int64_t Value::length() const {
   if (!is_defined()) return 0;
   if (is_list()) return std::ssize(list());
   if (is(Kind::kDict)) return std::ssize(dict().items());
+  spend_on_bytes(size_bytes_);
   return std::ranges::count_if(string(), [](unsigned char byte) { return (byte & 0xC0U) != 0x80; });
 }
 
 List Value::elements() const {
+  if (is_string() || is_list() || is(Kind::kDict)) spend(length());
   List items;
   if (is_string()) {
     check_size(length() * sizeof(Value));
@@ -234,6 +248,7 @@ List Value::elements() const {
 }
 
 bool Value::operator==(const Value& other) const {
+  spend(1 + (is_string() ? std::min(size_bytes_, other.size_bytes_) / kBytesPerStep : 0));
   if (is_integral() && other.is_integral()) return integer_ == other.integer_;
   if (is_number() && other.is_number()) return real() == other.real();
   if (kind_ != other.kind_) return false;

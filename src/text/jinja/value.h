@@ -68,6 +68,8 @@ class Value {
   static Value undefined(std::string name);
   static Value none();
   static Value function(Function function);
+  // A function that keeps `object`, which counts towards its size and depth.
+  static Value method(Function function, const Value& object);
   // A number that prints as it was written.
   static Value spelled(double value, std::string spelling);
 
