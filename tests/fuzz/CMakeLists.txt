@@ -1,0 +1,35 @@
+option(LOCKSTEP_FUZZ "Build the libFuzzer programs, which needs Clang" OFF)
+
+set(toy_copy ../models/toy_copy.cpp)
+set(whole_server lockstep_server lockstep_models lockstep_cpu)
+
+if(NOT LOCKSTEP_FUZZ)
+  lockstep_tests(fuzz LINK ${whole_server})
+  target_sources(test_fuzz PRIVATE ${toy_copy})
+  set_source_files_properties(entry.cpp PROPERTIES HEADER_FILE_ONLY ON)
+  return()
+endif()
+
+# Only the layers that hold parsers are instrumented, so the engine and the kernels keep their speed.
+set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+foreach(layer checkpoint text server)
+  target_compile_options(lockstep_${layer} PRIVATE ${sanitizers} -fsanitize=fuzzer-no-link -O1 -g1 -D_GLIBCXX_ASSERTIONS)
+endforeach()
+
+add_custom_target(fuzzers)
+function(lockstep_fuzzer name)
+  cmake_parse_arguments(ARG "" "" "SOURCES;LINK" ${ARGN})
+  add_executable(fuzz_${name} entry.cpp ${name}.cpp ${ARG_SOURCES})
+  target_include_directories(fuzz_${name} PRIVATE ${PROJECT_SOURCE_DIR}/tests)
+  target_compile_definitions(fuzz_${name} PRIVATE FUZZ_TARGET=fuzz_${name})
+  target_compile_options(fuzz_${name} PRIVATE -fsanitize=address -O1 -g1)
+  target_link_options(fuzz_${name} PRIVATE ${sanitizers} -fsanitize=fuzzer)
+  target_link_libraries(fuzz_${name} PRIVATE ${ARG_LINK})
+  add_dependencies(fuzzers fuzz_${name})
+endfunction()
+
+lockstep_fuzzer(safetensors SOURCES ${toy_copy} LINK lockstep_checkpoint)
+lockstep_fuzzer(jinja LINK lockstep_text)
+lockstep_fuzzer(tokenizer LINK lockstep_text GTest::gtest)
+lockstep_fuzzer(replies LINK lockstep_text GTest::gtest)
+lockstep_fuzzer(requests SOURCES ${toy_copy} LINK ${whole_server})
