@@ -1,22 +1,13 @@
 #include "engine/toy_engine.h"
 
-#include <cstdlib>
-
-#include "backends/cpu/cpu.h"
-#include "backends/cuda/cuda.h"
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
 
 namespace lockstep {
 namespace {
 
-bool wants_cuda() {
-  const char* name = std::getenv("LOCKSTEP_BACKEND");  // NOLINT(concurrency-mt-unsafe): nothing sets it
-  return name != nullptr && std::string(name) == "cuda";
-}
-
 struct Toys {
-  std::unique_ptr<Backend> backend = wants_cuda() ? make_cuda_backend() : make_cpu_backend(1);
+  std::unique_ptr<Backend> backend = open_chosen_backend(1);
   std::map<std::string, std::unique_ptr<Checkpoint>> checkpoints;
   std::map<std::string, std::unique_ptr<Model>> models;
 };
@@ -28,10 +19,6 @@ Toys& all_toys() {
 }
 
 }  // namespace
-
-void ToyTest::SetUp() {
-  if (wants_cuda() && !cuda_unavailable_reason().empty()) GTEST_SKIP() << cuda_unavailable_reason();
-}
 
 Backend& ToyTest::ops() { return *all_toys().backend; }
 

@@ -8,6 +8,7 @@
 #include <memory>
 #include <string>
 
+#include "chosen_backend.h"
 #include "engine/checks/forwarding_backend.h"
 #include "engine/checks/replies.h"
 #include "engine/scheduler.h"
@@ -18,10 +19,8 @@ inline constexpr const char* kFlashToy = "flash-next";
 inline constexpr const char* kQwenToy = "qwen3.5";
 inline constexpr const char* kLlamaToy = "tiny-llama";
 
-class ToyTest : public testing::Test {
+class ToyTest : public NeedsChosenBackend {
  protected:
-  void SetUp() override;
-
   static Backend& ops();
   static Model& toy(const std::string& name = kFlashToy);
 };

@@ -4,11 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
-#include <cstdlib>
 #include <numeric>
-
-#include "backends/cpu/cpu.h"
-#include "backends/cuda/cuda.h"
 
 namespace lockstep {
 namespace {
@@ -16,16 +12,6 @@ namespace {
 constexpr int kScorerPages = 40;
 
 }  // namespace
-
-void BackendTest::SetUp() {
-  const char* name = std::getenv("LOCKSTEP_BACKEND");
-  if (name == nullptr || std::string(name) != "cuda") {
-    ops_ = make_cpu_backend(0);
-    return;
-  }
-  if (const std::string reason = cuda_unavailable_reason(); !reason.empty()) GTEST_SKIP() << reason;
-  ops_ = make_cuda_backend();
-}
 
 Scorer::Scorer(const std::string& model, Backend& ops)
     : ops_(ops), checkpoint_(model), model_(load_model(checkpoint_, ops)) {

@@ -9,17 +9,10 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "chosen_backend.h"
 #include "models/model.h"
 
 namespace lockstep {
-
-// Opens the backend that LOCKSTEP_BACKEND names, or skips.
-class BackendTest : public testing::Test {
- protected:
-  void SetUp() override;
-
-  std::unique_ptr<Backend> ops_;
-};
 
 struct Scores {
   std::vector<double> trunk;  // [t]: the log-probability of token t + 1

@@ -7,8 +7,8 @@
 #include <set>
 
 #include "base/fingerprint.h"
+#include "chosen_backend.h"
 #include "contract/sample_rig.h"
-#include "ops/chosen_backend.h"
 
 namespace lockstep {
 namespace {
@@ -130,12 +130,12 @@ TEST(SamplerRule, SumsInNumpysOrder) {
   EXPECT_EQ(sum(100003), 0x1.82e2b90cc21fap+3);
 }
 
-class Sampler : public OnChosenBackend {
+class Sampler : public BackendTest {
  protected:
   std::vector<SampleResult> sample(const std::vector<SampleRow>& rows) {
     ThreadPool pool(1);
     const contract::Settings settings;
-    contract::Trial trial(backend(), pool, settings);
+    contract::Trial trial(*ops_, pool, settings);
     std::vector<SampleResult> results = contract::sample_on_backend(trial, rows);
     EXPECT_TRUE(trial.breaches.empty());
     return results;

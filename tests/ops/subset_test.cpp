@@ -2,12 +2,12 @@
 #include <cmath>
 #include <vector>
 
-#include "ops/chosen_backend.h"
+#include "chosen_backend.h"
 
 namespace lockstep {
 namespace {
 
-using Subset = OnChosenBackend;
+using Subset = BackendTest;
 
 template <typename T>
 Buffer on_backend(Backend& ops, const std::vector<T>& values) {
@@ -31,7 +31,7 @@ TEST_F(Subset, ACoarseCopyStaysWithinItsBound) {
   std::vector<Bf16> identity(size_t{kColumns} * kColumns);
   for (size_t i = 0; i < kColumns; ++i) identity[i * (kColumns + 1)] = to_bf16(1);
 
-  Backend& ops = backend();
+  Backend& ops = *ops_;
   const MatrixSource source{
       .name = "weights",
       .rows = kRows,
