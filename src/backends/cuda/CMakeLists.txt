@@ -79,8 +79,9 @@ target_compile_options(lockstep_kernels PRIVATE -O1 --fmad=false --expt-relaxed-
                        --Werror=all-warnings -Xptxas=-v -Xcompiler=-Wall,-Werror,-ffp-contract=off)
 # fmt 9 does not compile under nvcc as C++20 without these.
 target_compile_definitions(lockstep_kernels PRIVATE FMT_CONSTEVAL= FMT_USE_CONSTEXPR=1)
-set_target_properties(lockstep_kernels PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES OFF CUDA_COMPILER_LAUNCHER
-                      "sh;${CMAKE_CURRENT_SOURCE_DIR}/ptxas_report.sh;keep;${CMAKE_CUDA_COMPILER_LAUNCHER}")
+set(launcher sh ${CMAKE_CURRENT_SOURCE_DIR}/ptxas_report.sh keep ${CMAKE_CUDA_COMPILER_LAUNCHER})
+set_target_properties(lockstep_kernels PROPERTIES CUDA_STANDARD 20 CUDA_ARCHITECTURES OFF
+                                                  CUDA_COMPILER_LAUNCHER "${launcher}")
 # The static runtime opens the driver when first called, so the program starts where there is none.
 target_link_libraries(lockstep_cuda PRIVATE CUDA::cudart_static)
 set_target_properties(lockstep_cuda PROPERTIES LINKER_LANGUAGE CXX)
