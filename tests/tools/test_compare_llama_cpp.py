@@ -12,6 +12,7 @@ import pytest
 sys.path.insert(0, str(Path(__file__).resolve().parents[2] / "tools"))
 
 import compare_llama_cpp as tool
+
 from benchmarks.client import Reply
 
 
