@@ -65,7 +65,7 @@ class Packer : PackedToy {
   }
 
   [[nodiscard]] PackedToy result() const {
-    PackedToy toy = *this;
+    PackedToy toy{packed, twin, exceptions, affine_bits};
     if (!is_mlx()) return toy;
     toy.packed.clear();
     for (const auto& [name, tensor] : packed) toy.packed[mlx_name(name)] = tensor;
@@ -131,6 +131,7 @@ class Packer : PackedToy {
       const int64_t each = shape[1] / 2 * shape[2];
       for (const int part : {0, 1}) {
         std::vector<std::span<float>> matrices;
+        matrices.reserve(shape[0]);
         for (int expert = 0; expert < shape[0]; ++expert)
           matrices.push_back(values.subspan((2 * expert + part) * each, each));
         add_affine(stack + (part == 0 ? "gate_proj" : "up_proj"), {shape[0], shape[1] / 2, shape[2]}, matrices);
