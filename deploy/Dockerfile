@@ -4,15 +4,13 @@
 # With --build-arg GPUS= the image is for the CPU alone, and the CUDA toolkit is not fetched.
 FROM debian:12 AS build
 ARG GPUS="80;86;89;90a;120;121"
-ARG CUDA=13-0
-ARG CUDA_REPOSITORY=https://developer.download.nvidia.com/compute/cuda/repos/debian12/x86_64
-RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates curl
+ENV CUDA_HOME=/opt/cuda/nvidia/cu13
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates python3-pip
+# NVIDIA's compiler and runtime from PyPI, under the names that CMake looks for.
 RUN if [ -n "$GPUS" ]; then \
-      curl -fsSLO "$CUDA_REPOSITORY/cuda-keyring_1.1-1_all.deb" && dpkg -i cuda-keyring_1.1-1_all.deb && \
-      apt-get update && apt-get install -y --no-install-recommends \
-        "cuda-compiler-$CUDA" "cuda-cudart-dev-$CUDA" "libcublas-dev-$CUDA"; \
+      pip install --target /opt/cuda 'cuda-toolkit[nvcc,cudart,cccl,crt,nvvm]==13.0.*' && \
+      ln -s lib "$CUDA_HOME/lib64" && ln -s libcudart.so.13 "$CUDA_HOME/lib/libcudart.so"; \
     fi
-ENV PATH=/usr/local/cuda/bin:$PATH
 COPY . /src
 RUN LOCKSTEP_CUDA_ARCHITECTURES="$GPUS" /src/tools/package.sh
 
