@@ -35,9 +35,7 @@ foreach(layer base checkpoint text ops backends/cpu backends/cuda models engine 
   endif()
 endforeach()
 
-if(EXISTS ${CMAKE_SOURCE_DIR}/tools/table_bench)
-  add_subdirectory(tools/table_bench EXCLUDE_FROM_ALL)
-endif()
+add_subdirectory(tools/table_bench EXCLUDE_FROM_ALL)
 if(TARGET lockstep_kernels AND NOT LOCKSTEP_EMULATE_CUDA)
   add_subdirectory(tools/matrix_bench EXCLUDE_FROM_ALL)
 endif()

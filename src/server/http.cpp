@@ -128,13 +128,15 @@ void HttpServer::serve(HttpHandler& handler, const HttpLimits& limits, const Bel
   const Bell abandon;
   const ConnectionRules rules{.handler = handler, .limits = limits, .drain = stop, .abandon = abandon};
   Lingering lingering;
+  std::atomic<int> open = 0;
   std::list<ConnectionThread> connections;
   const auto reap = [&] { connections.remove_if([](const ConnectionThread& one) { return one.done.load(); }); };
   while (true) {
     std::array<pollfd, 2> watched{{{.fd = socket_.get(), .events = POLLIN}, {.fd = stop.fd(), .events = POLLIN}}};
     poll(watched.data(), watched.size(), lingering.empty() ? 1000 : 10);
     if (watched[1].revents != 0) break;
-    reap();
+    // Reaping walks them all, so it waits for a quiet moment, or until half have ended.
+    if (watched[0].revents == 0 || std::ssize(connections) / 2 > open) reap();
     lingering.sweep();
     if (watched[0].revents == 0) continue;
 
@@ -144,7 +146,7 @@ void HttpServer::serve(HttpHandler& handler, const HttpLimits& limits, const Bel
       if (errno == EMFILE || errno == ENFILE) stop.wait(std::chrono::milliseconds(50));
       continue;
     }
-    if (std::ssize(connections) >= limits.connections) {
+    if (open >= limits.connections) {
       turn_away(client.get(), rules);
       lingering.add(std::move(client));
       continue;
@@ -152,12 +154,15 @@ void HttpServer::serve(HttpHandler& handler, const HttpLimits& limits, const Bel
     turn_on(client.get(), IPPROTO_TCP, TCP_NODELAY);
     turn_on(client.get(), SOL_SOCKET, SO_KEEPALIVE);
     ConnectionThread& connection = connections.emplace_back();
+    ++open;
     try {
-      connection.thread = std::jthread([&rules, &done = connection.done, client = std::move(client)] {
+      connection.thread = std::jthread([&rules, &open, &done = connection.done, client = std::move(client)] {
         serve_connection(client.get(), rules);
+        --open;
         done = true;
       });
     } catch (const std::system_error& error) {
+      --open;
       connections.pop_back();
       log_info("dropped a connection, with no thread to serve it: {}", error.what());
     }
