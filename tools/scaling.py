@@ -27,7 +27,7 @@ class Server:
 
     def send(self, path: str, body: Body | None = None) -> http.client.HTTPConnection:
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
-        connection.request("GET" if body is None else "POST", path, body and json.dumps(body))
+        connection.request("GET" if body is None else "POST", path, None if body is None else json.dumps(body))
         return connection
 
     def ask(self, path: str, body: Body | None = None) -> Any:
