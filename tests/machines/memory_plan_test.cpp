@@ -4,8 +4,8 @@
 #include <gtest/gtest.h>
 
 #include "checkpoint/checkpoint.h"
+#include "chosen_backend.h"
 #include "engine/workspace.h"
-#include "ops/chosen_backend.h"
 
 namespace lockstep {
 namespace {
@@ -126,7 +126,7 @@ TEST_F(FullSizePlan, ASparkWithoutATableLeavesTheHostAnEighth) {
   EXPECT_GE(taken_bytes + device.total_bytes / 8 + gib(1), device.free_bytes);
 }
 
-using RoundEstimate = OnChosenBackend;
+using RoundEstimate = BackendTest;
 
 // The estimate restates what the backends' ops hold. This keeps the two together.
 TEST_F(RoundEstimate, IsNearWhatARoundTakes) {
@@ -135,9 +135,9 @@ TEST_F(RoundEstimate, IsNearWhatARoundTakes) {
     Checkpoint checkpoint(std::string("tests/models/") + toy);
     const EngineOptions options{.prompt_chunk = 4096, .prompt_cache_gib = 0};
     const size_t estimate =
-        forecast_memory(*survey_model(checkpoint, backend()).outline, options, backend().info()).round_bytes;
-    const std::unique_ptr<Model> model = load_model(checkpoint, backend());
-    const Workspace workspace(backend(), *model, options);
+        forecast_memory(*survey_model(checkpoint, *ops_).outline, options, ops_->info()).round_bytes;
+    const std::unique_ptr<Model> model = load_model(checkpoint, *ops_);
+    const Workspace workspace(*ops_, *model, options);
     const double ratio = static_cast<double>(estimate) / static_cast<double>(workspace.round->size_bytes());
     EXPECT_GT(ratio, 0.8) << toy;
     EXPECT_LT(ratio, 1.25) << toy;
