@@ -216,7 +216,10 @@ MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity f
   auto subset = std::make_unique<PackedMatrix>(rows, full.columns());
   Band& band = subset->bands.emplace_back(Band{.packed = packed_of(full), .rows = rows});
   band.packed.tiles = ceil_div(rows, kTileRows);
-  if (fidelity == Fidelity::kCoarse && band.packed.format == Format::kBf16) band.packed.set_format(Format::kMxfp8);
+  ScaledLayout layout = band.packed.layout;
+  layout.scale_rows = kTileRows / 2;
+  const bool narrowed = fidelity == Fidelity::kCoarse && band.packed.format == Format::kBf16;
+  band.packed.set_format(narrowed ? Format::kMxfp8 : band.packed.format, layout);
   allocate_zeros(context, band);
   return subset;
 }

@@ -36,14 +36,18 @@ uint8_t common_group_shift(std::span<const MatrixSource> parts, int bank_columns
   return group / (2 * kRunColumns);
 }
 
-ScaledLayout common_layout(std::span<const MatrixSource> parts, int bank_columns) {
+ScaledLayout common_layout(std::span<const MatrixSource> parts, MatrixLayout layout, int bank_columns) {
   using Codes = ScaledLayout::Codes;
   using Scales = ScaledLayout::Scales;
   const auto all = [&](auto member, auto value) {
     return std::ranges::count(parts, value, member) == std::ssize(parts);
   };
   const uint8_t shift = common_group_shift(parts, bank_columns);
-  if (all(&MatrixSource::format, WeightFormat::kBlockFp8)) return {Codes::kE4m3, Scales::kFloat, 8, shift};
+  if (all(&MatrixSource::format, WeightFormat::kBlockFp8)) {
+    const bool halves_share = layout.kind != MatrixLayout::Kind::kHcUp &&
+                              std::ranges::all_of(parts, [](const MatrixSource& part) { return part.rows % 8 == 0; });
+    return {Codes::kE4m3, Scales::kFloat, 8, shift, static_cast<uint8_t>(halves_share ? 2 : 8)};
+  }
   if (!all(&MatrixSource::format, WeightFormat::kAffine)) return {Codes::kBf16, Scales::kTwoFloats, 16, shift};
   const Scales scales = all(&MatrixSource::scale_type, ScaleType::kBf16)  ? Scales::kBf16Pair
                         : all(&MatrixSource::scale_type, ScaleType::kF16) ? Scales::kF16Pair
@@ -90,7 +94,7 @@ Packed plan_packing(std::span<const MatrixSource> parts, MatrixLayout layout) {
   packed.tiles = ceil_div(packed_rows(layout, rows), kTileRows);
   packed.columns = parts.front().columns / column_banks;
   const Format format = common_format(parts, packed.columns);
-  packed.set_format(format, format == Format::kScaled ? common_layout(parts, packed.columns) : ScaledLayout{});
+  packed.set_format(format, format == Format::kScaled ? common_layout(parts, layout, packed.columns) : ScaledLayout{});
   packed.units = ceil_div(packed.columns, packed.unit_columns());
   choose_slices(packed, layout.experts > 0);
   return packed;
