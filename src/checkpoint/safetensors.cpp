@@ -1,11 +1,15 @@
 #include "checkpoint/safetensors.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cstring>
+#include <exception>
+#include <mutex>
 #include <nlohmann/json.hpp>
 #include <set>
 
 #include "base/error.h"
+#include "base/workers.h"
 #include "checkpoint/config.h"
 
 namespace lockstep {
@@ -13,6 +17,9 @@ namespace {
 
 constexpr size_t kLengthBytes = 8;
 constexpr uint64_t kLargestHeaderBytes = 100'000'000;  // the format's own limit
+// A parsed header takes many times its size, so larger ones are read one at a time.
+constexpr uint64_t kOrdinaryHeaderBytes = 8'000'000;
+constexpr int kMostHeaderThreads = 16;
 
 std::optional<Shape> read_sizes(const nlohmann::json& entry, const char* key) {
   const auto list = entry.find(key);
@@ -51,7 +58,12 @@ Tensor read_header_entry(const std::string& file, const std::string& name, const
   return {*type, std::move(*shape), {data.data() + start, std::nullopt, size_bytes}};
 }
 
-void open_shard(const std::filesystem::path& path, TensorStore& store) {
+struct OpenShard {
+  Mapping file;
+  std::vector<std::pair<std::string, Tensor>> tensors;
+};
+
+OpenShard open_shard(const std::filesystem::path& path) {
   const std::string file = path.string();
   const Mapping shard = map_file(path);
   if (shard.text().starts_with("GGUF")) fail("{} is a GGUF file; only safetensors checkpoints are served", file);
@@ -64,13 +76,42 @@ void open_shard(const std::filesystem::path& path, TensorStore& store) {
   if (kLengthBytes + header_bytes > shard.size_bytes) {
     fail("{} is cut off: its header takes {} bytes, and the file has {}", file, header_bytes, shard.size_bytes);
   }
+  static std::mutex large_header;
+  std::unique_lock alone(large_header, std::defer_lock);
+  if (header_bytes > kOrdinaryHeaderBytes) alone.lock();
   const nlohmann::json header = parse_json_object(shard.text().substr(kLengthBytes, header_bytes), file + ": header");
   const auto data = std::span<const std::byte>(shard.data.get(), shard.size_bytes).subspan(kLengthBytes + header_bytes);
+  OpenShard opened{shard};
+  opened.tensors.reserve(header.size());
   for (const auto& [name, entry] : header.get_ref<const nlohmann::json::object_t&>()) {
     if (name.ends_with(".trellis")) fail("{} holds EXL3 weights, which are not served", file);
-    if (name != "__metadata__") store.add(name, read_header_entry(file, name, entry, data));
+    if (name != "__metadata__") opened.tensors.emplace_back(name, read_header_entry(file, name, entry, data));
   }
-  store.keep(shard);
+  return opened;
+}
+
+// Side by side. Of several bad shards, the first in the list is named.
+TensorStore open_shards(const std::filesystem::path& folder, const std::vector<std::string>& names) {
+  std::vector<OpenShard> shards(names.size());
+  std::vector<std::exception_ptr> failures(names.size());
+  std::atomic<size_t> failed = names.size();  // those after it need not be opened
+  Workers(kMostHeaderThreads).run(names.size(), 1, [&](size_t first, size_t end) {
+    for (size_t index = first; index < end && index < failed; ++index) {
+      try {
+        shards[index] = open_shard(folder / names[index]);
+      } catch (...) {
+        failures[index] = std::current_exception();
+        failed = index;
+      }
+    }
+  });
+  TensorStore store;
+  for (size_t index = 0; index < names.size(); ++index) {
+    if (failures[index]) std::rethrow_exception(failures[index]);
+    for (auto& [name, tensor] : shards[index].tensors) store.add(std::move(name), std::move(tensor));
+    store.keep(shards[index].file);
+  }
+  return store;
 }
 
 std::vector<std::string> shards_in(const Config& weight_map) {
@@ -94,16 +135,14 @@ std::vector<std::string> indexed_shards(const std::filesystem::path& index) {
 }
 
 TensorStore open_safetensors(const std::filesystem::path& folder) {
-  TensorStore store;
   if (!std::filesystem::exists(folder / kShardIndexFile)) {
     if (!std::filesystem::exists(folder / kSingleShardFile)) {
       fail("{} has no weights: expected {} or {}", folder.string(), kSingleShardFile, kShardIndexFile);
     }
-    open_shard(folder / kSingleShardFile, store);
-    return store;
+    return open_shards(folder, {kSingleShardFile});
   }
   const Config weight_map = read_weight_map(folder / kShardIndexFile);
-  for (const std::string& shard : shards_in(weight_map)) open_shard(folder / shard, store);
+  TensorStore store = open_shards(folder, shards_in(weight_map));
   for (const auto& entry : weight_map.json().get_ref<const nlohmann::json::object_t&>()) {
     if (!store.has(entry.first)) {
       fail("tensor {}: missing from {}, where the index puts it", entry.first, weight_map.text(entry.first));

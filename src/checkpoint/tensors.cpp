@@ -46,8 +46,9 @@ uint64_t hash_samples(const ByteSource& source, uint64_t hash) {
   const size_t length = std::min(kSampleBytes, source.size_bytes);
   std::array<char, kSampleBytes> sample{};
   for (size_t place = 0; place < 3; ++place) {
-    read_bytes(source, (source.size_bytes - length) * place / 16 * 8,
-               std::as_writable_bytes(std::span(sample).first(length)));
+    const size_t offset = (source.size_bytes - length) * place / 16 * 8;
+    if (!source.recipe) start_reading({source.mapped + offset, length});  // a bare fault would read its neighbours too
+    read_bytes(source, offset, std::as_writable_bytes(std::span(sample).first(length)));
     hash = hash_bytes({sample.data(), length}, hash);
   }
   return hash;
@@ -183,12 +184,21 @@ uint64_t TensorStore::hash() const {
   constexpr size_t kSampledTensors = 512;
   const size_t one_in = entries_.size() / kSampledTensors + 1;
   uint64_t sum = 0;  // the order of the entries must not count
+  constexpr int kMostSeekers = 16;
+  std::vector<std::pair<const ByteSource*, uint64_t>> sampled;
   for (const auto& [name, entry] : entries_) {
     uint64_t hash = hash_bytes(name, static_cast<uint64_t>(entry.tensor.type));
     for (const int64_t size : entry.tensor.shape) hash = recipe_random(hash, static_cast<uint64_t>(size));
-    const bool sampled = hash % one_in == 0;
-    sum += sampled ? hash_samples(entry.tensor.bytes, hash) : hash;
+    if (hash % one_in == 0) {
+      sampled.emplace_back(&entry.tensor.bytes, hash);
+    } else {
+      sum += hash;
+    }
   }
+  Workers(kMostSeekers).run(sampled.size(), 1, [&](size_t first, size_t end) {
+    for (auto& [bytes, hash] : std::span(sampled).subspan(first, end - first)) hash = hash_samples(*bytes, hash);
+  });
+  for (const auto& [bytes, hash] : sampled) sum += hash;
   return sum;
 }
 

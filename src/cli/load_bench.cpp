@@ -2,9 +2,9 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <chrono>
 #include <filesystem>
 
+#include "backends/cuda/load_times.h"
 #include "base/error.h"
 #include "base/progress.h"
 #include "checkpoint/checkpoint.h"
@@ -21,9 +21,9 @@ using ShardPaths = std::vector<std::filesystem::path>;
 
 template <typename Work>
 double seconds_of(const Work& work) {
-  const auto start = std::chrono::steady_clock::now();
-  work();
-  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+  double seconds = 0;
+  add_time(seconds, work);
+  return seconds;
 }
 
 ShardPaths shard_paths(const std::filesystem::path& folder) {
@@ -77,7 +77,26 @@ size_t compare_rates(Backend& backend, const std::string& folder, bool cold) {
   fmt::print("{:<6}{:>12}{:>9.2f}{:>11.2f}{:>9.2f}{:>9.2f}{:>11.2f}{:>10.0f}%{:>12.0f}%\n", cold ? "cold" : "warm",
              format_bytes(file_bytes), reading, read_rate / 1e9, opening, loading, loaded_bytes / loading / 1e9,
              100 * loaded_bytes / loading / read_rate, 100 * loaded_bytes / (opening + loading) / read_rate);
+  if (backend.info().is_host) return table_bytes;
+  const LoadTimes times = take_cuda_load_times(backend);
+  fmt::print("      of the load: reading {:.2f} s, waiting for the GPU {:.2f}, allocating {:.2f}, other {:.2f}\n",
+             times.reading_seconds, times.waiting_seconds, times.allocating_seconds,
+             loading - times.reading_seconds - times.waiting_seconds - times.allocating_seconds);
   return table_bytes;
+}
+
+// Bytes a second from pinned memory: no load can be faster.
+double link_rate(Backend& backend) {
+  constexpr size_t kCopyBytes = size_t{64} << 20;
+  constexpr int kCopies = 16;
+  const Buffer from = backend.allocate_staging(kCopyBytes);
+  const Buffer to = backend.allocate(kCopyBytes);
+  const auto copy = [&](int copies) {
+    for (int i = 0; i < copies; ++i) backend.upload(to.data(), from.data(), kCopyBytes);
+    backend.wait();
+  };
+  copy(1);
+  return kCopies * kCopyBytes / seconds_of([&] { copy(kCopies); });
 }
 
 // On the GPU the prompt is long enough to reach nearly every expert.
@@ -123,6 +142,7 @@ class BenchLoadCommand final : public Command {
     compare_rates(*backend, folder_, true);
     read_plainly(shard_paths(folder_));
     const size_t table_bytes = compare_rates(*backend, folder_, false);
+    if (!backend->info().is_host) fmt::print("pinned memory to the GPU: {:.2f} GB/s\n", link_rate(*backend) / 1e9);
     fmt::print("peak host memory: {}, with what was resident of the mapped table's {}\n",
                format_bytes(peak_resident_bytes()), format_bytes(table_bytes));
     return synthetic_.empty() || scores_agree(*backend) ? 0 : 1;

@@ -9,7 +9,8 @@ from served import TOY, command, run
 def test_a_folder_is_read_and_loaded_cold_and_warm():
     result = run(command("bench-load", TOY))
     assert result.returncode == 0, result.stderr
-    _, _, cold, warm, memory = (line.split() for line in result.stdout.splitlines())
+    lines = [line.split() for line in result.stdout.splitlines()]
+    cold, warm, memory = (words for words in lines if words[0] in ("cold", "warm", "peak"))
     mebibytes = sum(shard.stat().st_size for shard in TOY.rglob("*.safetensors")) / 2**20
     assert cold[:3] == ["cold", f"{mebibytes:.1f}", "MiB"]
     assert warm[:3] == ["warm", *cold[1:3]]

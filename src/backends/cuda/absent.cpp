@@ -1,6 +1,7 @@
 // Stands in for the CUDA backend in a build without nvcc.
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/limits.h"
+#include "backends/cuda/load_times.h"
 #include "base/error.h"
 
 namespace lockstep {
@@ -8,6 +9,8 @@ namespace lockstep {
 std::string cuda_unavailable_reason() { return "this build has no CUDA backend: nvcc was not found"; }
 
 std::unique_ptr<Backend> make_cuda_backend() { fail("{}", cuda_unavailable_reason()); }
+
+LoadTimes take_cuda_load_times(Backend& /*backend*/) { return {}; }
 
 std::vector<KernelLimits> cuda_kernel_limits() { return {}; }
 

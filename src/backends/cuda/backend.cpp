@@ -50,6 +50,8 @@ class CudaBackend final : public Backend {
   }
   void wait() override { check(cudaStreamSynchronize(context_.stream()), "running queued work"); }
 
+  LoadTimes take_load_times() { return loader_.take_times(); }
+
   using Backend::load;
   MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) override {
     return loader_.load(parts, layout);
@@ -206,6 +208,11 @@ std::string cuda_unavailable_reason() {
   return fmt::format("this build's kernels do not load on the {} (sm_{}{}): {}; see LOCKSTEP_CUDA_ARCHITECTURES",
                      static_cast<const char*>(properties.name), properties.major, properties.minor,
                      cudaGetErrorString(loaded));
+}
+
+LoadTimes take_cuda_load_times(Backend& backend) {
+  auto* cuda = dynamic_cast<cuda::CudaBackend*>(&backend);
+  return cuda != nullptr ? cuda->take_load_times() : LoadTimes{};
 }
 
 std::unique_ptr<Backend> make_cuda_backend() {

@@ -11,7 +11,7 @@ namespace {
 
 using Kind = MatrixLayout::Kind;
 
-constexpr size_t kKeptStagingBytes = 2 * Uploader::kWindowBytes;
+constexpr size_t kKeptStagingBytes = Uploader::kWindowBytes * 5 / 4;  // with room to expand compressed scales
 constexpr size_t kMostBatchParts = 256;
 // Room for a batch's lists of parts and recipes.
 constexpr size_t kListBytes = kMostBatchParts * (sizeof(StoredPart) + 4 * sizeof(RecipeFill)) + 512;
@@ -131,28 +131,38 @@ void load_row_scales(Context& context, Band& band, std::span<const MatrixSource>
 
 }  // namespace
 
-Loader::Loader(Context& context) : context_(context), uploader_(context), unfit_(allocate_device(sizeof(int32_t))) {}
+Loader::Loader(Context& context)
+    : context_(context), uploader_(context, times_), unfit_(allocate_device(sizeof(int32_t))) {}
+
+void Loader::wait() {
+  add_time(times_.waiting_seconds, [&] { check(cudaStreamSynchronize(context_.stream()), "packing weights"); });
+}
 
 void Loader::pack(std::span<const MatrixSource> parts, std::span<const Placement> placements, const Packed& packed) {
   size_t needed = staged_bytes(kListBytes);
   for (const MatrixSource& part : parts) needed += stored_bytes(part) + expanded_bytes(part);
-  if (needed > staging_.size_bytes()) {
-    check(cudaStreamSynchronize(context_.stream()), "packing weights");
-    staging_ = {};
-    staging_ = allocate_device(std::max(needed, kKeptStagingBytes));
+  Staging& staging = staging_.at(batches_++ % staging_.size());
+  if (needed > staging.memory.size_bytes()) {
+    wait();
+    add_time(times_.allocating_seconds, [&] {
+      staging.memory = {};
+      staging.memory = allocate_device(std::max(needed, kKeptStagingBytes));
+    });
   }
-  StagingPlan plan(staging_);
+  StagingPlan plan(staging.memory);
   std::vector<StoredPart> stored;
   stored.reserve(parts.size());
   for (size_t i = 0; i < parts.size(); ++i) stored.push_back(plan.place(parts[i], placements[i]));
   const StagedParts staged = plan.place(stored);
   const StagedList<RecipeFill> fills = plan.place(plan.fills());
-  uploader_.upload(plan.ranges(), staging_.data());
+  uploader_.upload(plan.ranges(), staging.memory.data(), staging.packed);
   fill_from_recipes(context_, fills);
   repack(context_, staged, packed, unfit_.data<int32_t>());
+  check(cudaEventRecord(staging.packed.get(), context_.stream()), "packing weights");
 }
 
 void Loader::expect_fit(std::span<const MatrixSource> parts) {
+  wait();
   int32_t unfit = 0;
   check(cudaMemcpyAsync(&unfit, unfit_.data(), sizeof unfit, cudaMemcpyDeviceToHost, context_.stream()),
         "packing weights");
@@ -173,8 +183,10 @@ Band Loader::load_band(std::span<const MatrixSource> parts, MatrixLayout layout)
         layout.kind == Kind::kGated ? 8 * static_cast<int>(place) : total_rows(parts.subspan(i - place, place));
     placements.push_back({layout, static_cast<int>(i / parts_per_bank), first_row});
   }
-  load_row_scales(context_, band, parts, placements);
-  allocate_zeros(context_, band);
+  add_time(times_.allocating_seconds, [&] {
+    load_row_scales(context_, band, parts, placements);
+    allocate_zeros(context_, band);
+  });
 
   check(cudaMemsetAsync(unfit_.data(), 0, sizeof(int32_t), context_.stream()), "packing weights");
   for (size_t first = 0; first < parts.size();) {
@@ -185,10 +197,13 @@ Band Loader::load_band(std::span<const MatrixSource> parts, MatrixLayout layout)
   mark_end(context_);  // a product reads its weights while the kernel before it still runs
 
   // As a rule nothing waits for the GPU, so the next matrix is read while this one is packed.
-  const bool oversized = staging_.size_bytes() > kKeptStagingBytes;
   const bool e4m3 = band.packed.format == Format::kMxfp8 || band.packed.layout.codes == ScaledLayout::Codes::kE4m3;
-  if (oversized || e4m3) expect_fit(parts);
-  if (oversized) staging_ = {};
+  if (e4m3) expect_fit(parts);
+  for (Staging& staging : staging_) {
+    if (staging.memory.size_bytes() <= kKeptStagingBytes) continue;
+    wait();
+    add_time(times_.allocating_seconds, [&] { staging.memory = {}; });
+  }
   return band;
 }
 

@@ -1,4 +1,5 @@
-// Brings bytes from files or host memory to the GPU: threads fill one pinned window while the other is copied.
+// Brings bytes from files or host memory to the GPU: threads fill one pinned window while the others are copied.
+// The copies have a stream of their own, so that they run beside the kernels that pack what came before.
 #pragma once
 
 #include <array>
@@ -6,6 +7,7 @@
 #include <span>
 
 #include "backends/cuda/context.h"
+#include "backends/cuda/load_times.h"
 #include "base/workers.h"
 
 namespace lockstep::cuda {
@@ -19,11 +21,11 @@ class Uploader {
     size_t offset = 0;  // where it goes
   };
 
-  explicit Uploader(Context& context, size_t window_bytes = kWindowBytes)
-      : context_(context), window_bytes_(window_bytes) {}
+  Uploader(Context& context, LoadTimes& times);
 
-  // Offsets rise, and what lies between the ranges is spoiled. On return all is read and its copies are queued.
-  void upload(std::span<const Range> ranges, std::byte* to);
+  // Offsets rise, and what lies between the ranges is spoiled. Nothing is written before the event `vacated`. On return
+  // all is read, and the context's stream waits for the copies.
+  void upload(std::span<const Range> ranges, std::byte* to, const Event& vacated);
 
  private:
   struct Window {
@@ -35,9 +37,10 @@ class Uploader {
   void send(std::span<const Range> pieces, std::byte* to);
 
   Context& context_;
-  size_t window_bytes_;
+  LoadTimes& times_;
+  Stream stream_;
   std::optional<Workers> readers_;
-  std::array<Window, 2> windows_;
+  std::array<Window, 3> windows_;
   size_t sent_ = 0;
 };
 
