@@ -7,12 +7,12 @@
 
 #include "base/error.h"
 #include "checkpoint/files.h"
-#include "ops/chosen_backend.h"
+#include "chosen_backend.h"
 
 namespace lockstep {
 namespace {
 
-class LoadFromFile : public OnChosenBackend {
+class LoadFromFile : public BackendTest {
  protected:
   void TearDown() override { std::filesystem::remove(path()); }
 
@@ -41,7 +41,7 @@ TEST_F(LoadFromFile, AMatrixOfSeveralUploadWindowsKeepsItsRows) {
                             .rows = kRows,
                             .columns = kColumns,
                             .codes = {.mapped = file.data.get() + 1, .size_bytes = file.size_bytes - 1}};
-  Backend& ops = backend();
+  Backend& ops = *ops_;
   const MatrixPtr matrix = ops.load({&source, 1}, {});
 
   std::vector<Row> rows;
