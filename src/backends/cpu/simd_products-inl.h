@@ -61,6 +61,9 @@ template <int Inputs, int Vectors, int Fetches>
 struct SumTile {
   static constexpr int kInputStride = sizeof(InputChunk) / sizeof(float);
 
+  // An implicit constructor would not be compiled for the target, and so could not make NEON's vectors.
+  HWY_INLINE SumTile(const std::byte* first_ahead, int64_t step) : ahead(first_ahead), ahead_step(step) {}
+
   HWY_INLINE void begin_unit() {
 #pragma GCC unroll 16
     for (int line = 0; line < Fetches; ++line, ahead += ahead_step) __builtin_prefetch(ahead, 0, 2);
@@ -93,9 +96,7 @@ void multiply_tile(const Chunk& chunk, const InputChunk* in, float* totals, Ahea
   // A unit's cache lines, and in a format with scales one more for those.
   constexpr int kFetches = Codes::kCodes == 2 ? ceil_div(2, kTiles) : ceil_div(2 * Codes::kWords, kTiles) + 1;
   const int fetches = kTiles * ceil_div(chunk.columns, Codes::kCodes) * kFetches;
-  SumTile<Inputs, kVectors, kFetches> tile;
-  tile.ahead = ahead.next;
-  tile.ahead_step = ceil_div(ahead.size_bytes, fetches);
+  SumTile<Inputs, kVectors, kFetches> tile(ahead.next, ceil_div(ahead.size_bytes, fetches));
   for (int row = 0; row < kPanelRows; row += kVectors * kWideLanes, totals += kVectors * kWideLanes) {
     const float* scales = chunk.scales + row;
     int group = kChunkColumns / chunk.span;  // the index of its sum
