@@ -3,6 +3,7 @@
 
 #include "contract/cases.h"
 #include "contract/inputs.h"
+#include "ops/chain_rule.h"
 
 namespace lockstep::contract {
 namespace {
@@ -40,6 +41,11 @@ LaneScript draw_script(Dice& dice, int lane) {
 
 Token draft_of(int lane, int step) { return 7000 + 10 * lane + step; }
 
+// The likeliest tokens beside a draft. The last is absent.
+Drawn rival_of(int lane, int rank) {
+  return {rank == kDraftRivals - 1 ? kNone : 100 * lane + rank, -3.0F - static_cast<float>(rank)};
+}
+
 class ChainCheck {
  public:
   ChainCheck(Trial& trial, int lanes) : trial_(trial), lanes_(lanes) {
@@ -57,12 +63,16 @@ class ChainCheck {
     const GuardedBytes chain_draws(trial_, "the chain's draws", lanes_ * sizeof(Draw));
     const GuardedBytes sources(trial_, "the chain's sources", lanes_ * sizeof(int32_t));
     const GuardedBytes results(trial_, "the results", lanes_ * sizeof(LaneResult));
+    std::vector<Drawn> ranks(static_cast<size_t>(lanes_) * kMaxTopLogprobs);
+    for (int at = 0; at < std::ssize(ranks); ++at) ranks[at] = rival_of(at / kMaxTopLogprobs, at % kMaxTopLogprobs);
+    const GuardedBytes rivals = guarded(trial_, "the rivals", ranks);
     const Batch batch{rows.data<Row>(), segments.data<Segment>(), static_cast<int>(rows_.size()), lanes_};
     const Chain chain{{chain_rows.data<Row>(), chain_segments.data<Segment>(), lanes_, lanes_},
                       chain_draws.data<Draw>(),
                       sources.data<int32_t>(),
                       rules.data<LaneRule>(),
-                      results.data<LaneResult>()};
+                      results.data<LaneResult>(),
+                      rivals.data<Drawn>()};
 
     trial_.launch([&] { trial_.backend.accept(batch, drawn.data<Drawn>(), chain); });
     check_accepted(rows.read<Row>(), segments.read<Segment>(), sources.read<int32_t>());
@@ -84,7 +94,8 @@ class ChainCheck {
   void add_lane(int lane, LaneScript script) {
     script.first_row = static_cast<int>(rows_.size());
     segments_.push_back({lanes_ - lane, lane + 3, script.first_row, script.rows, script.position});
-    rules_.push_back({.first_draw = static_cast<int>(drawn_.size()),
+    rules_.push_back({.settings = {.temperature = lane % 3 * 0.7, .seed = 40U + lane},
+                      .first_draw = static_cast<int>(drawn_.size()),
                       .draws = script.draws,
                       .max_drafts = script.max_drafts,
                       .confidence = 0.5F});
@@ -144,13 +155,35 @@ class ChainCheck {
     }
   }
 
+  // With the sampler's own noise.
+  [[nodiscard]] double expected_lead(int lane, int step) const {
+    const LaneScript& script = scripts_[lane];
+    const SamplingSettings& settings = rules_[lane].settings;
+    const Drawn draft = head_draws(step)[lane];
+    const uint64_t key =
+        position_key(settings.seed, script.position + script.last_kept_row() - script.first_row + step + 2);
+    const auto weight = [&](Drawn drawn) {
+      return std::exp(drawn.logprob + settings.temperature * noise_of(token_key(key, drawn.token)));
+    };
+    double total = weight(draft) + 1 - std::exp(draft.logprob);
+    for (int rank = 0; rank < kDraftRivals - 1; ++rank) {
+      total += std::min(weight(rival_of(lane, rank)), weight(draft)) - std::exp(rival_of(lane, rank).logprob);
+    }
+    return weight(draft) / total;
+  }
+
   void check_results(const std::vector<LaneResult>& results) {
     for (int lane = 0; lane < lanes_; ++lane) {
       const int drafts = scripts_[lane].drafts();
       expect(lane, "tokens", results[lane].tokens, scripts_[lane].kept);
       expect(lane, "drafts", results[lane].drafts, drafts);
-      for (int step = 0; step < drafts; ++step)
+      for (int step = 0; step < drafts; ++step) {
         expect(lane, "a draft", results[lane].draft_tokens[step], draft_of(lane, step));
+        const double lead = expected_lead(lane, step);
+        if (std::abs(results[lane].draft_leads[step] - lead) <= 1e-3) continue;
+        trial_.breach(Gate::kReference, "lane {}, a lead: got {}, expected {}", lane, results[lane].draft_leads[step],
+                      lead);
+      }
       const double confidence = std::exp(-0.125 * drafts);
       if (std::abs(results[lane].confidence - confidence) <= drafts * 0x1p-21) continue;
       trial_.breach(Gate::kReference, "lane {}, confidence: got {}, expected {}", lane, results[lane].confidence,

@@ -28,10 +28,10 @@ class Acceptance {
 
   explicit Acceptance(const Priors& priors) : priors_(priors) {}
 
-  [[nodiscard]] float chance(int grade) const { return priors_[grade] * grades_[grade].ratio(all_.ratio(1, 1), 4); }
-  void add(int grade, bool hit) {
-    grades_[grade].add(hit, priors_[grade], 128);
-    all_.add(hit, priors_[grade], 128);
+  [[nodiscard]] float chance(int grade) const { return priors_[grade] * grades_[grade].ratio(all_.ratio(1, 2), 4); }
+  void add(int grade, bool hit, float memory) {
+    grades_[grade].add(hit, priors_[grade], memory);
+    all_.add(hit, priors_[grade], memory);
   }
 
  private:

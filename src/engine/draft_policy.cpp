@@ -7,18 +7,23 @@
 namespace lockstep {
 namespace {
 
-// The head's grades go by its own probability. A sampled draft shares the trunk's noise, so an unlikely one is kept
-// far more often than its probability says.
-constexpr std::array kHeadGradeEdges = {0.15F, 0.3F, 0.45F, 0.6F, 0.75F, 0.9F, 0.98F};
-constexpr Acceptance::Priors kGreedyPriors = {0.3F, 0.4F, 0.5F, 0.6F, 0.7F, 0.8F, 0.9F, 0.95F};
-constexpr Acceptance::Priors kSampledPriors = {0.45F, 0.5F, 0.55F, 0.65F, 0.7F, 0.8F, 0.9F, 0.95F};
+// The head's grades go by the draft's lead.
+constexpr std::array kHeadGradeEdges = {0.3F, 0.45F, 0.6F, 0.75F, 0.87F, 0.95F, 0.985F};
+constexpr Acceptance::Priors kHeadPriors = {0.35F, 0.45F, 0.55F, 0.65F, 0.75F, 0.85F, 0.9F, 0.95F};
 // A copy's go by the length of the match before the token.
 constexpr std::array kCopyGradeEdges = {4, 6, 8, 12, 20, 32, CopyFinder::kLongestMatch};
 constexpr Acceptance::Priors kCopyPriors = {0.3F, 0.4F, 0.5F, 0.65F, 0.75F, 0.85F, 0.9F, 0.95F};
+constexpr float kFirstChance = 0.75F;    // of each draft, until there are any
 constexpr int kLeastFixedCopyGrade = 3;  // where cost does not decide, a copy needs a match of 8
+
+// More lanes bring more evidence in the same time, so estimates can rest on more.
+constexpr float kLaneMemory = 128;
+constexpr int kMostMemoryLanes = 16;
 
 constexpr double kLeastDraftGain = 1.02;  // under this, the estimate may well be wrong and plain is as good
 constexpr double kTrialShare = 0.005;     // of the time, for passes of the head that only keep the estimates fresh
+// A depth is judged at its mean width, which flatters a deep chain where few lanes leave the width to chance.
+constexpr double kLonePassGain = 0.015;
 
 template <typename Edges, typename Value>
 int grade_of(const Edges& edges, Value value) {
@@ -34,11 +39,11 @@ void rate_guess(Guess& guess, const Acceptance& acceptance) {
   }
 }
 
-void score_guess(Guess& guess, Acceptance& acceptance, std::span<const Token> gained) {
+void score_guess(Guess& guess, Acceptance& acceptance, std::span<const Token> gained, float memory) {
   for (int index = 0; index < std::min<int>(guess.count, std::ssize(gained)); ++index) {
     const bool hit = guess.tokens[index] == gained[index];
     guess.record.add(hit, acceptance.chance(guess.grades[index]), 64);
-    acceptance.add(guess.grades[index], hit);
+    acceptance.add(guess.grades[index], hit, memory);
     if (!hit) break;
   }
   guess.count = 0;
@@ -46,9 +51,8 @@ void score_guess(Guess& guess, Acceptance& acceptance, std::span<const Token> ga
 
 }  // namespace
 
-void DraftPolicy::DepthRecord::add(float chance) {
-  constexpr float kMemoryChains = 128;
-  if (chains >= kMemoryChains) {
+void DraftPolicy::DepthRecord::add(float chance, float memory) {
+  if (chains >= memory) {
     for (float& count : drafts) count /= 2;
     for (float& count : kept) count /= 2;
     chains /= 2;
@@ -64,10 +68,12 @@ DraftPolicy::DraftPolicy(std::optional<int> fixed_depth, bool has_head, int draf
       has_head_(has_head),
       draft_rows_(draft_rows),
       cost_(std::move(cost)),
-      greedy_head_(kGreedyPriors),
-      sampled_head_(kSampledPriors),
-      copies_(kCopyPriors) {
-  for (int depth = 0; depth < kMostAutoDepth; ++depth) depths_[depth].add(std::pow(0.7F, depth + 1.0F));
+      heads_(kHeadPriors),
+      copies_(kCopyPriors),
+      memory_(kLaneMemory) {
+  recent_steps_.fill(kFirstChance);
+  for (int depth = 0; depth < kMostAutoDepth; ++depth)
+    depths_[depth].add(std::pow(kFirstChance, depth + 1.0F), memory_);
 }
 
 void DraftPolicy::look_for_copy(LaneDrafts& lane, std::span<const Token> tokens) {
@@ -93,6 +99,7 @@ const Guess& DraftPolicy::better_guess(const LaneDrafts& lane) const {
 }
 
 void DraftPolicy::fill_windows(std::span<LaneDrafts* const> lanes, int other_lanes) {
+  memory_ = kLaneMemory * static_cast<float>(std::min<size_t>(lanes.size(), kMostMemoryLanes));
   offers_.clear();
   for (int index = 0; index < std::ssize(lanes); ++index) {
     LaneDrafts& lane = *lanes[index];
@@ -103,16 +110,23 @@ void DraftPolicy::fill_windows(std::span<LaneDrafts* const> lanes, int other_lan
   if (fixed_depth_) return;
   // Chances fall along a window, so what is left of each is a prefix.
   std::ranges::sort(offers_, std::greater(), &Offer::chance);
-  const size_t taken = offers_worth_taking(static_cast<int>(lanes.size()) + other_lanes);
+  const size_t taken = offers_worth_taking(static_cast<int>(lanes.size()), other_lanes);
   for (const Offer& offer : std::span(offers_).subspan(taken)) lanes[offer.lane]->window.pop_back();
 }
 
-size_t DraftPolicy::offers_worth_taking(int lanes) const {
+// Near its best the rate hardly depends on a round's width, so a free choice would swing with every small change in
+// acceptance, and every stream's pace with it. So only a few widths are tried: that of all offers, and those that need
+// no padding and, while the head runs, have room for a draft a lane.
+size_t DraftPolicy::offers_worth_taking(int drafting_lanes, int other_lanes) const {
+  const int lanes = drafting_lanes + other_lanes;
+  const int least = depth_ > 0 ? drafting_lanes : 1;
+  const int most = std::min<int>(std::ssize(offers_), draft_rows_);
   double tokens = lanes;
   double best_rate = kLeastDraftGain * tokens / seconds(lanes, lanes, depth_);
   size_t best = 0;
-  for (int count = 1; count <= std::min<int>(std::ssize(offers_), draft_rows_); ++count) {
+  for (int count = 1; count <= most; ++count) {
     tokens += offers_[count - 1].chance;
+    if (count < most && (count < least || cost_.padded(lanes + count) > lanes + count)) continue;
     const double rate = tokens / seconds(lanes, lanes + count, depth_);
     if (rate <= best_rate) continue;
     best_rate = rate;
@@ -125,14 +139,15 @@ int DraftPolicy::head_depth(int lanes, int other_lanes) {
   if (!has_head_ || lanes == 0) return depth_ = 0;
   if (fixed_depth_) return *fixed_depth_;
   depth_ = best_depth(lanes, other_lanes);
+  if (depth_ > 0) return depth_;
   const int all = lanes + other_lanes;
-  const double share = seconds(all, all, depth_ + 1) / seconds(all, all, depth_) - 1;
-  if (++rounds_since_trial_ * kTrialShare < share || depth_ == kMostAutoDepth) return depth_;
+  const double share = seconds(all, all, 1) / seconds(all, all, 0) - 1;
+  if (++rounds_since_trial_ * kTrialShare < share) return 0;
   rounds_since_trial_ = 0;
-  return depth_ + 1;
+  return 1;
 }
 
-// Tries each depth with each floor on the chance of the drafts that would be verified.
+// Tries each depth with each of those widths, whose rows go to the likeliest drafts.
 int DraftPolicy::best_depth(int lanes, int other_lanes) const {
   const int all = lanes + other_lanes;
   double best_rate = kLeastDraftGain * all / seconds(all, all, 0);
@@ -140,18 +155,28 @@ int DraftPolicy::best_depth(int lanes, int other_lanes) const {
   std::array<double, kChanceBins> drafts{};
   std::array<double, kChanceBins> kept{};
   for (int depth = 1; depth <= kMostAutoDepth; ++depth) {
+    const auto consider = [&](double rows, double tokens) {
+      if (rows < all + lanes) return;
+      const double rate = tokens / seconds(all, rows, depth) / (1 + kLonePassGain / lanes * (depth - 1));
+      if (rate <= best_rate) return;
+      best_rate = rate;
+      best = depth;
+    };
     const DepthRecord& record = depths_[depth - 1];
     const double weight = lanes / double{record.chains};
     double rows = all;
     double tokens = all;
+    int width = cost_.padded(all + 1);
     for (int bin = kChanceBins - 1; bin >= 0; --bin) {
-      rows += drafts[bin] += weight * record.drafts[bin];
-      tokens += kept[bin] += weight * record.kept[bin];
-      const double rate = tokens / seconds(all, rows, depth);
-      if (rate <= best_rate || rows > all + draft_rows_) continue;
-      best_rate = rate;
-      best = depth;
+      drafts[bin] += weight * record.drafts[bin];
+      kept[bin] += weight * record.kept[bin];
+      for (; width < rows + drafts[bin] && width <= all + draft_rows_; width = cost_.padded(width + 1)) {
+        consider(width, tokens + (width - rows) * kept[bin] / drafts[bin]);
+      }
+      rows += drafts[bin];
+      tokens += kept[bin];
     }
+    if (lanes * depth <= draft_rows_) consider(all + lanes * depth, tokens);
   }
   return best;
 }
@@ -165,21 +190,27 @@ bool DraftPolicy::head_is_wanted(int rows) const {
 }
 
 void DraftPolicy::learn(LaneDrafts& lane, std::span<const Token> gained) {
-  score_guess(lane.head, head_acceptance(lane), gained);
-  score_guess(lane.copy, copies_, gained);
+  score_guess(lane.head, heads_, gained, memory_);
+  score_guess(lane.copy, copies_, gained, memory_);
 }
 
-void DraftPolicy::take_chain(LaneDrafts& lane, int depth, std::span<const Token> tokens,
-                             std::span<const float> logprobs) {
+void DraftPolicy::take_chain(LaneDrafts& lane, int depth, std::span<const Token> tokens, std::span<const float> leads) {
   Guess& head = lane.head;
   head.count = static_cast<int>(tokens.size());
   for (int index = 0; index < head.count; ++index) {
     head.tokens[index] = tokens[index];
-    head.grades[index] = grade_of(kHeadGradeEdges, std::exp(logprobs[index]));
+    head.grades[index] = grade_of(kHeadGradeEdges, leads[index]);
   }
-  rate_guess(head, head_acceptance(lane));
-  for (int index = 0; index < std::min(depth, kMostAutoDepth); ++index) {
-    depths_[index].add(index < head.count ? head.chances[index] : 0);
+  rate_guess(head, heads_);
+  if (depth == 0) return;
+  // Past the depth, the chain is taken to go on as recent ones did. So no record grows stale, and a depth that only
+  // seems to pay is tried and found out.
+  float chance = 1;
+  for (int index = 0; index < kMostAutoDepth; ++index) {
+    float& recent = recent_steps_[next_step_++ % recent_steps_.size()];
+    if (index < depth) recent = index < head.count && chance > 0 ? head.chances[index] / chance : 0;
+    chance *= recent;
+    depths_[index].add(chance, memory_);
   }
 }
 

@@ -25,7 +25,6 @@ struct LaneDrafts {
   Guess head;
   Guess copy;
   CopyFinder finder;
-  bool sampled = false;
   int limit = 0;              // the most that this round's window may take
   std::vector<Token> window;  // what it takes
 };
@@ -51,7 +50,7 @@ class DraftPolicy {
 
   // After a round: the tokens that the lane gained, and the head's drafts of those that follow.
   void learn(LaneDrafts& lane, std::span<const Token> gained);
-  void take_chain(LaneDrafts& lane, int depth, std::span<const Token> tokens, std::span<const float> logprobs);
+  void take_chain(LaneDrafts& lane, int depth, std::span<const Token> tokens, std::span<const float> leads);
   RoundCost& cost() { return cost_; }
 
  private:
@@ -62,29 +61,31 @@ class DraftPolicy {
     std::array<float, kChanceBins> kept{};
     float chains = 0;
 
-    void add(float chance);
+    void add(float chance, float memory);
   };
   struct Offer {
     float chance = 0;
     int lane = 0;
   };
 
-  Acceptance& head_acceptance(const LaneDrafts& lane) { return lane.sampled ? sampled_head_ : greedy_head_; }
   [[nodiscard]] double seconds(int lanes, double rows, int head_passes) const {
     return cost_.seconds(lanes, rows + prompt_rows_, head_passes);
   }
   [[nodiscard]] const Guess& better_guess(const LaneDrafts& lane) const;
-  [[nodiscard]] size_t offers_worth_taking(int lanes) const;
+  [[nodiscard]] size_t offers_worth_taking(int drafting_lanes, int other_lanes) const;
   [[nodiscard]] int best_depth(int lanes, int other_lanes) const;
 
   std::optional<int> fixed_depth_;
   bool has_head_;
   int draft_rows_;
   RoundCost cost_;
-  Acceptance greedy_head_;
-  Acceptance sampled_head_;
+  Acceptance heads_;
   Acceptance copies_;
+  float memory_;  // how many guesses the estimates rest on
   std::array<DepthRecord, kMostAutoDepth> depths_;
+  // Each draft's chance if those before it are kept. The size shares no factor with the depth, so all get replaced.
+  std::array<float, 4 * kMostAutoDepth + 1> recent_steps_{};
+  size_t next_step_ = 0;
   int prompt_rows_ = 0;
   int depth_ = 0;
   double rounds_since_trial_ = 0;

@@ -56,6 +56,7 @@ Round::Round(Backend& ops, Model& model, DraftVocabulary& vocabulary, const Roun
   chain_tables_ = allocate(InputTables::size_bytes({limits.lanes, limits.lanes, limits.lanes}, 0));
   source_rows_ = allocate(sizeof(int32_t) * limits.lanes);
   chain_drawn_ = allocate(sizeof(Drawn) * limits.lanes);
+  chain_rivals_ = allocate(sizeof(Drawn) * kMaxTopLogprobs * limits.lanes);
   gathered_ = allocate(sizeof(Bf16) * model.lm_head().columns() * logit_rows_);
   logits_ = allocate(sizeof(Bf16) * logits_of(model.lm_head(), 1).stride * logit_rows_);
 
@@ -121,7 +122,8 @@ LaneReport Round::report(int index) const {
           .drawn = {output.drawn + first + scored, static_cast<size_t>(result.tokens)},
           .top = output.top + ptrdiff_t{first} * kMaxTopLogprobs,
           .drafts = {result.draft_tokens, static_cast<size_t>(result.drafts)},
-          .draft_logprobs = {result.draft_logprobs, static_cast<size_t>(result.drafts)}};
+          .draft_logprobs = {result.draft_logprobs, static_cast<size_t>(result.drafts)},
+          .draft_leads = {result.draft_leads, static_cast<size_t>(result.drafts)}};
 }
 
 void Round::run(std::span<const LaneWork> lanes) {
@@ -277,7 +279,8 @@ Chain Round::chain_of(const PassShape& shape, Group group) const {
           .draws = own.draws + group.first,
           .source_rows = source_rows_.data<int32_t>() + group.first,
           .rules = InputTables(input_.data(), shape).rules + group.first,
-          .results = OutputTables(output_.data(), shape).results + group.first};
+          .results = OutputTables(output_.data(), shape).results + group.first,
+          .rivals = chain_rivals_.data<Drawn>()};
 }
 
 Rows Round::logits_of(const Matrix& matrix, int rows) const {
@@ -323,7 +326,8 @@ void Round::draft(const Chain& chain, Rows input) {
                .rules = chain.rules,
                .rows = chain.batch.rows,
                .column_tokens = vocabulary_.column_tokens(),
-               .drawn = chain_drawn_.data<Drawn>()},
+               .drawn = chain_drawn_.data<Drawn>(),
+               .top = chain.rivals},
               logits);
   ops_.extend(chain_drawn_.data<Drawn>(), chain);
 }

@@ -26,6 +26,7 @@ struct LaneReport {
   const Drawn* top = nullptr;    // kMaxTopLogprobs for each of `scored`, then for each of `drawn`
   std::span<const Token> drafts;
   std::span<const float> draft_logprobs;
+  std::span<const float> draft_leads;
 };
 
 // One pass of every token's only path: an upload, the trunk, the draws, the head and its chain, a download, a wait.
@@ -102,7 +103,7 @@ class Round {
   Buffer input_, host_input_;
   Buffer output_, host_output_;
   Buffer masks_, host_masks_;
-  Buffer chain_tables_, source_rows_, chain_drawn_;
+  Buffer chain_tables_, source_rows_, chain_drawn_, chain_rivals_;
   Buffer gathered_, logits_;
   LaneStore* store_ = nullptr;
   LaneMemory memory_;

@@ -3,30 +3,47 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "engine/rehearsal.h"
 
 namespace lockstep {
 namespace {
 
-// Calls `term(part, weight)` for each part of a round's cost. Past its last point the curve runs straight on.
-template <typename Parts, typename Term>
-void for_each_cost_term(Parts& parts, int lanes, double rows, int head_passes, const Term& term) {
-  const int last = static_cast<int>(parts.rows.size()) - 1;
-  const int point = std::clamp(static_cast<int>(std::bit_width(static_cast<unsigned>(rows))) - 1, 0, last - 1);
-  const double beyond = rows / (1 << point) - 1;
-  term(parts.rows[point], 1 - beyond);
-  term(parts.rows[point + 1], beyond);
-  term(parts.lane, lanes);
-  const double fullness = (lanes - 1.0) / std::max(parts.lanes - 1, 1);
-  term(parts.head_pass_alone, head_passes * (1 - fullness));
-  term(parts.head_pass_full, head_passes * fullness);
+constexpr double kFirstDoubt = 0.2 * 0.2;  // of each factor alone, and of all together
+
+// A GPU's tiles end at powers of two and halfway between them, so it is timed on both sides of each of those.
+int next_timed_rows(int rows, bool on_host) {
+  if (on_host) return 2 * rows;
+  const int step = std::max(static_cast<int>(std::bit_floor(static_cast<unsigned>(rows))) / 2, 1);
+  return rows < 8 || rows % step == 0 ? rows + 1 : round_up(rows, step);
 }
 
 }  // namespace
 
+double CostCurve::at(double count) const {
+  if (points_.size() < 2) return points_.empty() ? 0 : points_.front().seconds;
+  const Point& last = points_.back();
+  if (count <= last.count) return between_points(count);
+  const double half = last.count / 2;
+  return last.seconds + (count - last.count) * (last.seconds - between_points(half)) / half;
+}
+
+double CostCurve::between_points(double count) const {
+  const auto after = std::ranges::lower_bound(points_.begin() + 1, points_.end() - 1, count, {}, &Point::count);
+  const Point& before = after[-1];
+  return std::lerp(before.seconds, after->seconds, (count - before.count) / (after->count - before.count));
+}
+
+RoundCost::RoundCost(Parts measured) : parts_(std::move(measured)), first_row_(parts_.rows.at(1)) {
+  for (int i = 0; i < kTerms; ++i) {
+    doubt_[i].fill(kFirstDoubt);
+    doubt_[i][i] *= 2;
+  }
+}
+
 RoundCost RoundCost::measure(Workspace& workspace) {
-  constexpr int kPasses = 2;
+  constexpr int kPasses = 3;
   constexpr int kWindowRows = 4;
   constexpr double kLongRoundSeconds = 0.15;  // a slow machine measures no wider round than the first that takes this
   const RoundLimits& limits = workspace.round->limits();
@@ -35,62 +52,82 @@ RoundCost RoundCost::measure(Workspace& workspace) {
   Rehearsal rehearsal(workspace, limits.lanes, std::min(room, workspace.on_host ? 16 : 1024), false);
   const auto time = [&](int lanes, int rows, int depth) {
     double least = HUGE_VAL;
-    for (int run = 0; run < (least < kLongRoundSeconds / 4 ? 3 : 2); ++run) {
+    for (int run = 0; run < (least < kLongRoundSeconds / 8 ? 3 : 2); ++run) {
       least = std::min(least, rehearsal.time({lanes, rows, depth}));
     }
     return least;
   };
   const auto lanes_at = [&](int rows) { return std::clamp(rows / kWindowRows, 1, limits.lanes); };
 
-  Parts parts{.rows = {}};
-  for (int rows = 1; rows - lanes_at(rows) <= limits.draft_rows; rows *= 2) {
-    parts.rows.push_back(time(lanes_at(rows), rows, 0));
-    if (rows > 1 && parts.rows.back() > kLongRoundSeconds) break;
+  std::vector<CostCurve::Point> timed;
+  const int most_rows = limits.lanes + limits.draft_rows;
+  for (int rows = 1; rows - lanes_at(rows) <= limits.draft_rows;) {
+    timed.push_back({static_cast<double>(rows), time(lanes_at(rows), rows, 0)});
+    if (rows == most_rows || (rows > 1 && timed.back().seconds > kLongRoundSeconds)) break;
+    rows = std::min(next_timed_rows(rows, workspace.on_host), most_rows);
   }
-  const int point = std::min<int>(std::bit_width(static_cast<unsigned>(limits.lanes)), std::ssize(parts.rows)) - 1;
-  parts.lanes = 1 << point;
-  const double plain = parts.lanes > 1 ? time(parts.lanes, parts.lanes, 0) : parts.rows[0];
-  if (workspace.model.info().has_head) {
-    const auto head_pass = [&](int lanes, double without) {
-      return std::max((time(lanes, lanes, kPasses) - without) / kPasses, without / 100);
-    };
-    parts.head_pass_alone = head_pass(1, parts.rows[0]);
-    parts.head_pass_full = std::max(head_pass(parts.lanes, plain), parts.head_pass_alone);
+
+  // What lanes add shows in a round of the same rows with one row a lane.
+  Parts parts{.rows = {}, .pads_rows = !workspace.on_host};
+  const CostCurve::Point widest = *std::ranges::prev(
+      std::ranges::upper_bound(timed, static_cast<double>(limits.lanes), {}, &CostCurve::Point::count));
+  const auto most_lanes = static_cast<int>(widest.count);
+  const double plain = most_lanes > 1 ? time(most_lanes, most_lanes, 0) : widest.seconds;
+  const double alone = timed.front().seconds;
+  const double lane = (plain - widest.seconds) / std::max(most_lanes - lanes_at(most_lanes), 1);
+  parts.lane = std::clamp(lane, alone / 200, alone / 4);
+  double least = 0;
+  for (const auto& [rows, seconds] : timed) {
+    least = std::max(seconds - parts.lane * lanes_at(static_cast<int>(rows)), least * 1.002);
+    parts.rows.add({rows, least});
   }
-  const double lane = (plain - parts.rows[point]) / std::max(parts.lanes - lanes_at(parts.lanes), 1);
-  parts.lane = std::clamp(lane, 0.0, parts.rows[0] / 4);
-  for (int index = 0; index < std::ssize(parts.rows); ++index) {
-    parts.rows[index] -= parts.lane * lanes_at(1 << index);
-    if (index > 0) parts.rows[index] = std::max(parts.rows[index], parts.rows[index - 1] * 1.02);
+
+  for (int lanes = 1; workspace.model.info().has_head; lanes = std::min(4 * lanes, most_lanes)) {
+    const double without = lanes == most_lanes ? plain : time(lanes, lanes, 0);
+    const double pass = (time(lanes, lanes, kPasses) - without) / kPasses;
+    parts.head_pass.add({static_cast<double>(lanes), std::max({pass, without / 100, parts.head_pass.at(lanes / 4.0)})});
+    if (lanes == most_lanes) break;
   }
-  return RoundCost(parts);
+  return RoundCost(std::move(parts));
+}
+
+RoundCost::Terms RoundCost::terms(int lanes, double rows, int head_passes) const {
+  return {factors_[0] * first_row_, factors_[1] * (parts_.rows.at(rows) - first_row_),
+          factors_[2] * parts_.lane * lanes, factors_[3] * parts_.head_pass.at(lanes) * head_passes};
 }
 
 double RoundCost::seconds(int lanes, double rows, int head_passes) const {
-  double total = 0;
-  for_each_cost_term(parts_, lanes, rows, head_passes, [&](double part, double weight) { total += part * weight; });
-  // Served rounds may have bent the curve's end down, and it must not run on to nothing.
-  return scale_ * std::max(total, parts_.rows[0] * 0.9);
+  const Terms each = terms(lanes, rows, head_passes);
+  return std::accumulate(each.begin(), each.end(), 0.0);
 }
 
-// What slows all rounds alike goes quickly into the scale, and the rest slowly into the parts that were used. Parts
-// drift back to what was measured, so that one that was made to look dear, and is then avoided, does not stay so.
-void RoundCost::observe(int lanes, int rows, int head_passes, double took_seconds) {
-  constexpr double kScaleRate = 0.2;
-  constexpr double kPartRate = 0.05;
-  constexpr double kReturnRate = 0.0005;
-  const double expected = seconds(lanes, rows, head_passes);
-  const double error = std::clamp(took_seconds / expected - 1, -0.25, 0.25);
-  for_each_cost_term(parts_, lanes, rows, head_passes, [&](double& part, double weight) {
-    part *= 1 + kPartRate * error * std::clamp(scale_ * part * weight / expected, -1.0, 1.0);
-  });
-  scale_ *= 1 + kScaleRate * error;
+int RoundCost::padded(int rows) const { return parts_.pads_rows ? row_bucket(rows) : rows; }
 
-  const auto drift = [](double& part, double measured) { part += kReturnRate * (measured - part); };
-  for (size_t index = 0; index < parts_.rows.size(); ++index) drift(parts_.rows[index], measured_.rows[index]);
-  drift(parts_.lane, measured_.lane);
-  drift(parts_.head_pass_alone, measured_.head_pass_alone);
-  drift(parts_.head_pass_full, measured_.head_pass_full);
+// A Kalman filter on the factors' logarithms. What slows all rounds alike may change quickly, and each part slowly. The
+// factors drift toward each other, so that a part that was made to look dear, and is then avoided, does not stay so.
+void RoundCost::observe(int lanes, int rows, int head_passes, double took_seconds) {
+  constexpr double kNoise = 0.04 * 0.04;
+  constexpr double kCommonChange = 0.01 * 0.01;
+  constexpr double kReturnRate = 0.0002;
+  constexpr double kLargestError = 0.25;
+  Terms shares = terms(lanes, rows, head_passes);
+  const double expected = std::accumulate(shares.begin(), shares.end(), 0.0);
+  for (double& share : shares) share /= expected;
+  const double error = std::clamp(std::log(took_seconds / expected), -kLargestError, kLargestError);
+
+  Terms along{};
+  for (int i = 0; i < kTerms; ++i) along[i] = std::inner_product(shares.begin(), shares.end(), doubt_[i].begin(), 0.0);
+  // A large error is more likely a stall of the machine than news about one part.
+  const double variance = std::inner_product(shares.begin(), shares.end(), along.begin(), kNoise + error * error);
+  const double anchor = factors_[0];
+  for (int i = 0; i < kTerms; ++i) {
+    factors_[i] *= std::exp(along[i] / variance * error + kReturnRate * std::log(anchor / factors_[i]));
+    for (int j = 0; j < kTerms; ++j) {
+      double& doubt = doubt_[i][j];
+      doubt -= along[i] * along[j] / variance;
+      doubt += kCommonChange + kReturnRate * ((i == j ? kFirstDoubt : 0) - doubt);
+    }
+  }
 }
 
 }  // namespace lockstep

@@ -1,35 +1,65 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
 namespace lockstep {
 
 struct Workspace;
 
+// Straight lines between points. Past the last it goes on as over the second half of its range.
+class CostCurve {
+ public:
+  struct Point {
+    double count = 0;
+    double seconds = 0;
+  };
+
+  CostCurve() = default;
+  // By rising count.
+  CostCurve(std::initializer_list<Point> points) : points_(points) {}
+  void add(Point point) { points_.push_back(point); }
+
+  [[nodiscard]] double at(double count) const;
+
+ private:
+  [[nodiscard]] double between_points(double count) const;
+
+  std::vector<Point> points_;
+};
+
 // The seconds that a round of windows takes: a curve over its rows, a part for each lane and a part for each of the
-// head's passes. It is measured at the start and then follows the rounds that are served.
+// head's passes. The curves are measured at the start, with the steps that the kernels' tiles put in them. Served
+// rounds then correct a factor on each part, and so leave those steps where they are.
 class RoundCost {
  public:
   struct Parts {
-    std::vector<double> rows = {1, 2};  // at 1, 2, 4, ... rows
+    CostCurve rows = {{1, 1}, {2, 2}};
     double lane = 0;
-    double head_pass_alone = 0;
-    double head_pass_full = 0;  // with every lane in it
-    int lanes = 1;
+    CostCurve head_pass;  // by lanes
+    bool pads_rows = false;
   };
 
   RoundCost() : RoundCost(Parts{}) {}
-  explicit RoundCost(const Parts& measured) : measured_(measured), parts_(measured) {}
+  explicit RoundCost(Parts measured);
   // Rehearses a few rounds.
   static RoundCost measure(Workspace& workspace);
 
   [[nodiscard]] double seconds(int lanes, double rows, int head_passes) const;
+  // The rows that a round of so many runs as.
+  [[nodiscard]] int padded(int rows) const;
   void observe(int lanes, int rows, int head_passes, double took_seconds);
 
  private:
-  Parts measured_;
+  static constexpr int kTerms = 4;  // the first row, the other rows, the lanes, the head
+  using Terms = std::array<double, kTerms>;
+
+  [[nodiscard]] Terms terms(int lanes, double rows, int head_passes) const;
+
   Parts parts_;
-  double scale_ = 1;
+  double first_row_;
+  Terms factors_ = {1, 1, 1, 1};
+  std::array<Terms, kTerms> doubt_{};  // the covariance of the factors' logarithms
 };
 
 }  // namespace lockstep

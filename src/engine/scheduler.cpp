@@ -205,7 +205,7 @@ void Scheduler::collect_tokens(Stream& stream, const LaneWork& work, const LaneR
   const std::span<const Token> tokens = std::span(stream.tokens).last(gained);
   workspace_.vocabulary.see(tokens);
   policy_.learn(stream.drafts, tokens);
-  policy_.take_chain(stream.drafts, work.max_drafts, report.drafts, report.draft_logprobs);
+  policy_.take_chain(stream.drafts, work.max_drafts, report.drafts, report.draft_leads);
 }
 
 }  // namespace lockstep

@@ -36,7 +36,6 @@ Stream::Stream(Request given, int vocabulary, int context) : request(std::move(g
   if (request.cache) key = std::make_shared<PrefixKey>(std::move(request.prompt), request.cache_salt);
   prompt_size = size();
   final_size = prompt_size + std::clamp(request.max_tokens, 0, context - prompt_size);
-  drafts.sampled = request.sampling.temperature > 0;
   // A constrained stream's masks do this instead, since its grammar may allow nothing else.
   if (request.min_tokens > 0 && !request.constrained) adjustments.ban(request.stop_tokens);
 }

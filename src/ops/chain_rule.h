@@ -3,9 +3,33 @@
 
 #include <cmath>
 
-#include "ops/sampling.h"
+#include "ops/sampler_rule.h"
 
 namespace lockstep {
+
+inline constexpr int kDraftRivals = 4;
+
+// How clearly a draft won, from 0 to 1: its probability once the lane's noise is added to the logits. The trunk draws
+// with the same noise, so this tells the chance that the draft is kept, where its own probability would not. Only the
+// likeliest `rivals` get their noise. Without any, as in a greedy lane, it is the probability.
+LOCKSTEP_HOST_DEVICE inline float lead_of(Drawn draft, const Drawn* rivals, const Draw& draw,
+                                          const SamplingSettings& settings) {
+  if (draw.top_logprobs == 0) return expf(draft.logprob);
+  const uint64_t position = position_key(settings.seed, draw.position);
+  const auto score = [&](Drawn drawn) {
+    const float uniform = (static_cast<float>(token_key(position, drawn.token) >> 41) + 0.5F) * 0x1p-23F;
+    return drawn.logprob - static_cast<float>(settings.temperature) * logf(-logf(uniform));
+  };
+  const float own = score(draft);
+  float rest = 1 - expf(draft.logprob);
+  float total = 1;
+  for (int rank = 0; rank < kDraftRivals; ++rank) {
+    if (rivals[rank].token == kNone || rivals[rank].token == draft.token) continue;
+    rest -= expf(rivals[rank].logprob);
+    total += expf(fminf(score(rivals[rank]) - own, 0));  // a higher one was cut by top_p or min_p
+  }
+  return 1 / (total + (rest > 0 ? rest * expf(-own) : 0));
+}
 
 LOCKSTEP_HOST_DEVICE inline void end_chain(const Chain& chain, int index) {
   chain.batch.rows[index] = Row{};
@@ -43,6 +67,7 @@ LOCKSTEP_HOST_DEVICE inline void accept_segment(const Batch& batch, const Drawn*
   chain.batch.segments[index].position = position;
   chain.batch.rows[index] = Row{index, position};
   chain.draws[index] = Draw{index, position + 2, index};
+  if (chain.rivals != nullptr && !is_greedy(rule.settings)) chain.draws[index].top_logprobs = kDraftRivals;
 }
 
 // Takes the draft that the head just drew, and sets the chain's row up for the next one.
@@ -55,6 +80,8 @@ LOCKSTEP_HOST_DEVICE inline void extend_segment(const Drawn* drawn, const Chain&
   result.confidence = confidence;
   result.draft_tokens[result.drafts] = draft.token;
   result.draft_logprobs[result.drafts] = draft.logprob;
+  const Drawn* rivals = chain.rivals == nullptr ? nullptr : chain.rivals + ptrdiff_t{index} * kMaxTopLogprobs;
+  result.draft_leads[result.drafts] = lead_of(draft, rivals, chain.draws[index], chain.rules[index].settings);
   if (++result.drafts == chain.rules[index].max_drafts) return end_chain(chain, index);
   chain.batch.rows[index].next_token = draft.token;
   ++chain.batch.rows[index].position;

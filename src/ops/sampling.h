@@ -76,6 +76,7 @@ struct LaneResult {
   float confidence = 0;  // the product of the drafts' probabilities
   Token draft_tokens[kMaxDrafts] = {};
   float draft_logprobs[kMaxDrafts] = {};
+  float draft_leads[kMaxDrafts] = {};  // see `lead_of`
 };
 
 // The head's chain: one row, one segment and one draw for each segment of the trunk's batch, at the same index.
@@ -85,6 +86,7 @@ struct Chain {
   int32_t* source_rows = nullptr;  // the row of the trunk's batch that each chain starts from; 0 for a dead one
   const LaneRule* rules = nullptr;
   LaneResult* results = nullptr;
+  Drawn* rivals = nullptr;  // the Sampling::top of the drafts' draws; may be null
 };
 
 }  // namespace lockstep

@@ -13,24 +13,50 @@ namespace {
 
 // In the proportions of a mixture of experts on a GPU: rows are dear at first, and cheap once all experts are read.
 RoundCost expert_cost() {
-  return RoundCost({.rows = {2.2, 2.5, 3.0, 4.0, 5.9, 8.8, 12.6, 16.4, 20.5},
-                    .lane = 0.05,
-                    .head_pass_alone = 0.16,
-                    .head_pass_full = 0.5,
-                    .lanes = 64});
+  return RoundCost(
+      {.rows = {{1, 2.2}, {2, 2.5}, {4, 3.0}, {8, 4.0}, {16, 5.9}, {32, 8.8}, {64, 12.6}, {128, 16.4}, {256, 20.5}},
+       .lane = 0.05,
+       .head_pass = {{1, 0.16}, {64, 0.5}}});
 }
 
 // Time that grows with the rows, as where arithmetic is the limit.
-RoundCost linear_cost() {
-  return RoundCost({.rows = {1, 2}, .head_pass_alone = 0.2, .head_pass_full = 6, .lanes = 64});
+RoundCost linear_cost() { return RoundCost({.head_pass = {{1, 0.2}, {64, 6}}}); }
+
+// As measured on an H200, where tiles put steps in the curve.
+RoundCost stepped_cost() {
+  return RoundCost({.rows = {{1, 2.7},
+                             {4, 4.0},
+                             {8, 5.5},
+                             {9, 6.5},
+                             {16, 8.5},
+                             {17, 8.9},
+                             {32, 12.8},
+                             {33, 13.7},
+                             {64, 18.3},
+                             {65, 19.6},
+                             {128, 25},
+                             {129, 28},
+                             {256, 31},
+                             {257, 37},
+                             {320, 40}},
+                    .lane = 0.07,
+                    .head_pass = {{1, 0.15}, {4, 0.21}, {16, 0.35}, {64, 0.7}},
+                    .pads_rows = true});
 }
 
-// The tokens a second over those of plain decoding, for 256 tokens a lane. `right` is the chance that a draft is.
-double speedup(const RoundCost& cost, std::optional<int> fixed_depth, int lanes, double right, int streams = 1) {
+struct Served {
+  double speedup = 0;  // the tokens a second over those of plain decoding
+  double round_seconds = 0;
+};
+
+// 256 tokens a lane and stream. `right` is the chance that a draft is; leads tell it give or take `spread`.
+Served serve(const RoundCost& cost, std::optional<int> fixed_depth, int lanes, double right, int streams,
+             double spread = 0) {
   DraftPolicy policy(fixed_depth, true, 256, cost);
   std::mt19937 random(1);  // NOLINT(cert-msc32-c,cert-msc51-cpp)
   double seconds = 0;
   int tokens = 0;
+  int rounds = 0;
   std::vector<LaneDrafts> states(lanes);
   std::vector<LaneDrafts*> pointers;
   for (LaneDrafts& state : states) {
@@ -48,12 +74,22 @@ double speedup(const RoundCost& cost, std::optional<int> fixed_depth, int lanes,
       tokens += static_cast<int>(gained.size());
       policy.learn(state, gained);
       std::vector<Token> drafts(depth);
-      for (Token& draft : drafts) draft = std::bernoulli_distribution(right)(random) ? 1 : 0;
-      policy.take_chain(state, depth, drafts, std::vector<float>(depth, std::log(0.7F)));
+      std::vector<float> leads(depth);
+      for (int index = 0; index < depth; ++index) {
+        const double luck = std::uniform_real_distribution(-spread, spread)(random);
+        drafts[index] = std::bernoulli_distribution(right + luck)(random) ? 1 : 0;
+        leads[index] = static_cast<float>(0.7 + luck);
+      }
+      policy.take_chain(state, depth, drafts, leads);
     }
     seconds += cost.seconds(lanes, rows, depth);
+    ++rounds;
   }
-  return tokens / seconds / (lanes / cost.seconds(lanes, lanes, 0));
+  return {tokens / seconds / (lanes / cost.seconds(lanes, lanes, 0)), seconds / rounds};
+}
+
+double speedup(const RoundCost& cost, std::optional<int> fixed_depth, int lanes, double right, int streams = 1) {
+  return serve(cost, fixed_depth, lanes, right, streams).speedup;
 }
 
 TEST(DraftPolicy, ComesCloseToTheBestFixedDepth) {
@@ -76,6 +112,15 @@ TEST(DraftPolicy, CostsUnderThreePercentWhereDraftsCannotPay) {
   }
 }
 
+TEST(DraftPolicy, KeepsItsPaceWhenDraftsGetALittleBetter) {
+  for (const int lanes : {5, 16, 64}) {
+    const Served worse = serve(stepped_cost(), {}, lanes, 0.73, 8, 0.23);
+    const Served better = serve(stepped_cost(), {}, lanes, 0.76, 8, 0.23);
+    EXPECT_GT(worse.round_seconds / better.round_seconds, 0.97) << lanes << " lanes";
+    EXPECT_GT(worse.speedup, serve(stepped_cost(), 3, lanes, 0.73, 8, 0.23).speedup * 0.99) << lanes << " lanes";
+  }
+}
+
 TEST(DraftPolicy, DraftsDeeperBesideAPromptChunk) {
   DraftPolicy policy({}, true, 256, expert_cost());
   const int alone = policy.head_depth(1, 0);
@@ -91,6 +136,14 @@ TEST(RoundCost, FollowsServedRounds) {
   }
   EXPECT_NEAR(cost.seconds(1, 1, 0), 3, 0.2);
   EXPECT_NEAR(cost.seconds(1, 4, 0), 6, 0.4);
+}
+
+TEST(RoundCost, KeepsItsStepsWhileItLearns) {
+  RoundCost cost = stepped_cost();
+  const auto truth = [](int lanes, int rows) { return 1.3 * stepped_cost().seconds(lanes, rows, 3); };
+  for (int round = 0; round < 200; ++round) cost.observe(64, 256, 3, truth(64, 256));
+  for (const int rows : {256, 257, 300}) EXPECT_NEAR(cost.seconds(64, rows, 3) / truth(64, rows), 1, 0.01);
+  EXPECT_NEAR(cost.seconds(5, 9, 3) / cost.seconds(5, 8, 3), truth(5, 9) / truth(5, 8), 0.01);
 }
 
 TEST(CopyFinder, PrefersTheLongerMatchAndFollowsIt) {

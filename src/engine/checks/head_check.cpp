@@ -98,6 +98,7 @@ class HeadCheck::Rig : public ForwardingBackend {
       HeadRecord& record = records_[index];
       record.drafts.insert(record.drafts.end(), report.drafts.begin(), report.drafts.end());
       for (const float logprob : report.draft_logprobs) record.probabilities.push_back(bits_of(logprob));
+      for (const float lead : report.draft_leads) record.probabilities.push_back(bits_of(lead));
       record.chain_lengths.push_back(report.drafts.size());
       stopped_chains_ += std::ssize(report.drafts) < work[index].max_drafts ? 1 : 0;
     }
