@@ -192,6 +192,7 @@ void add_linear_cases(Cases& cases) {
   linear("f16 and f32 45x72", {72, {{kF16, 24}, {kF32, 21}}, {}, 129});
   linear("nvfp4 77x208", {208, {{kNvfp4, 77}}});
   linear("nvfp4 compressed 80x224", {224, {{kCompressedNvfp4, 48}, {kCompressedNvfp4, 32}}});
+  linear("nvfp4 21x4096", {4096, {{kNvfp4, 21}}, {}, 129});
   linear("mxfp8 77x224", {224, {{kMxfp8, 77}}});
   linear("mixed 171x160", {160, {{kMxfp8, 70}, {kBf16, 6}, {kNvfp4, 41}, {kCompressedNvfp4, 48}, {kBf16, 6}}});
   linear("mixed 88x1120 recipe",

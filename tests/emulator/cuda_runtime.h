@@ -14,7 +14,8 @@ enum {
   cudaStreamCaptureModeRelaxed,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
   cudaFuncAttributePreferredSharedMemoryCarveout,
-  cudaLaunchAttributeProgrammaticStreamSerialization
+  cudaLaunchAttributeProgrammaticStreamSerialization,
+  cudaLaunchAttributeClusterDimension
 };
 
 using EmulatedGraph = std::vector<std::function<void()>>;
@@ -37,6 +38,7 @@ struct cudaLaunchAttribute {
   int id;
   struct {
     int programmaticStreamSerializationAllowed;
+    dim3 clusterDim;
   } val;
 };
 struct cudaLaunchConfig_t {

@@ -27,7 +27,7 @@ void read_windows(Context& context, const Arguments& args) {
   size_t shared_bytes = Window::kMaxSharedBytes + (kernel.stages_state ? kStateBytes : 0);
   // Few rows gain more from starting beside the launch before.
   if (context.hopper() && batch.segment_count * args.value_heads <= context.multiprocessors() &&
-      batch.row_count >= kWindowTile) {
+      batch.row_count >= kWindowTile / 2) {
     shared_bytes = kLoneBlockSharedBytes;
   }
   launch(context, kernel, dim3(args.value_heads / args.key_heads, args.key_heads, batch.segment_count), shared_bytes);

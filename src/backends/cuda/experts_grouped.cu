@@ -1,10 +1,14 @@
 // The routed experts of many rows: one launch routes them and groups their tokens by expert, and two multiply.
+#include "backends/cuda/deal.cuh"
 #include "backends/cuda/experts.h"
-#include "backends/cuda/narrow.cuh"
 #include "backends/cuda/route.cuh"
 
 namespace lockstep::cuda {
 namespace {
+
+// Up to this many tokens an expert, reading some experts twice is quicker than the wide kernel.
+constexpr int kMostNarrowMean = 10;
+constexpr int kDealtTokens = 4;  // of a group, since a block holds two
 
 // The sum over this thread and those before it in the warp.
 __device__ int running_total(int value) {
@@ -17,20 +21,25 @@ __device__ int running_total(int value) {
 }
 
 // A warp routes each row and appends its pairs to their experts' lists, in no fixed order: a token's place in a group
-// changes none of its sums. The block that ends last cuts the lists into groups.
-struct RouteAndGroup : Kernel {
+// changes none of its sums. The block that ends last cuts the lists into groups. The blocks after
+// `routing_blocks` run the shared expert's down projection.
+struct RouteAndGroup : NarrowKernel {
   static constexpr int kThreads = 256;
   static constexpr int kWarps = kThreads / 32;
   static constexpr int kEach = kMostExperts / kThreads;
-  static constexpr int kMaxSharedBytes = kWarps * kRoutingBytes;
   Routing routing;
   int32_t* counters;  // one an expert, then one for the blocks
   int32_t* pairs;     // [experts][rows]
   Group* groups;
+  Touched* touched;  // if it is not null, in place of `groups`
   int most_groups;
   int group_tokens;
+  int routing_blocks;
+  NarrowJob shared;
 
   __device__ void run(Turn turn) const {
+    const int extra = static_cast<int>(blockIdx.x) - routing_blocks;
+    if (extra >= 0) return shared.run<Output::Kind::kBf16>(turn, extra);
     turn.wait();
     const auto row = static_cast<int>(blockIdx.x * kWarps + warp_index());
     if (row < routing.row_count && routing.live(row)) {
@@ -44,8 +53,17 @@ struct RouteAndGroup : Kernel {
     }
     __threadfence();
     __syncthreads();
-    const bool last = thread_index() == 0 && atomicAdd(&counters[kMostExperts], 1) == static_cast<int>(gridDim.x) - 1;
+    const bool last = thread_index() == 0 && atomicAdd(&counters[kMostExperts], 1) == routing_blocks - 1;
     if (__syncthreads_or(last ? 1 : 0) != 0) cut_groups();
+  }
+
+  __device__ uint32_t packed_pairs(const Group& group) const {
+    uint32_t packed = 0;
+#pragma unroll
+    for (int token = 0; token < kDealtTokens; ++token) {
+      if (token < group.count) packed |= static_cast<uint32_t>(pairs[group.first + token] + 1) << 8 * token;
+    }
+    return packed;
   }
 
   __device__ void cut_groups() const {
@@ -72,8 +90,17 @@ struct RouteAndGroup : Kernel {
       const int expert = thread_index() * kEach + i;
 #pragma unroll 1
       for (int first = 0; first < tokens[i]; first += group_tokens) {
-        groups[place++] = {expert, expert * routing.row_count + first, min(group_tokens, tokens[i] - first)};
+        const Group group{expert, expert * routing.row_count + first, min(group_tokens, tokens[i] - first)};
+        if (touched != nullptr) {
+          touched[place++] = {packed_pairs(group), expert, total};
+        } else {
+          groups[place++] = group;
+        }
       }
+    }
+    if (touched != nullptr) {
+      if (total == 0) touched->count = 0;
+      return;
     }
 #pragma unroll 1
     for (int unused = total + thread_index(); unused < most_groups; unused += kThreads) groups[unused] = {};
@@ -88,20 +115,23 @@ struct GroupedExperts : NarrowKernel {
   Groups groups;
 
   __device__ void run(Turn turn) const {
-    turn.wait();
+    // The groups of a down projection were written two kernels ago.
+    constexpr bool kKnowsGroupsEarly = K != Output::Kind::kGated;
+    if (!kKnowsGroupsEarly) turn.wait();
     const Group group = groups.list[blockIdx.y];
-    if (group.count == 0) return;
+    if (group.count == 0) return kKnowsGroupsEarly ? turn.skip() : void();
     const int token = thread_in_warp() % 8;
     const int pair = token < group.count ? groups.pairs[group.first + token] : kNone;
     with_format(product.weights.format, [&](auto format) {
       const SharedAddress base = shared_base();
       NarrowProduct<decltype(format)::value> narrow(base, product.weights, plan);
       narrow.take_share(static_cast<int>(blockIdx.x), plan.tile_blocks);
+      narrow.start(uniform(group.expert), false);
       const NarrowInput input(base, product.weights, plan);
       const int source = __shfl_sync(kWholeWarp, pair, warp_index() % 8);
+      if (kKnowsGroupsEarly) turn.wait();
       if (warp_index() < group.count)
         input.fetch_by_warp(warp_index(), product.in.row(small_quotient(source, groups.pairs_per_row)));
-      narrow.start(uniform(group.expert), false);
       const int even = thread_in_warp() % 4 * 2;
       const RowSink<K> sink(product.out, product.weights, group.expert, __shfl_sync(kWholeWarp, pair, even),
                             __shfl_sync(kWholeWarp, pair, even + 1));
@@ -119,8 +149,9 @@ void multiply_groups(Context& context, const Product& product, const NarrowPlan&
 }
 
 NarrowPlan plan_group(const Context& context, const Packed& weights) {
-  constexpr size_t kBlockBytes = size_t{320} << 10;  // smaller blocks pay more for their start, larger ones at the end
-  return plan_narrow(context, weights, {kNarrowTokens, static_cast<int>(ceil_div(weights.bank_bytes(), kBlockBytes))});
+  // Smaller blocks pay more for their start, larger ones at the end.
+  const size_t block_bytes = size_t{weights.slices > 1 ? 320U : 240U} << 10;
+  return plan_narrow(context, weights, {kNarrowTokens, static_cast<int>(ceil_div(weights.bank_bytes(), block_bytes))});
 }
 
 }  // namespace
@@ -130,17 +161,39 @@ void run_grouped_experts(Context& context, const Routing& routing, const ExpertP
   const double mean_tokens = static_cast<double>(pairs) / routing.count;
   const NarrowPlan up = plan_group(context, products.up.weights);
   const NarrowPlan down = plan_group(context, products.down.weights);
-  const bool narrow = mean_tokens <= kNarrowTokens - 1 && up.token_groups == 1 && down.token_groups == 1;
-  const int tokens = narrow ? kNarrowTokens : wide_group_tokens(mean_tokens);
-  const int most = std::min(pairs, (pairs + routing.count * (tokens - 1)) / tokens);
+  const bool narrow = mean_tokens <= kMostNarrowMean && up.token_groups == 1 && down.token_groups == 1;
+  const auto most_groups = [&](int tokens) { return std::min(pairs, (pairs + routing.count * (tokens - 1)) / tokens); };
+  const int blocks = 2 * context.multiprocessors();
+  const DealtProduct dealt_up(context, products.up, most_groups(kDealtTokens), blocks, kDealtTokens, routing.chosen);
+  const DealtProduct dealt_down(context, products.down, most_groups(kDealtTokens), blocks, kDealtTokens, 1);
+  const bool deals =
+      pairs <= kMostDealtPairs && mean_tokens <= kDealtTokens / 2 && dealt_up.fits() && dealt_down.fits();
+  const int tokens = deals ? kDealtTokens : narrow ? kNarrowTokens : wide_group_tokens(mean_tokens);
+  const int most = most_groups(tokens);
 
   auto* list = context.scratch<Group>(most);
+  auto* touched = deals ? context.scratch<Touched>(most) : nullptr;
   auto* lists = context.scratch<int32_t>(static_cast<size_t>(routing.count) * routing.row_count);
-  launch(context, RouteAndGroup{{}, routing, context.counters(), lists, list, most, tokens},
-         ceil_div(routing.row_count, RouteAndGroup::kWarps));
-  multiply_groups<Output::Kind::kGated>(context, products.up, up, {list, lists, most, tokens, routing.chosen});
-  multiply_groups<Output::Kind::kBf16>(context, products.down, down, {list, lists, most, tokens, 1});
-  if (!products.shared_down.in.empty()) multiply(context, {&products.shared_down, 1});
+  const int routing_blocks = ceil_div(routing.row_count, RouteAndGroup::kWarps);
+  NarrowJob shared{products.shared_down};
+  if (!shared.product.in.empty()) {
+    const NarrowPlan plan = plan_narrow(
+        context, shared.product.weights,
+        {.tokens = routing.row_count, .blocks = context.multiprocessors(), .most_warps = RouteAndGroup::kWarps});
+    if (narrow_pays(plan, shared.product.weights)) shared.plan = plan;
+  }
+  launch(context,
+         RouteAndGroup{{}, routing, context.counters(), lists, list, touched, most, tokens, routing_blocks, shared},
+         routing_blocks + shared.plan.blocks(),
+         std::max(RouteAndGroup::kWarps * kRoutingBytes, shared.plan.shared_bytes));
+  if (deals) {
+    multiply_dealt(context, dealt_up, touched);
+    multiply_dealt(context, dealt_down, touched);
+  } else {
+    multiply_groups<Output::Kind::kGated>(context, products.up, up, {list, lists, most, tokens, routing.chosen});
+    multiply_groups<Output::Kind::kBf16>(context, products.down, down, {list, lists, most, tokens, 1});
+  }
+  if (!shared.product.in.empty() && shared.plan.blocks() == 0) multiply(context, {&products.shared_down, 1});
 }
 
 }  // namespace lockstep::cuda

@@ -24,7 +24,6 @@ struct HcDown : NarrowKernel {
   bool is_gated;
 
   __device__ void run(Turn turn) const {
-    release_next_kernel();
     const SharedAddress base = shared_base();
     const auto stream = static_cast<int>(blockIdx.y);
     const NarrowShare share(plan, static_cast<int>(blockIdx.x), norm.values.count);
@@ -208,7 +207,7 @@ struct HcUp : NarrowKernel {
     float4 total{};
 #pragma unroll
     for (const uint4 bits : shares.at) {
-      total = add_four(
+      total = plus(
           total, {__uint_as_float(bits.x), __uint_as_float(bits.y), __uint_as_float(bits.z), __uint_as_float(bits.w)});
     }
     const auto mean = [&](float sum) { return scaled(sum, down_scale) * (1.0F / kStreams); };
@@ -270,9 +269,11 @@ bool read_few_rows(Context& context, HcTask task, const Packed& up, Rows out) {
                      task.down.format == Format::kBf16 && up.format == Format::kBf16 && up.scales == nullptr;
   if (!usual) return false;
   constexpr int kUpWarps = HcUp<0>::kThreads / 32;
-  const int down_blocks = std::max(1, context.multiprocessors() / kStreams) * (rows > kDownTokens ? 2 : 1);
+  // Every block norms its rows for itself, so two blocks a multiprocessor with half the rows each are quicker.
+  const int block_tokens = rows <= kDownTokens ? 2 : kDownTokens;
+  const int down_blocks = std::max(1, context.multiprocessors() / kStreams) * (rows > block_tokens ? 2 : 1);
   const NarrowPlan down_plan =
-      plan_narrow(context, task.down, {rows, down_blocks, kDownTokens * kSumsBytes, kDownTokens, kDownWarps});
+      plan_narrow(context, task.down, {rows, down_blocks, kDownTokens * kSumsBytes, block_tokens, kDownWarps});
   const NarrowPlan up_plan =
       plan_narrow(context, up, {.tokens = rows, .blocks = context.multiprocessors(), .most_warps = kUpWarps - 1});
   if (!narrow_pays(down_plan, task.down) || up_plan.tokens == 0) return false;
@@ -295,6 +296,8 @@ bool read_few_rows(Context& context, HcTask task, const Packed& up, Rows out) {
     launch_down.operator()<kDownTokens, 0>();
   } else if (rows == 1) {
     launch_down.operator()<1, 3>();
+  } else if (down_plan.tokens == 2) {
+    launch_down.operator()<2, 2>();
   } else {
     launch_down.operator()<kDownTokens, 1>();
   }

@@ -22,6 +22,7 @@ struct Kernel {
   static constexpr int kBlocksPerMultiprocessor = 1;  // the least that registers must allow
   static constexpr int kMaxSharedBytes = 0;           // dynamic
   static constexpr int kHopperSharedBytes = 0;        // if launches ask for more than that on Hopper
+  static constexpr int kClusterBlocks = 1;
   static constexpr bool kHopperOnly = false;
   static constexpr bool kLoadsWeights = false;
 };
@@ -36,11 +37,12 @@ struct Kernel {
 struct Turn {
   uint64_t* stamp;
 
-  __device__ void wait() const {
+  // A block that does not release the next kernel here does so later, or by its end.
+  __device__ void wait(bool releases = true) const {
     uint64_t* mine = (threadIdx.x | blockIdx.x | blockIdx.y | blockIdx.z) == 0 ? stamp : nullptr;
     compute_now(mine);
     wait_for_previous_kernel();
-    release_next_kernel();
+    if (releases) release_next_kernel();
     if (mine != nullptr) *mine = clock_nanoseconds();
   }
 
@@ -73,16 +75,23 @@ void launch(Context& context, const K& kernel, dim3 grid, size_t shared_bytes = 
     fail("{}: needs {} bytes of shared memory, over its limit of {}", registered.name, shared_bytes, limit);
   }
   if (context.sizing() || grid.x == 0 || grid.y == 0 || grid.z == 0) return;
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (context.overlaps_launches() && !K::kLoadsWeights) {
+    attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (K::kClusterBlocks > 1) {
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {K::kClusterBlocks, 1, 1};
+  }
   cudaLaunchConfig_t config{};
   config.gridDim = grid;
   config.blockDim = dim3(threads);
   config.dynamicSmemBytes = shared_bytes;
   config.stream = context.stream();
-  config.attrs = &overlap;
-  config.numAttrs = context.overlaps_launches() && !K::kLoadsWeights ? 1 : 0;
+  config.attrs = attributes;
+  config.numAttrs = count;
   check(cudaLaunchKernelEx(&config, entry<K>, kernel, Turn{context.stamp_for(registered)}), registered.name);
 }
 

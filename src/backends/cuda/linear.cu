@@ -64,6 +64,7 @@ void launch_narrow(Context& context, const NarrowLinear<false>& kernel) {
 void multiply(Context& context, std::span<const Product> products) {
   NarrowLinear<false> kernel{};
   for (const Product& product : products) {
+    if (multiply_split(context, product)) continue;
     const NarrowPlan plan = plan_narrow(context, product.weights, {product.in.count, context.multiprocessors()});
     if (!narrow_pays(plan, product.weights)) {
       multiply_wide(context, product);

@@ -70,6 +70,18 @@ struct TileSums {
   float at[4];
 };
 
+// Adds a unit's products. `input` is where this thread's row of the first matrix is, `unit` units before.
+__device__ __forceinline__ void multiply_unit(float (&sums)[4], const Fragments& fragments, SharedAddress input,
+                                              int unit) {
+  uint32_t tokens[2][4];
+  load_matrices(tokens[0], input + unit * 2 * kUnitColumns);
+  load_matrices(tokens[1], (input ^ 64) + unit * 2 * kUnitColumns);
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    multiply_add(sums, fragments.at[step], tokens[step / 2][step % 2 * 2], tokens[step / 2][step % 2 * 2 + 1]);
+  }
+}
+
 // A warp can keep its first `Held` units unpacked in registers, so that only their products remain when the input
 // arrives. With `Short` (the plan must be) it unpacks them after the kernel's wait and runs straight through; else the
 // plan must allow holding, and it unpacks them before the wait.
@@ -97,10 +109,19 @@ class NarrowProduct {
     compute_now(stores_partial_);
   }
 
-  // Takes every `parts`-th tile from `part` on.
+  [[nodiscard]] __device__ int team() const { return team_; }
+  [[nodiscard]] __device__ int slice() const { return slice_; }
+  __device__ void move_input(int bytes) { input_ += bytes; }
+
+  // The block takes every `parts`-th tile from `part` on.
   __device__ void take_share(int part, int parts) {
-    tile_ = team_ < plan_.teams ? team_ * parts + part : weights_.tiles;
-    tile_step_ = plan_.teams * parts;
+    take_tiles(team_ < plan_.teams ? team_ * parts + part : weights_.tiles, plan_.teams * parts);
+  }
+
+  // The same for one team.
+  __device__ void take_tiles(int first, int step) {
+    tile_ = first;
+    tile_step_ = step;
     const int tile_bytes = weights_.units * unit_bytes(F);
     runs_ = {weights_.data + (size_t{1} * tile_ * tile_bytes + slice_ * weights_.slice_units * unit_bytes(F)),
              uniform(small_quotient(max(weights_.tiles - tile_, 0) + tile_step_ - 1, tile_step_)),
@@ -155,7 +176,7 @@ class NarrowProduct {
       TileSums sums{};
 #pragma unroll
       for (int i = 0; i < (Short ? kShortUnits : Held); ++i) {
-        sum_unit(sums.at, i < Held ? held_[i] : unpack_unit<F>(short_stage_.plus(i * unit_bytes(F))), input_, i);
+        multiply_unit(sums.at, i < Held ? held_[i] : unpack_unit<F>(short_stage_.plus(i * unit_bytes(F))), input_, i);
       }
       if constexpr (!Short) sum_slice(sums.at);
       if (weights_.slices > 1) add_slices(sums.at, false);
@@ -186,17 +207,6 @@ class NarrowProduct {
     }
   }
 
-  __device__ __forceinline__ static void sum_unit(float (&sums)[4], const Fragments& fragments, SharedAddress input,
-                                                  int unit) {
-    uint32_t tokens[2][4];
-    load_matrices(tokens[0], input + unit * kInputBytes);
-    load_matrices(tokens[1], (input ^ 64) + unit * kInputBytes);
-#pragma unroll
-    for (int step = 0; step < 4; ++step) {
-      multiply_add(sums, fragments.at[step], tokens[step / 2][step % 2 * 2], tokens[step / 2][step % 2 * 2 + 1]);
-    }
-  }
-
   __device__ __forceinline__ void sum_slice(float (&sums)[4]) {
     SharedAddress input = input_ + Held * kInputBytes;
     int left = units_ - Held;
@@ -205,13 +215,21 @@ class NarrowProduct {
       UnitAddress unit = offsets_.plus(ring_.front());
       int count = min(left, plan_.stage_units);
       left -= count;
+      if (F == Format::kNvfp4 && Held == 0 && count == kShortUnits) {
+#pragma unroll
+        for (int i = 0; i < kShortUnits; ++i)
+          multiply_unit(sums, unpack_unit<F>(unit.plus(i * unit_bytes(F))), input, i);
+        input += kShortUnits * kInputBytes;
+        ring_.pop();
+        continue;
+      }
 #pragma unroll 1
       for (; count >= 2; count -= 2, unit = unit.plus(2 * unit_bytes(F)), input += 2 * kInputBytes) {
-        sum_unit(sums, unpack_unit<F>(unit), input, 0);
-        sum_unit(sums, unpack_unit<F>(unit.plus(unit_bytes(F))), input, 1);
+        multiply_unit(sums, unpack_unit<F>(unit), input, 0);
+        multiply_unit(sums, unpack_unit<F>(unit.plus(unit_bytes(F))), input, 1);
       }
       if (count == 1) {
-        sum_unit(sums, unpack_unit<F>(unit), input, 0);
+        multiply_unit(sums, unpack_unit<F>(unit), input, 0);
         input += kInputBytes;
       }
       ring_.pop();

@@ -9,6 +9,9 @@ namespace {
 void choose_stages(NarrowPlan& plan, const Packed& weights, int ring_units, int rounds) {
   if (rounds * weights.slice_units <= ring_units) {
     plan.stage_units = weights.slice_units > 10 ? 4 : weights.slice_units;
+  } else if (weights.format == Format::kNvfp4 && weights.slice_units == 2 * kShortUnits &&
+             ring_units >= 2 * kShortUnits) {
+    plan.stage_units = kShortUnits;  // which the kernel unrolls
   } else {
     const int units = std::max(ring_units / 3, std::min(weights.format == Format::kNvfp4 ? 4 : 2, ring_units / 2));
     plan.stage_units = std::clamp(units / 2 * 2, 1, weights.slice_units);
@@ -25,18 +28,19 @@ NarrowPlan plan_narrow(const Context& context, const Packed& weights, const Narr
   if (weights.has_group_scales()) return plan;
   plan.input_offset = round_up(kNarrowOwnOffset + wish.own_bytes, 128);
   plan.input_stride = weights.units * kUnitColumns * static_cast<int>(sizeof(Bf16));
-  const int fitting = std::min(wish.most_tokens, (budget * 5 / 9 - plan.input_offset) / plan.input_stride);
+  const int fitting =
+      std::min(wish.most_tokens, (budget * 5 / 9 - plan.input_offset) / (wish.inputs * plan.input_stride));
   if (fitting < 1 || (weights.scales != nullptr && !weights.tiles_share_scales)) return plan;
   plan.token_groups = ceil_div(wish.tokens, fitting);
   plan.tokens = ceil_div(wish.tokens, plan.token_groups);
-  plan.partial_offset = plan.input_offset + plan.tokens * plan.input_stride;
+  plan.partial_offset = plan.input_offset + wish.inputs * plan.tokens * plan.input_stride;
   plan.partial_stride = weights.slices > 1 ? ceil_div(plan.tokens, 2) * 128 : 0;
 
   // Two blocks on some multiprocessors are no slower than two tiles in a block, and leave none idle.
   const int blocks = std::max(1, wish.blocks / plan.token_groups);
   const bool tile_a_block = weights.tiles <= (plan.token_groups == 1 ? 2 : 1) * blocks;
   plan.tile_blocks = tile_a_block ? weights.tiles : blocks;
-  const int block_tiles = ceil_div(weights.tiles, plan.tile_blocks);
+  const int block_tiles = wish.block_tiles > 0 ? wish.block_tiles : ceil_div(weights.tiles, plan.tile_blocks);
 
   const int room = budget - plan.partial_offset;
   const int unit = unit_bytes(weights.format);

@@ -42,6 +42,8 @@ struct NarrowWish {
   int own_bytes = 0;
   int most_tokens = kNarrowTokens;  // a block
   int most_warps = kNarrowWarps;
+  int block_tiles = 0;  // in place of `blocks`, for a kernel that deals its tiles out itself
+  int inputs = 1;       // sets of tokens that a block holds
 };
 
 NarrowPlan plan_narrow(const Context& context, const Packed& weights, const NarrowWish& wish);

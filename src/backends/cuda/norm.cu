@@ -15,6 +15,7 @@ struct NormRows : Kernel {
 
   __device__ void run(Turn turn) const {
     __shared__ float group_sums[Chunks * kThreads / 32];
+    if (task.releases_early) release_next_kernel();
     const auto row = static_cast<int>(blockIdx.x / task.streams);
     const auto stream = static_cast<int>(blockIdx.x % task.streams);
     const auto column = [](int chunk) { return static_cast<int>(chunk * blockDim.x + threadIdx.x) * 8; };

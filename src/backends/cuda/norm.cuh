@@ -21,6 +21,7 @@ struct NormTask {
   int width;
   Rows written;  // gets the values with what was pending
   Rows normed;
+  bool releases_early = false;  // only where a product follows
 
   [[nodiscard]] LOCKSTEP_HOST_DEVICE int groups() const { return ceil_div(width, kNormGroupColumns); }
 };

@@ -1,6 +1,7 @@
 // The arithmetic between a product's sums and its output, shared by every kernel that ends one.
 #pragma once
 
+#include "backends/cuda/float4.cuh"
 #include "backends/cuda/product.h"
 #include "backends/cuda/unpack.cuh"
 
@@ -28,21 +29,18 @@ __device__ inline void store_sums(const Output& out, int token, int tile, int g,
   }
 }
 
-__device__ inline float4 add_four(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-
 // One bank's slices of four packed rows, added in order; zeros if it is not `present`. No load waits for another.
-template <int MostSlices = kMostSlices>
 __device__ inline float4 add_partials(const Partials& partials, int bank, int token, int row, bool present = true) {
   const int slice_stride = partials.tokens * partials.stride;
   const float* first = partials.data + bank * partials.slices * slice_stride + token * partials.stride + row;
-  float4 slices[MostSlices] = {};
+  float4 slices[kMostSlices] = {};
 #pragma unroll
-  for (int slice = 0; slice < MostSlices; ++slice) {
+  for (int slice = 0; slice < kMostSlices; ++slice) {
     if (present && slice < partials.slices)
       slices[slice] = *reinterpret_cast<const float4*>(first + slice * slice_stride);
   }
 #pragma unroll
-  for (int slice = 1; slice < MostSlices; ++slice) slices[0] = add_four(slices[0], slices[slice]);
+  for (int slice = 1; slice < kMostSlices; ++slice) slices[0] = plus(slices[0], slices[slice]);
   return slices[0];
 }
 

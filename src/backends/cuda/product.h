@@ -69,6 +69,8 @@ std::vector<Product> band_products(const Matrix& matrix, Rows in, const Output& 
 // Room for what lies between the two products of an MLP.
 Rows scratch_hidden(Context& context, const Mlp& mlp, int rows);
 
+// False, with nothing launched, if the product does not suit that kernel.
+bool multiply_split(Context& context, const Product& product);
 void multiply_wide(Context& context, const Product& product);
 // The tokens that a group should hold for the wide kernel when experts have `mean_tokens` each.
 int wide_group_tokens(double mean_tokens);

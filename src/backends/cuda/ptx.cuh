@@ -14,7 +14,9 @@ __device__ inline T* dynamic_shared() {
   return reinterpret_cast<T*>(dynamic_shared_bytes);
 }
 
-__device__ inline uint32_t shared_address(const void* shared) {
+using SharedAddress = uint32_t;
+
+__device__ inline SharedAddress shared_address(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
@@ -63,10 +65,12 @@ __device__ inline void prefetch_range_to_l2([[maybe_unused]] const void* global,
 }
 
 // Copies 16 bytes, or writes 16 zeros and reads nothing if not `present`.
-__device__ inline void copy_async(void* shared, const void* global, bool present = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)), "l"(global),
-               "r"(present ? 16 : 0)
+__device__ inline void copy_async(SharedAddress to, const void* global, bool present = true) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(present ? 16 : 0)
                : "memory");
+}
+__device__ inline void copy_async(void* shared, const void* global, bool present = true) {
+  copy_async(shared_address(shared), global, present);
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -101,11 +105,14 @@ __device__ inline void wait_for_bulk_stores() {
 
 // Four 8 x 8 matrices of 16-bit values. Thread t names row t % 8 of matrix t / 8, and gets of each matrix the
 // columns 2 (t % 4) and 2 (t % 4) + 1 of row t / 4.
-__device__ inline void load_matrices(uint32_t (&out)[4], const void* shared_row) {
+__device__ inline void load_matrices(uint32_t (&out)[4], SharedAddress row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-               : "r"(shared_address(shared_row))
+               : "r"(row)
                : "memory");
+}
+__device__ inline void load_matrices(uint32_t (&out)[4], const void* shared_row) {
+  load_matrices(out, shared_address(shared_row));
 }
 
 // The same, but thread t gets the rows 2 (t % 4) and 2 (t % 4) + 1 of column t / 4.

@@ -6,8 +6,6 @@
 
 namespace lockstep::cuda {
 
-using SharedAddress = uint32_t;
-
 // Whole warps call this. The shuffle makes the result something to keep.
 __device__ inline SharedAddress shared_base() { return __shfl_sync(0xFFFFFFFFU, shared_address(dynamic_shared()), 0); }
 
@@ -68,19 +66,6 @@ __device__ inline float load_in_order(const float* global) {
   float v;
   asm volatile("ld.global.f32 %0, [%1];" : "=f"(v) : "l"(global) : "memory");
   return v;
-}
-
-// As in ptx.cuh.
-__device__ inline void copy_async(SharedAddress to, const void* global, bool present = true) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(present ? 16 : 0)
-               : "memory");
-}
-
-__device__ inline void load_matrices(uint32_t (&out)[4], SharedAddress row) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
-               : "r"(row)
-               : "memory");
 }
 
 }  // namespace lockstep::cuda

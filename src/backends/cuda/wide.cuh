@@ -116,17 +116,23 @@ __device__ inline void write_wide_output(const WideTask& task, const WideShare& 
   }
 }
 
+// While memory is busy the input is as slow to come as the weights, so the two rings look about as many units ahead.
+constexpr int input_stages(Format format, int tokens) {
+  if (format == Format::kMxfp8) return tokens == 128 ? 4 : tokens == 64 ? 6 : 8;
+  return tokens == 128 ? 3 : tokens == 64 ? 4 : 6;
+}
+
 // `Sliced`: it can add slices, which takes a second set of sums.
 template <Format F, int Tokens, bool Sliced>
 struct Wide : Kernel {
   static constexpr int kThreads = 32 * kWideTiles;
-  // With no second block to keep the tensor cores busy, it unpacks a unit while they work on the one before.
-  static constexpr bool kAlone = Tokens == 128 && Sliced;
+  // Where registers allow, it unpacks a unit while the tensor cores work on the one before.
+  static constexpr bool kOverlaps = Sliced && (Tokens == 128 || F != Format::kNvfp4);
   static constexpr int kBlocksPerMultiprocessor =
-      kAlone || !kHasWarpgroups ? 1 : 2;  // elsewhere one fills shared memory
+      (Tokens == 128 && Sliced) || !kHasWarpgroups ? 1 : 2;  // elsewhere one fills shared memory
   static constexpr int kInputBytes = Tokens * 2 * kUnitColumns;
-  static constexpr int kStages = Tokens == 128 && F != Format::kMxfp8 ? 3 : Tokens >= 64 ? 4 : 6;  // of the input
-  static constexpr int kStageUnits = 8 / row_words(F);                                             // of weights
+  static constexpr int kStages = input_stages(F, Tokens);
+  static constexpr int kStageUnits = 8 / row_words(F);  // of weights
   static constexpr int kWeightBytes = kStageUnits * unit_bytes(F);
   static constexpr int kWeightStages = (98 * 1024 - kStages * kInputBytes) / (kWideTiles * kWeightBytes);
   static constexpr int kRingBytes = kStages * kInputBytes + kWideTiles * kWeightStages * kWeightBytes;
@@ -220,9 +226,9 @@ struct Wide : Kernel {
       publish_input();
 
       if (place == 0) unit = ring.front();
-      if (!kAlone) await_unit(sums);
+      if (!kOverlaps) await_unit(sums);
       Fragments fragments = unpack_unit<F>(offsets.plus(unit + place * unit_bytes(F)));
-      if (kAlone) await_unit(sums);
+      if (kOverlaps) await_unit(sums);
       __syncthreads();
       start_unit(sums, fragments, base + stage * kInputBytes);
       place = (place + 1) % kStageUnits;
@@ -237,8 +243,8 @@ struct Wide : Kernel {
 #pragma unroll 1
       do {
         sum_unit(sums);
-        if (kAlone && --left == 0) break;
-        if (kAlone) sum_unit(sums);
+        if (kOverlaps && --left == 0) break;
+        if (kOverlaps) sum_unit(sums);
       } while (--left > 0);
       await_unit(sums);
     };
