@@ -2,10 +2,11 @@
 
 import re
 import shlex
+import subprocess
 import sys
 
 import pytest
-from served import ROOT, TOY, command, run
+from served import ROOT, TOY, command, environment
 from soak import check_growth
 
 from benchmarks.client import Client
@@ -18,7 +19,9 @@ def test_a_short_soak(tmp_path):
     log = tmp_path / "server.log"
     serve = shlex.join(command("serve", TOY, "--port", 0, "--context", 1024, "--prompt-cache-gib", 0.01))
     sizes = ["--requests", "500", "--pool", "60", "--stalls", "1"]
-    done = run([sys.executable, ROOT / "tools/soak.py", serve, *sizes, "--server-log", log])
+    # No time limit here: the tool has its own for each wait, and a kill would leave its server running.
+    soak = [sys.executable, ROOT / "tools/soak.py", serve, *sizes, "--server-log", log]
+    done = subprocess.run(soak, capture_output=True, text=True, env=environment(), check=False)
     assert done.returncode == 0, done.stdout + done.stderr + log.read_text()[-4000:]
     assert int(re.search(r"500 requests; (\d+) finished replies equal", done.stdout)[1]) > 300
 
