@@ -12,6 +12,7 @@ namespace {
 constexpr size_t kGpuLeastScratchBytes = size_t{192} << 20;
 constexpr size_t kGpuScoreBytes = size_t{512} << 20;
 constexpr size_t kGpuPartialBytes = size_t{128} << 20;
+constexpr size_t kGpuLeastSpanKeys = 128;  // that share a partial sum
 
 class SizedSubset : public Matrix {
  public:
@@ -102,10 +103,13 @@ class SizingBackend final : public Backend {
     const bool indexed = layer.index_heads > 0;
     const size_t chosen_bytes = indexed ? sizeof(int32_t) * (layer.index_budget / layer.index_block) : 0;
     if (device_.is_host) return hold(projected.count, chosen_bytes);
-    const size_t blocks = indexed ? size_t{kPageTokens} * batch.memory.pages_per_lane / layer.index_block : 0;
+    const size_t capacity = size_t{kPageTokens} * batch.memory.pages_per_lane;
+    const size_t blocks = indexed ? capacity / layer.index_block : 0;
+    const size_t spans = (indexed ? std::min<size_t>(capacity, layer.index_budget) : capacity) / kGpuLeastSpanKeys + 1;
+    const size_t partial_bytes = std::min(kGpuPartialBytes, sizeof(float) * spans * out.width * projected.count);
     const size_t score_bytes = std::min(kGpuScoreBytes, sizeof(float) * blocks * projected.count);
     hold(projected.count, chosen_bytes + sizeof(Bf16) * (out.width + layer.index_heads * layer.index_width),
-         score_bytes + kGpuPartialBytes);
+         score_bytes + partial_bytes);
   }
 
   void do_embed(const Matrix&, const Batch&, TokenField, Rows) override {}
