@@ -115,8 +115,8 @@ void DraftPolicy::fill_windows(std::span<LaneDrafts* const> lanes, int other_lan
 }
 
 // Near its best the rate hardly depends on a round's width, so a free choice would swing with every small change in
-// acceptance, and every stream's pace with it. So only a few widths are tried: that of all offers, and those that need
-// no padding and, while the head runs, have room for a draft a lane.
+// acceptance, and every stream's pace with it. So only a few widths are tried: that of all offers, and those that fill
+// their tiles and, while the head runs, have room for a draft a lane.
 size_t DraftPolicy::offers_worth_taking(int drafting_lanes, int other_lanes) const {
   const int lanes = drafting_lanes + other_lanes;
   const int least = depth_ > 0 ? drafting_lanes : 1;
@@ -126,7 +126,7 @@ size_t DraftPolicy::offers_worth_taking(int drafting_lanes, int other_lanes) con
   size_t best = 0;
   for (int count = 1; count <= most; ++count) {
     tokens += offers_[count - 1].chance;
-    if (count < most && (count < least || cost_.padded(lanes + count) > lanes + count)) continue;
+    if (count < most && (count < least || cost_.tiled(lanes + count) > lanes + count)) continue;
     const double rate = tokens / seconds(lanes, lanes + count, depth_);
     if (rate <= best_rate) continue;
     best_rate = rate;
@@ -166,11 +166,11 @@ int DraftPolicy::best_depth(int lanes, int other_lanes) const {
     const double weight = lanes / double{record.chains};
     double rows = all;
     double tokens = all;
-    int width = cost_.padded(all + 1);
+    int width = cost_.tiled(all + 1);
     for (int bin = kChanceBins - 1; bin >= 0; --bin) {
       drafts[bin] += weight * record.drafts[bin];
       kept[bin] += weight * record.kept[bin];
-      for (; width < rows + drafts[bin] && width <= all + draft_rows_; width = cost_.padded(width + 1)) {
+      for (; width < rows + drafts[bin] && width <= all + draft_rows_; width = cost_.tiled(width + 1)) {
         consider(width, tokens + (width - rows) * kept[bin] / drafts[bin]);
       }
       rows += drafts[bin];

@@ -68,7 +68,7 @@ RoundCost RoundCost::measure(Workspace& workspace) {
   }
 
   // What lanes add shows in a round of the same rows with one row a lane.
-  Parts parts{.rows = {}, .pads_rows = !workspace.on_host};
+  Parts parts{.rows = {}, .has_tiles = !workspace.on_host};
   const CostCurve::Point widest = *std::ranges::prev(
       std::ranges::upper_bound(timed, static_cast<double>(limits.lanes), {}, &CostCurve::Point::count));
   const auto most_lanes = static_cast<int>(widest.count);
@@ -101,7 +101,11 @@ double RoundCost::seconds(int lanes, double rows, int head_passes) const {
   return std::accumulate(each.begin(), each.end(), 0.0);
 }
 
-int RoundCost::padded(int rows) const { return parts_.pads_rows ? row_bucket(rows) : rows; }
+int RoundCost::tiled(int rows) const {
+  constexpr int kLargestTile = 128;
+  if (!parts_.has_tiles || rows <= 8) return rows;
+  return round_up(rows, std::min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))), kLargestTile));
+}
 
 // A Kalman filter on the factors' logarithms. What slows all rounds alike may change quickly, and each part slowly. The
 // factors drift toward each other, so that a part that was made to look dear, and is then avoided, does not stay so.

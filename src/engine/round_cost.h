@@ -37,7 +37,7 @@ class RoundCost {
     CostCurve rows = {{1, 1}, {2, 2}};
     double lane = 0;
     CostCurve head_pass;  // by lanes
-    bool pads_rows = false;
+    bool has_tiles = false;
   };
 
   RoundCost() : RoundCost(Parts{}) {}
@@ -46,8 +46,8 @@ class RoundCost {
   static RoundCost measure(Workspace& workspace);
 
   [[nodiscard]] double seconds(int lanes, double rows, int head_passes) const;
-  // The rows that a round of so many runs as.
-  [[nodiscard]] int padded(int rows) const;
+  // The rows that fill the matrix kernels' tiles, from `rows` up.
+  [[nodiscard]] int tiled(int rows) const;
   void observe(int lanes, int rows, int head_passes, double took_seconds);
 
  private:

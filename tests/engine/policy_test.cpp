@@ -41,7 +41,7 @@ RoundCost stepped_cost() {
                              {320, 40}},
                     .lane = 0.07,
                     .head_pass = {{1, 0.15}, {4, 0.21}, {16, 0.35}, {64, 0.7}},
-                    .pads_rows = true});
+                    .has_tiles = true});
 }
 
 struct Served {
