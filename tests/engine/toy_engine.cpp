@@ -12,10 +12,19 @@ struct Toys {
   std::map<std::string, std::unique_ptr<Model>> models;
 };
 
-// Never destroyed: by then a GPU's runtime may be gone.
+// Frees the toys after the last test, and so joins their threads. At exit a GPU's runtime may already be gone.
+class ToyKeeper final : public testing::Environment {
+ public:
+  void TearDown() override { toys.reset(); }
+
+  std::unique_ptr<Toys> toys;
+};
+
+auto* const toy_keeper = static_cast<ToyKeeper*>(testing::AddGlobalTestEnvironment(new ToyKeeper));
+
 Toys& all_toys() {
-  static auto* const toys = new Toys;
-  return *toys;
+  if (!toy_keeper->toys) toy_keeper->toys = std::make_unique<Toys>();
+  return *toy_keeper->toys;
 }
 
 }  // namespace
