@@ -36,9 +36,9 @@ class Terminal:
         self.keys, device = os.openpty()
         fcntl.ioctl(device, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
         variables = environment(HOME=str(home), XDG_STATE_HOME="", TERM="xterm", LC_ALL="C", **variables)
-        self.process = subprocess.Popen(
-            ["setsid", "--ctty", *words], stdin=device, stdout=device, stderr=device, env=variables
-        )
+        # A test run in the background would pass on its ignoring of SIGINT.
+        command = ["env", "--default-signal=INT", "setsid", "--ctty", *words]
+        self.process = subprocess.Popen(command, stdin=device, stdout=device, stderr=device, env=variables)
         os.close(device)
         self.unread = b""
 
