@@ -41,6 +41,13 @@ unsigned char insert_line_break(EditLine* editor, int /*key*/) {
   return CC_REFRESH;
 }
 
+unsigned char drop_line(EditLine* editor, int /*key*/) {
+  void* dropped = nullptr;
+  el_get(editor, EL_CLIENTDATA, &dropped);
+  *static_cast<bool*>(dropped) = true;
+  return CC_EOF;
+}
+
 }  // namespace
 
 LineEditor::LineEditor(ChatHistory stored)
@@ -60,14 +67,19 @@ LineEditor::LineEditor(ChatHistory stored)
   EditLine* editor = editor_.get();
   el_set(editor, EL_EDITOR, "emacs");
   el_set(editor, EL_SIGNAL, 1);
+  el_set(editor, EL_CLIENTDATA, &dropped_);
   el_set(editor, EL_PROMPT, editor_prompt);
   el_set(editor, EL_HIST, history, recent_.get());
   el_wset(editor, EL_ADDFN, L"insert-paste", L"Insert a bracketed paste", insert_paste);
   el_wset(editor, EL_ADDFN, L"insert-line-break", L"Start another line of the message", insert_line_break);
+  el_wset(editor, EL_ADDFN, L"drop-line", L"Forget what was typed", drop_line);
+  // While editing, Ctrl-C is a key. As a signal it would be lost if it came between two reads.
+  el_set(editor, EL_SETTY, "-d", "-intr", nullptr);
   const auto bind = [editor](const char* keys, const char* action) { el_set(editor, EL_BIND, keys, action, nullptr); };
   bind(kPasteStart, "insert-paste");
   bind("\x1b\r", "insert-line-break");
   bind("\x1b\n", "insert-line-break");
+  bind("^C", "drop-line");
   bind("^R", "em-inc-search-prev");
   bind("^W", "ed-delete-prev-word");
   bind("\x1b[3~", "ed-delete-next-char");
@@ -82,10 +94,11 @@ std::optional<std::string> LineEditor::read() {
   };
   tell_terminal(kBracketPastes);
   int count = 0;
+  dropped_ = false;
   const char* line = el_gets(editor_.get(), &count);
-  const bool dropped = line == nullptr && count < 0 && errno == EINTR;
+  const bool dropped = dropped_ || (line == nullptr && count < 0 && errno == EINTR);
   tell_terminal(kStopBracketingPastes);
-  if (line == nullptr) {
+  if (line == nullptr || dropped) {
     static_cast<void>(std::fputc('\n', stderr));
     return dropped ? std::optional<std::string>("") : std::nullopt;
   }

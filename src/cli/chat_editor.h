@@ -15,8 +15,10 @@ class LineEditor {
  public:
   // Sets the locale, so it is made before any thread starts.
   explicit LineEditor(ChatHistory stored);
+  LineEditor(const LineEditor&) = delete;
+  LineEditor& operator=(const LineEditor&) = delete;
 
-  // Nothing at the end of input. Empty if the user dropped the line with Ctrl-C, for which SIGINT needs a handler.
+  // Nothing at the end of input. Empty if the user dropped the line with Ctrl-C.
   std::optional<std::string> read();
 
  private:
@@ -25,6 +27,7 @@ class LineEditor {
 
   ChatHistory stored_;
   bool marks_pastes_;
+  bool dropped_ = false;  // the editor points to it, so this object is never moved
   std::unique_ptr<History, void (*)(History*)> recent_{nullptr, history_end};
   std::unique_ptr<EditLine, void (*)(EditLine*)> editor_{nullptr, el_end};
 };

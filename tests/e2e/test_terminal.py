@@ -210,6 +210,7 @@ def test_ctrl_c_stops_the_reply_and_not_the_program(tmp_path, remote):
             wait_until(lambda: not server or server.health()["running"] == 0)
         terminal.type("dropped")
         terminal.until("dropped")
+        assert termios.tcgetattr(terminal.keys)[6][termios.VINTR] != CTRL_C.encode(), "a signal could be lost here"
         terminal.press(CTRL_C)
         terminal.type(CTRL_D)
         assert terminal.status() == 0
