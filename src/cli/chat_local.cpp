@@ -1,6 +1,3 @@
-#include <poll.h>
-
-#include <array>
 #include <exception>
 
 #include "cli/chat_endpoint.h"
@@ -31,9 +28,7 @@ class SinkResponder final : public Responder {
   }
 
   void wait(const Bell& bell, std::chrono::milliseconds most) override {
-    std::array<pollfd, 2> bells{{{.fd = interrupt_.fd(), .events = POLLIN}, {.fd = bell.fd(), .events = POLLIN}}};
-    poll(bells.data(), bells.size(), static_cast<int>(most.count()));
-    if (bells[0].revents != 0) throw ClientGone();
+    if (bell.wait_or_stop(interrupt_, most)) throw ClientGone();
   }
 
   int status = 200;

@@ -1,10 +1,8 @@
 #include "server/batch_file.h"
 
 #include <fcntl.h>
-#include <poll.h>
 #include <sys/file.h>
 
-#include <array>
 #include <atomic>
 #include <cerrno>
 #include <filesystem>
@@ -61,9 +59,7 @@ class RecordResponder final : public Responder {
   void write(std::string_view /*text*/) override { throw ClientGone(); }
 
   void wait(const Bell& bell, std::chrono::milliseconds most) override {
-    std::array<pollfd, 2> watched{{{.fd = stop_.fd(), .events = POLLIN}, {.fd = bell.fd(), .events = POLLIN}}};
-    poll(watched.data(), watched.size(), static_cast<int>(most.count()));
-    if (watched[0].revents != 0) throw ClientGone();
+    if (bell.wait_or_stop(stop_, most)) throw ClientGone();
   }
 
   int status = 0;

@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <sys/eventfd.h>
 
+#include <array>
 #include <cerrno>
 #include <system_error>
 
@@ -22,6 +23,12 @@ void Bell::silence() const {
 bool Bell::wait(std::chrono::milliseconds most) const {
   pollfd watched{.fd = fd(), .events = POLLIN};
   return poll(&watched, 1, static_cast<int>(most.count())) > 0;
+}
+
+bool Bell::wait_or_stop(const Bell& stop, std::chrono::milliseconds most) const {
+  std::array<pollfd, 2> watched{{{.fd = stop.fd(), .events = POLLIN}, {.fd = fd(), .events = POLLIN}}};
+  poll(watched.data(), watched.size(), static_cast<int>(most.count()));
+  return watched[0].revents != 0;
 }
 
 BellRinger::BellRinger() : thread_([this](const std::stop_token& stop) { run(stop); }) {}

@@ -20,6 +20,8 @@ class Bell {
   void silence() const;
   // Returns whether it has rung.
   bool wait(std::chrono::milliseconds most) const;
+  // Waits for this bell or for `stop`, and returns whether `stop` has rung.
+  [[nodiscard]] bool wait_or_stop(const Bell& stop, std::chrono::milliseconds most) const;
   [[nodiscard]] int fd() const { return event_.get(); }
 
  private:
