@@ -22,8 +22,8 @@ endif()
 
 # The notices of others' code that is compiled into the program.
 set(notices ${CMAKE_INSTALL_DOCDIR}/notices)
-foreach(package libboost1.81-dev libcli11-dev libfmt-dev libhwy-dev libjs-marked libpcre2-dev libutf8proc-dev
-                nlohmann-json3-dev)
+foreach(package libboost1.81-dev libcli11-dev libfmt-dev libhwy-dev libjs-marked libpcre2-dev libsimdjson-dev
+                libutf8proc-dev nlohmann-json3-dev)
   file(REAL_PATH /usr/share/doc/${package}/copyright notice)
   install(FILES ${notice} DESTINATION ${notices} RENAME ${package} OPTIONAL)
 endforeach()
@@ -35,7 +35,9 @@ endif()
 # The shared libraries, for a machine that lacks their packages. Of the packages, only the tarball has them.
 install(CODE "set(PROGRAM \"$<TARGET_FILE:lockstep>\")
               set(LIBRARIES \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/lib/lockstep\")
-              include(\"${PROJECT_SOURCE_DIR}/cmake/bundle.cmake\")"
+              set(NOTICES \"\$ENV{DESTDIR}\${CMAKE_INSTALL_PREFIX}/${notices}\")
+              include(\"${PROJECT_SOURCE_DIR}/cmake/bundle.cmake\")
+              include(\"${PROJECT_SOURCE_DIR}/cmake/library_notices.cmake\")"
         COMPONENT libraries EXCLUDE_FROM_ALL)
 
 set(CPACK_GENERATOR TGZ)

@@ -58,6 +58,10 @@ def test_the_tarball_brings_every_library_but_the_c_library(tmp_path):
     (prefix,) = tmp_path.glob("lockstep-*")
     for library in libraries_of(prefix / "bin/lockstep"):
         assert library.is_relative_to(prefix) != bool(C_LIBRARY.match(library.name))
+    if shutil.which("dpkg-query"):
+        notices = prefix / "share/doc/lockstep/notices"
+        assert "Daniel Stenberg" in next(notices.glob("libcurl4*")).read_text()
+        assert (notices / "common-licenses/LGPL-3").is_file()
     assert_complete(prefix, tmp_path)
 
 
