@@ -17,6 +17,19 @@ amend(earley_parser.h "fsm_state_flags_cache_[rule_id]" "fsm_state_flags_cache_[
 amend(earley_parser.cc "fsm_state_flags_cache_[rule_id]" "fsm_state_flags_cache_[0]")
 amend(earley_parser.cc "fsm_state_flags_cache_(grammar->NumRules())" "fsm_state_flags_cache_(1)")
 
+# A parser is made for each state, and looks through all rules for four kinds. The few that answer it are listed once.
+amend(grammar_impl.h "bool has_token_edges = false;" "bool has_token_edges = false;\n  std::vector<int32_t> notable_rules;")
+amend(grammar_functor.cc "result->optimized = true;" [[result->optimized = true;
+    result->notable_rules.clear();
+    for (int32_t id = 0, char_budgets = 0; id < result->NumRules(); ++id) {
+      const auto& rule = result->GetRule(id);
+      if ((rule.max_chars >= 0 && char_budgets++ == 0) || rule.max_tokens >= 0 || !rule.capture_name.empty() ||
+          result->GetSuffixStopInfo(id) != nullptr) {
+        result->notable_rules.push_back(id);
+      }
+    }]])
+amend(earley_parser.cc "(int32_t i = 0; i < grammar_->NumRules(); ++i)" "(int32_t i : grammar_->notable_rules)")
+
 # Near the end of a budget, every token that is too long is tried in the parser. Only one that may close the string, or
 # that belongs to an escape or a tag, can pass.
 amend(grammar_matcher.cc "tokens_to_check.push_back(index);" [[
