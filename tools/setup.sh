@@ -3,7 +3,7 @@
 
 build_packages=(
   g++ cmake ninja-build libboost1.81-dev libcli11-dev libcurl4-openssl-dev libedit-dev libfmt-dev libhwy-dev
-  libjs-marked libpcre2-dev libssl-dev libutf8proc-dev nlohmann-json3-dev python3-pip
+  libjs-marked libpcre2-dev libsimdjson-dev libssl-dev libutf8proc-dev nlohmann-json3-dev python3-pip
 )
 build=$(realpath -m "${LOCKSTEP_BUILD:-$root/build}")
 jobs=${LOCKSTEP_JOBS:-$(nproc)}

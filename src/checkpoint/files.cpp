@@ -14,6 +14,7 @@
 #include <mutex>
 #include <system_error>
 
+#include "base/byte_order_mark.h"
 #include "base/error.h"
 #include "base/progress.h"
 
@@ -130,9 +131,7 @@ void copy_mapped(std::span<const std::byte> bytes, std::byte* out) {
 }
 
 std::string read_text(const std::filesystem::path& path) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  const Mapping file = map_file(path);
-  return std::string(file.text().substr(file.text().starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
+  return std::string(without_byte_order_mark(map_file(path).text()));
 }
 
 std::optional<std::string> read_text_if_present(const std::filesystem::path& path) {

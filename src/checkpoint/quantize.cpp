@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/progress.h"
+#include "base/workers.h"
 #include "checkpoint/encoders.h"
 #include "checkpoint/quantize_layout.h"
 #include "checkpoint/safetensors.h"

@@ -1,16 +1,15 @@
 #include "checkpoint/safetensors.h"
 
+#include <simdjson.h>
+
 #include <algorithm>
-#include <atomic>
 #include <cstring>
-#include <exception>
 #include <mutex>
-#include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/byte_order_mark.h"
 #include "base/error.h"
 #include "base/workers.h"
-#include "checkpoint/config.h"
 
 namespace lockstep {
 namespace {
@@ -19,30 +18,60 @@ constexpr size_t kLengthBytes = 8;
 constexpr uint64_t kLargestHeaderBytes = 100'000'000;  // the format's own limit
 // A parsed header takes many times its size, so larger ones are read one at a time.
 constexpr uint64_t kOrdinaryHeaderBytes = 8'000'000;
+constexpr size_t kShortestEntryBytes = 48;
 constexpr int kMostHeaderThreads = 16;
 
-std::optional<Shape> read_sizes(const nlohmann::json& entry, const char* key) {
-  const auto list = entry.find(key);
-  if (list == entry.end() || !list->is_array()) return std::nullopt;
+// Flash Next has 300,000 tensors. nlohmann's parser takes longer over their names than the GPU over their bytes.
+class QuickJson {
+ public:
+  // `text` may be mapped.
+  QuickJson(std::string_view text, std::string_view file) {
+    simdjson::padded_string padded(text.size());
+    if (padded.data() == nullptr) fail("{}: out of memory", file);
+    copy_mapped(std::as_bytes(std::span(text)), reinterpret_cast<std::byte*>(padded.data()));
+    simdjson::dom::element root;
+    if (const simdjson::error_code error = parser_.parse(padded).get(root); error != simdjson::SUCCESS) {
+      fail("{}: not valid JSON: {}", file, simdjson::error_message(error));
+    }
+    if (root.get(object_) != simdjson::SUCCESS) fail("{}: expected a JSON object", file);
+  }
+
+  [[nodiscard]] simdjson::dom::object object() const { return object_; }
+
+ private:
+  simdjson::dom::parser parser_;
+  simdjson::dom::object object_;
+};
+
+std::optional<Shape> read_sizes(simdjson::dom::element value) {
+  simdjson::dom::array list;
+  if (value.get(list) != simdjson::SUCCESS) return std::nullopt;
   Shape sizes;
-  for (const nlohmann::json& size : *list) {
-    if (!size.is_number_unsigned() || size.get<int64_t>() < 0) return std::nullopt;
-    sizes.push_back(size.get<int64_t>());
+  sizes.reserve(list.size());
+  for (const simdjson::dom::element size : list) {
+    if (size.get(sizes.emplace_back()) != simdjson::SUCCESS || sizes.back() < 0) return std::nullopt;
   }
   return sizes;
 }
 
-Tensor read_header_entry(const std::string& file, const std::string& name, const nlohmann::json& entry,
+Tensor read_header_entry(const std::string& file, std::string_view name, simdjson::dom::element entry,
                          std::span<const std::byte> data) {
-  const auto type_name = entry.find("dtype");
-  std::optional<Shape> shape = read_sizes(entry, "shape");
-  const std::optional<Shape> range = read_sizes(entry, "data_offsets");
-  if (type_name == entry.end() || !type_name->is_string() || !shape || !range || range->size() != 2 ||
-      range->front() > range->back()) {
+  std::string_view type_name;
+  std::optional<Shape> shape;
+  std::optional<Shape> range;
+  bool has_type = false;
+  if (simdjson::dom::object fields; entry.get(fields) == simdjson::SUCCESS) {
+    for (const simdjson::dom::key_value_pair field : fields) {
+      if (field.key == "dtype") has_type = field.value.get(type_name) == simdjson::SUCCESS;
+      if (field.key == "shape") shape = read_sizes(field.value);
+      if (field.key == "data_offsets") range = read_sizes(field.value);
+    }
+  }
+  if (!has_type || !shape || !range || range->size() != 2 || range->front() > range->back()) {
     fail("{}: tensor {}: expected a dtype, a shape and two rising data_offsets", file, name);
   }
-  const auto type = find_element_type(type_name->get_ref<const std::string&>());
-  if (!type) fail("{}: tensor {}: unknown dtype {}", file, name, type_name->get_ref<const std::string&>());
+  const auto type = find_element_type(type_name);
+  if (!type) fail("{}: tensor {}: unknown dtype {}", file, name, type_name);
   const auto start = static_cast<size_t>(range->front());
   const auto end = static_cast<size_t>(range->back());
   size_t size_bytes = element_bytes(*type);
@@ -58,14 +87,7 @@ Tensor read_header_entry(const std::string& file, const std::string& name, const
   return {*type, std::move(*shape), {data.data() + start, std::nullopt, size_bytes}};
 }
 
-struct OpenShard {
-  Mapping file;
-  std::vector<std::pair<std::string, Tensor>> tensors;
-};
-
-OpenShard open_shard(const std::filesystem::path& path) {
-  const std::string file = path.string();
-  const Mapping shard = map_file(path);
+TensorStore::Group read_header(const Mapping& shard, const std::string& file) {
   if (shard.text().starts_with("GGUF")) fail("{} is a GGUF file; only safetensors checkpoints are served", file);
   if (shard.size_bytes < kLengthBytes) fail("{} is cut off: it has {} bytes", file, shard.size_bytes);
   uint64_t header_bytes = 0;
@@ -79,75 +101,83 @@ OpenShard open_shard(const std::filesystem::path& path) {
   static std::mutex large_header;
   std::unique_lock alone(large_header, std::defer_lock);
   if (header_bytes > kOrdinaryHeaderBytes) alone.lock();
-  const nlohmann::json header = parse_json_object(shard.text().substr(kLengthBytes, header_bytes), file + ": header");
+  const QuickJson header(shard.text().substr(kLengthBytes, header_bytes), file + ": header");
   const auto data = std::span<const std::byte>(shard.data.get(), shard.size_bytes).subspan(kLengthBytes + header_bytes);
-  OpenShard opened{shard};
-  opened.tensors.reserve(header.size());
-  for (const auto& [name, entry] : header.get_ref<const nlohmann::json::object_t&>()) {
+  TensorStore::Group tensors;
+  tensors.reserve(std::min<size_t>(header.object().size(), header_bytes / kShortestEntryBytes));
+  for (const auto [name, entry] : header.object()) {
     if (name.ends_with(".trellis")) fail("{} holds EXL3 weights, which are not served", file);
-    if (name != "__metadata__") opened.tensors.emplace_back(name, read_header_entry(file, name, entry, data));
+    if (name == "__metadata__") continue;
+    tensors.push_back({std::string(name), read_header_entry(file, name, entry, data)});
   }
-  return opened;
+  return tensors;
 }
 
-// Side by side. Of several bad shards, the first in the list is named.
-TensorStore open_shards(const std::filesystem::path& folder, const std::vector<std::string>& names) {
-  std::vector<OpenShard> shards(names.size());
-  std::vector<std::exception_ptr> failures(names.size());
-  std::atomic<size_t> failed = names.size();  // those after it need not be opened
-  Workers(kMostHeaderThreads).run(names.size(), 1, [&](size_t first, size_t end) {
-    for (size_t index = first; index < end && index < failed; ++index) {
-      try {
-        shards[index] = open_shard(folder / names[index]);
-      } catch (...) {
-        failures[index] = std::current_exception();
-        failed = index;
-      }
-    }
+TensorStore open_shards(const std::filesystem::path& folder, const std::vector<std::string>& names, Workers& workers) {
+  std::vector<Mapping> files(names.size());
+  std::vector<TensorStore::Group> groups(names.size());
+  workers.for_each(names.size(), 1, [&](size_t index) {
+    files[index] = map_file(folder / names[index]);
+    groups[index] = read_header(files[index], (folder / names[index]).string());
   });
-  TensorStore store;
-  for (size_t index = 0; index < names.size(); ++index) {
-    if (failures[index]) std::rethrow_exception(failures[index]);
-    for (auto& [name, tensor] : shards[index].tensors) store.add(std::move(name), std::move(tensor));
-    store.keep(shards[index].file);
-  }
+  TensorStore store(std::move(groups));
+  for (Mapping& file : files) store.keep(std::move(file));
   return store;
 }
 
-std::vector<std::string> shards_in(const Config& weight_map) {
-  std::set<std::string> shards;
-  for (const auto& [name, shard] : weight_map.json().get_ref<const nlohmann::json::object_t&>()) {
-    if (shard.is_string() && shards.contains(shard.get_ref<const std::string&>())) continue;
-    if (!stays_inside(weight_map.text(name))) weight_map.refuse(name, "a file inside the checkpoint's folder");
-    shards.insert(weight_map.text(name));
-  }
-  return {shards.begin(), shards.end()};
-}
+class ShardIndex {
+ public:
+  struct Entry {
+    std::string_view tensor;
+    std::string_view shard;
+  };
 
-Config read_weight_map(const std::filesystem::path& index) {
-  return Config(read_text(index), index.string()).section("weight_map");
-}
+  explicit ShardIndex(const std::filesystem::path& path)
+      : json_(without_byte_order_mark(map_file(path).text()), path.string()) {
+    simdjson::dom::object weight_map;
+    if (json_.object()["weight_map"].get(weight_map) != simdjson::SUCCESS) {
+      fail("{}: weight_map: expected an object", path.string());
+    }
+    for (const auto [tensor, value] : weight_map) {
+      std::string_view shard;
+      const bool is_text = value.get(shard) == simdjson::SUCCESS;
+      if (!is_text || (shards_.insert(shard).second && !stays_inside(shard))) {
+        fail("{}: weight_map.{}: expected a file inside the checkpoint's folder, found {:.60}", path.string(), tensor,
+             simdjson::minify(value));
+      }
+      entries_.push_back({tensor, shard});
+    }
+  }
+
+  [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
+  [[nodiscard]] std::vector<std::string> shards() const { return {shards_.begin(), shards_.end()}; }
+
+ private:
+  QuickJson json_;
+  std::vector<Entry> entries_;
+  std::set<std::string_view> shards_;
+};
 
 }  // namespace
 
-std::vector<std::string> indexed_shards(const std::filesystem::path& index) {
-  return shards_in(read_weight_map(index));
-}
+std::vector<std::string> indexed_shards(const std::filesystem::path& index) { return ShardIndex(index).shards(); }
 
 TensorStore open_safetensors(const std::filesystem::path& folder) {
+  constexpr size_t kCheckedTogether = 2048;
+  Workers workers(kMostHeaderThreads);
   if (!std::filesystem::exists(folder / kShardIndexFile)) {
     if (!std::filesystem::exists(folder / kSingleShardFile)) {
       fail("{} has no weights: expected {} or {}", folder.string(), kSingleShardFile, kShardIndexFile);
     }
-    return open_shards(folder, {kSingleShardFile});
+    return open_shards(folder, {kSingleShardFile}, workers);
   }
-  const Config weight_map = read_weight_map(folder / kShardIndexFile);
-  TensorStore store = open_shards(folder, shards_in(weight_map));
-  for (const auto& entry : weight_map.json().get_ref<const nlohmann::json::object_t&>()) {
-    if (!store.has(entry.first)) {
-      fail("tensor {}: missing from {}, where the index puts it", entry.first, weight_map.text(entry.first));
-    }
-  }
+  const ShardIndex index(folder / kShardIndexFile);
+  TensorStore store = open_shards(folder, index.shards(), workers);
+  workers.for_each(index.entries().size(), kCheckedTogether, [&](size_t place) {
+    const ShardIndex::Entry& entry = index.entries()[place];
+    if (!store.has(entry.tensor))
+      fail("tensor {}: missing from {}, where the index puts it", entry.tensor, entry.shard);
+  });
   return store;
 }
 

@@ -51,7 +51,10 @@ constexpr double kNormDeviation = 0.01;
 // then the same 74 times in 100, which makes 2.7 tokens a round with three drafts.
 constexpr double kDeltaNetGain = 1.27;
 
+enum class SyntheticFormat : uint8_t { kFp4Local, kFp8, kMlx4 };
+
 struct SyntheticOptions {
+  SyntheticFormat format = SyntheticFormat::kFp4Local;
   double scale = 0.03;
   int layers = kLayers;
   int experts = kExperts;
@@ -65,6 +68,13 @@ Number parse_synthetic_value(std::string_view key, std::string_view text, Number
     fail("synthetic option {}: expected a number from {} to {}, found \"{}\"", key, least, most, text);
   }
   return value;
+}
+
+SyntheticFormat parse_synthetic_format(std::string_view text) {
+  if (text == "fp8") return SyntheticFormat::kFp8;
+  if (text == "mlx4") return SyntheticFormat::kMlx4;
+  if (text != "fp4-local") fail("synthetic option format: expected fp4-local, fp8 or mlx4, found \"{}\"", text);
+  return SyntheticFormat::kFp4Local;
 }
 
 SyntheticOptions parse_synthetic_name(std::string_view name) {
@@ -84,8 +94,10 @@ SyntheticOptions parse_synthetic_name(std::string_view name) {
       options.layers = parse_synthetic_value(key, value, 1, kLayers);
     } else if (key == "experts") {
       options.experts = parse_synthetic_value(key, value, kChosenExperts, kExperts);
+    } else if (key == "format") {
+      options.format = parse_synthetic_format(value);
     } else {
-      fail("{}: unknown option \"{}\"; there are scale, layers and experts", name, key);
+      fail("{}: unknown option \"{}\"; there are scale, layers, experts and format", name, key);
     }
   }
   return options;
@@ -166,30 +178,45 @@ class FlashNextRecipes {
     out_.normal(module + ".weight", kBf16, {rows, columns}, gain / std::sqrt(columns));
   }
 
+  [[nodiscard]] bool is_mlx() const { return options_.format == SyntheticFormat::kMlx4; }
+
+  void add_plain_unless_mlx(const std::string& module, int rows, int columns, double gain = 1) {
+    if (!is_mlx()) return add_bf16(module, rows, columns, gain);
+    out_.affine4(module, module, rows, columns, gain / std::sqrt(columns));
+  }
+
   void add_dense(const std::string& module, int rows, int columns, double gain = 1) {
-    if (!in_trunk_) return add_bf16(module, rows, columns, gain);
+    if (!in_trunk_ || options_.format != SyntheticFormat::kFp4Local)
+      return add_plain_unless_mlx(module, rows, columns, gain);
     out_.mxfp8(module, rows, columns, gain / std::sqrt(columns));
   }
 
   void add_expert_matrix(const std::string& module, int rows, int columns, double gain = 1) {
+    const double deviation = gain / std::sqrt(columns);
+    if (is_mlx()) return out_.affine4(module, module, rows, columns, deviation);
+    if (options_.format == SyntheticFormat::kFp8) return out_.block_fp8(module, rows, columns, deviation);
     out_.nvfp4(module, rows, columns, in_trunk_);
-    out_.nvfp4_global_scale(module, gain / std::sqrt(columns));
+    out_.nvfp4_global_scale(module, deviation);
   }
 
   // Mixers with the same `seed` hold the same values.
   void add_mix(const std::string& prefix, const std::string& seed) {
-    const auto add = [&](const char* part, ElementType type, Shape shape, double deviation) {
+    const auto add = [&](const std::string& part, ElementType type, Shape shape, double deviation) {
       out_.add(prefix + part, type, std::move(shape), normal_recipe(seed + part, type, deviation));
     };
     add("hc_norm.weight", in_trunk_ ? ElementType::kF32 : kBf16, {kStreamsWidth}, kNormDeviation);
-    add("input_mix_weight_down.weight", kBf16, {kMixerRank, kStreamsWidth}, 1 / std::sqrt(kStreamsWidth));
-    add("input_mix_weight_up.weight", kBf16, {kStreamsWidth, kMixerRank}, 1 / std::sqrt(kMixerRank));
+    const auto add_matrix = [&](const std::string& part, int rows, int columns) {
+      if (is_mlx()) return out_.affine4(prefix + part, seed + part, rows, columns, 1 / std::sqrt(columns));
+      add(part + ".weight", kBf16, {rows, columns}, 1 / std::sqrt(columns));
+    };
+    add_matrix("input_mix_weight_down", kMixerRank, kStreamsWidth);
+    add_matrix("input_mix_weight_up", kStreamsWidth, kMixerRank);
   }
 
   void add_layer(const std::string& prefix, bool attention) {
     for (const char* connection : {"attn_hyper_connection.", "mlp_hyper_connection."}) {
       add_mix(prefix + connection, prefix + connection);
-      add_bf16(prefix + connection + "block_inject_weight", kStreams, kStreamsWidth);
+      add_plain_unless_mlx(prefix + connection + "block_inject_weight", kStreams, kStreamsWidth);
     }
     attention ? add_attention(prefix + "self_attn.") : add_deltanet(prefix + "linear_attn.");
     add_experts(prefix + "mlp.");
@@ -231,7 +258,7 @@ class FlashNextRecipes {
       add_expert_matrix(expert + "up_proj", kExpertWidth, kWidth);
       add_expert_matrix(expert + "down_proj", kWidth, kExpertWidth, options_.scale);
     }
-    add_bf16(prefix + "shared_expert_gate", 1, kWidth);
+    add_plain_unless_mlx(prefix + "shared_expert_gate", 1, kWidth);
     add_dense(prefix + "shared_expert.gate_proj", kExpertWidth, kWidth);
     add_dense(prefix + "shared_expert.up_proj", kExpertWidth, kWidth);
     add_dense(prefix + "shared_expert.down_proj", kWidth, kExpertWidth, options_.scale);

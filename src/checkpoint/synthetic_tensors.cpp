@@ -87,4 +87,23 @@ void RecipeWriter::nvfp4_global_scale(const std::string& module, double deviatio
   normal(module + ".weight_scale_2", ElementType::kF32, {}, 0, deviation / unit);
 }
 
+void RecipeWriter::block_fp8(const std::string& module, int rows, int columns, double deviation) {
+  static const double unit = root_mean_square(e4m3_to_float, kLeastMxfp8Code, kMxfp8Magnitudes);
+  const std::string name = module + ".weight";
+  add(name, ElementType::kE4m3, {rows, columns}, byte_recipe(name, kLeastMxfp8Code, kMxfp8CodeMask));
+  normal(name + "_scale_inv", ElementType::kF32, {ceil_div(rows, kFp8Block), ceil_div(columns, kFp8Block)}, 0,
+         deviation / unit);
+}
+
+void RecipeWriter::affine4(const std::string& module, const std::string& seed, int rows, int columns,
+                           double deviation) {
+  constexpr int kGroup = 32;
+  constexpr double kMeanCode = 7.5;
+  constexpr double kCodeDeviation = 4.61;
+  const double scale = deviation / kCodeDeviation;
+  add(module + ".weight", ElementType::kU32, {rows, columns / 8}, byte_recipe(seed, 0, UINT8_MAX));
+  normal(module + ".scales", ElementType::kBf16, {rows, columns / kGroup}, 0, scale);
+  normal(module + ".biases", ElementType::kBf16, {rows, columns / kGroup}, 0, -kMeanCode * scale);
+}
+
 }  // namespace lockstep

@@ -25,6 +25,9 @@ class RecipeWriter {
   // Codes and scales. The deviation is up to the global scale.
   void nvfp4(const std::string& module, int rows, int columns, bool compressed_scales);
   void nvfp4_global_scale(const std::string& module, double deviation);
+  void block_fp8(const std::string& module, int rows, int columns, double deviation);
+  // Four bits in groups of 32. Modules with the same `seed` hold the same values.
+  void affine4(const std::string& module, const std::string& seed, int rows, int columns, double deviation);
 
  private:
   TensorStore& store_;

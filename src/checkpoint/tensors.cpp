@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <cstring>
+#include <ranges>
 
 #include "base/error.h"
 #include "base/workers.h"
@@ -47,8 +48,12 @@ uint64_t hash_samples(const ByteSource& source, uint64_t hash) {
   std::array<char, kSampleBytes> sample{};
   for (size_t place = 0; place < 3; ++place) {
     const size_t offset = (source.size_bytes - length) * place / 16 * 8;
-    if (!source.recipe) start_reading({source.mapped + offset, length});  // a bare fault would read its neighbours too
-    read_bytes(source, offset, std::as_writable_bytes(std::span(sample).first(length)));
+    const std::span<std::byte> bytes = std::as_writable_bytes(std::span(sample).first(length));
+    if (source.recipe) {
+      read_bytes(source, offset, bytes);
+    } else {
+      copy_mapped({source.mapped + offset, length}, bytes.data());  // a page fault would read its neighbours too
+    }
     hash = hash_bytes({sample.data(), length}, hash);
   }
   return hash;
@@ -77,24 +82,37 @@ bool same_shape(Shape a, Shape b) {
   return a == b;
 }
 
+TensorStore::TensorStore(std::vector<Group> groups) : groups_(std::move(groups)) { enter_all(); }
+
+void TensorStore::enter(NamedTensor& entry) {
+  if (!entries_.try_emplace(entry.name, &entry).second) fail("tensor {}: the checkpoint holds it twice", entry.name);
+}
+
+void TensorStore::enter_all() {
+  size_t count = 0;
+  for (const Group& group : groups_) count += group.size();
+  entries_.clear();
+  entries_.reserve(count);
+  for (NamedTensor& entry : std::views::join(groups_)) enter(entry);
+}
+
 void TensorStore::add(std::string name, Tensor tensor) {
-  const auto [entry, is_new] = entries_.try_emplace(std::move(name), Entry{std::move(tensor)});
-  if (!is_new) fail("tensor {}: the checkpoint holds it twice", entry->first);
+  enter(groups_.emplace_back().emplace_back(NamedTensor{std::move(name), std::move(tensor)}));
 }
 
 void TensorStore::rename(std::optional<std::string> (*new_name)(std::string_view)) {
-  std::vector<std::pair<std::string, Tensor>> renamed;
-  for (auto entry = entries_.begin(); entry != entries_.end();) {
-    std::optional<std::string> name = new_name(entry->first);
-    if (name) renamed.emplace_back(std::move(*name), entry->second.tensor);
-    entry = name ? entries_.erase(entry) : std::next(entry);
+  bool changed = false;
+  for (NamedTensor& entry : std::views::join(groups_)) {
+    std::optional<std::string> name = new_name(entry.name);
+    changed |= name.has_value();
+    if (name) entry.name = std::move(*name);
   }
-  for (auto& [name, tensor] : renamed) add(std::move(name), std::move(tensor));
+  if (changed) enter_all();
 }
 
-const Tensor* TensorStore::find(const std::string& name) const {
+const Tensor* TensorStore::find(std::string_view name) const {
   const auto entry = entries_.find(name);
-  return entry == entries_.end() ? nullptr : &entry->second.tensor;
+  return entry == entries_.end() ? nullptr : &entry->second->tensor;
 }
 
 bool TensorStore::has_prefix(std::string_view prefix) const {
@@ -104,7 +122,7 @@ bool TensorStore::has_prefix(std::string_view prefix) const {
 std::vector<std::string> TensorStore::names() const {
   std::vector<std::string> names;
   names.reserve(entries_.size());
-  for (const auto& entry : entries_) names.push_back(entry.first);
+  for (const auto& entry : entries_) names.emplace_back(entry.first);
   std::ranges::sort(names);
   return names;
 }
@@ -112,8 +130,8 @@ std::vector<std::string> TensorStore::names() const {
 const Tensor& TensorStore::take(const std::string& name) {
   const auto entry = entries_.find(name);
   if (entry == entries_.end()) fail("tensor {}: missing from the checkpoint", name);
-  entry->second.used = true;
-  return entry->second.tensor;
+  entry->second->used = true;
+  return entry->second->tensor;
 }
 
 const Tensor& TensorStore::take(const std::string& name, const Shape& shape) {
@@ -151,8 +169,8 @@ std::vector<int64_t> TensorStore::take_integers(const std::string& name, const S
 
 void TensorStore::expect_all_used() const {
   std::vector<std::string_view> unused;
-  for (const auto& [name, entry] : entries_) {
-    if (!entry.used && !is_dispensable(name)) unused.push_back(name);
+  for (const NamedTensor& entry : std::views::join(groups_)) {
+    if (!entry.used && !is_dispensable(entry.name)) unused.push_back(entry.name);
   }
   if (unused.empty()) return;
   fail("tensor {}{}: not part of the model that config.json describes", std::ranges::min(unused),
@@ -183,22 +201,27 @@ uint64_t TensorStore::hash() const {
   // Each sample may cost a seek, so a checkpoint of many tensors has about this many sampled, chosen by name.
   constexpr size_t kSampledTensors = 512;
   const size_t one_in = entries_.size() / kSampledTensors + 1;
-  uint64_t sum = 0;  // the order of the entries must not count
   constexpr int kMostSeekers = 16;
+  std::atomic<uint64_t> sum = 0;  // the order of the entries must not count
+  std::mutex sampling;
   std::vector<std::pair<const ByteSource*, uint64_t>> sampled;
-  for (const auto& [name, entry] : entries_) {
-    uint64_t hash = hash_bytes(name, static_cast<uint64_t>(entry.tensor.type));
-    for (const int64_t size : entry.tensor.shape) hash = recipe_random(hash, static_cast<uint64_t>(size));
-    if (hash % one_in == 0) {
-      sampled.emplace_back(&entry.tensor.bytes, hash);
-    } else {
-      sum += hash;
+  Workers workers(kMostSeekers);
+  workers.for_each(groups_.size(), groups_.size() / kSampledTensors + 1, [&](size_t group) {
+    uint64_t unsampled = 0;
+    for (const NamedTensor& entry : groups_[group]) {
+      uint64_t hash = hash_bytes(entry.name, static_cast<uint64_t>(entry.tensor.type));
+      for (const int64_t size : entry.tensor.shape) hash = recipe_random(hash, static_cast<uint64_t>(size));
+      if (hash % one_in == 0) {
+        const std::lock_guard lock(sampling);
+        sampled.emplace_back(&entry.tensor.bytes, hash);
+      } else {
+        unsampled += hash;
+      }
     }
-  }
-  Workers(kMostSeekers).run(sampled.size(), 1, [&](size_t first, size_t end) {
-    for (auto& [bytes, hash] : std::span(sampled).subspan(first, end - first)) hash = hash_samples(*bytes, hash);
+    sum += unsampled;
   });
-  for (const auto& [bytes, hash] : sampled) sum += hash;
+  workers.for_each(sampled.size(), 1,
+                   [&](size_t index) { sum += hash_samples(*sampled[index].first, sampled[index].second); });
   return sum;
 }
 
@@ -237,11 +260,14 @@ void expect_floats(const std::string& name, const Tensor& tensor) {
 
 uint64_t hash_bytes(std::string_view bytes, uint64_t seed) {
   uint64_t hash = recipe_random(seed, bytes.size());
-  for (size_t start = 0; start < bytes.size(); start += 8) {
+  const auto add = [&](size_t size_bytes) {
     uint64_t word = 0;
-    std::memcpy(&word, bytes.data() + start, std::min<size_t>(8, bytes.size() - start));
+    std::memcpy(&word, bytes.data(), size_bytes);
+    bytes.remove_prefix(size_bytes);
     hash = recipe_random(hash, word);
-  }
+  };
+  while (bytes.size() >= 8) add(8);
+  if (!bytes.empty()) add(bytes.size());
   return hash;
 }
 

@@ -1,12 +1,12 @@
 #pragma once
 
+#include <boost/unordered/unordered_flat_map.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
 #include "checkpoint/files.h"
@@ -48,17 +48,32 @@ struct Tensor {
   ByteSource bytes;  // its size follows from the type and the shape
 };
 
-// A checkpoint's tensors by name. It remembers which were taken, so that none is passed over in silence.
+struct NamedTensor {
+  std::string name;
+  Tensor tensor;
+  bool used = false;
+};
+
+// A checkpoint's tensors by name. It remembers which were taken, so that none is passed over in silence. Threads may
+// take different tensors at once.
 class TensorStore {
  public:
+  using Group = std::vector<NamedTensor>;
+
+  TensorStore() = default;
+  explicit TensorStore(std::vector<Group> groups);
+  TensorStore(TensorStore&&) = default;
+  TensorStore& operator=(TensorStore&&) = default;
+  ~TensorStore() = default;
+
   void add(std::string name, Tensor tensor);
   // `new_name` returns nothing for a tensor that keeps its name.
   void rename(std::optional<std::string> (*new_name)(std::string_view));
   // Keeps memory alive that tensors point into.
   void keep(Mapping memory) { memory_.push_back(std::move(memory)); }
 
-  [[nodiscard]] const Tensor* find(const std::string& name) const;
-  [[nodiscard]] bool has(const std::string& name) const { return find(name) != nullptr; }
+  [[nodiscard]] const Tensor* find(std::string_view name) const;
+  [[nodiscard]] bool has(std::string_view name) const { return find(name) != nullptr; }
   [[nodiscard]] bool has_prefix(std::string_view prefix) const;
   [[nodiscard]] std::vector<std::string> names() const;  // sorted
 
@@ -80,11 +95,11 @@ class TensorStore {
   [[nodiscard]] uint64_t hash() const;
 
  private:
-  struct Entry {
-    Tensor tensor;
-    bool used = false;
-  };
-  std::unordered_map<std::string, Entry> entries_;
+  void enter(NamedTensor& entry);
+  void enter_all();
+
+  std::vector<Group> groups_;  // none grows, so their tensors stay in place
+  boost::unordered_flat_map<std::string_view, NamedTensor*, std::hash<std::string_view>> entries_;
   std::vector<Mapping> memory_;
 };
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cerrno>
-#include <exception>
 #include <nlohmann/json.hpp>
 #include <random>
 #include <system_error>
@@ -156,20 +155,6 @@ void CheckpointWriter::finish(std::string_view config) {
   std::filesystem::rename(whole, folder_, error);
   if (error)
     fail("the checkpoint is in {}: cannot move it to {}: {}", whole.string(), folder_.string(), error.message());
-}
-
-void for_each_on_all_cores(size_t count, const std::function<void(size_t)>& work) {
-  constexpr int kMostWritingThreads = 256;
-  std::atomic<bool> failed = false;
-  std::exception_ptr first_failure;
-  Workers(kMostWritingThreads).run(count, 1, [&](size_t first, size_t end) {
-    try {
-      for (size_t index = first; index < end && !failed; ++index) work(index);
-    } catch (...) {
-      if (!failed.exchange(true)) first_failure = std::current_exception();
-    }
-  });
-  if (first_failure) std::rethrow_exception(first_failure);
 }
 
 void write_checkpoint(const CheckpointContents& contents, const std::filesystem::path& folder, size_t shard_bytes) {

@@ -4,7 +4,6 @@
 #include <cstddef>
 #include <cstdio>
 #include <filesystem>
-#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -68,9 +67,6 @@ class CheckpointWriter {
   std::vector<File> shards_;
   std::unordered_map<std::string, Place> places_;
 };
-
-// Calls work(index) for each index under `count`, on all cores. The first exception stops the rest and is rethrown.
-void for_each_on_all_cores(size_t count, const std::function<void(size_t)>& work);
 
 // Writes `contents` as they are, with recipes worked out.
 void write_checkpoint(const CheckpointContents& contents, const std::filesystem::path& folder,

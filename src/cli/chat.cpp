@@ -3,6 +3,7 @@
 #include <csignal>
 #include <iostream>
 
+#include "base/byte_order_mark.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/chat_client.h"

@@ -8,6 +8,7 @@
 #include <fstream>
 #include <system_error>
 
+#include "base/byte_order_mark.h"
 #include "base/log.h"
 #include "cli/flags.h"
 #include "server/descriptor.h"

@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <system_error>
 
+#include "base/byte_order_mark.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/chat_client.h"

@@ -7,6 +7,7 @@
 #include "backends/cuda/load_times.h"
 #include "base/error.h"
 #include "base/progress.h"
+#include "base/workers.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/synthetic.h"
@@ -79,9 +80,10 @@ size_t compare_rates(Backend& backend, const std::string& folder, bool cold) {
              100 * loaded_bytes / loading / read_rate, 100 * loaded_bytes / (opening + loading) / read_rate);
   if (backend.info().is_host) return table_bytes;
   const LoadTimes times = take_cuda_load_times(backend);
-  fmt::print("      of the load: reading {:.2f} s, waiting for the GPU {:.2f}, allocating {:.2f}, other {:.2f}\n",
-             times.reading_seconds, times.waiting_seconds, times.allocating_seconds,
-             loading - times.reading_seconds - times.waiting_seconds - times.allocating_seconds);
+  fmt::print(
+      "      a reader's seconds: reading {:.2f}, waiting for the GPU {:.2f}, queuing copies {:.2f}, idle {:.2f}\n",
+      times.reading_seconds, times.waiting_seconds, times.calling_seconds,
+      loading - times.reading_seconds - times.waiting_seconds - times.calling_seconds);
   return table_bytes;
 }
 

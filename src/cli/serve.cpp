@@ -3,6 +3,7 @@
 #include <fstream>
 #include <thread>
 
+#include "base/byte_order_mark.h"
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/serving.h"

@@ -5,7 +5,7 @@
 #include <map>
 #include <sstream>
 
-#include "backends/cpu/host.h"
+#include "base/workers.h"
 #include "contract/kernel_limits.h"
 
 namespace lockstep::contract {

@@ -53,7 +53,8 @@ std::unique_ptr<Model> load_model(Checkpoint& checkpoint, Backend& ops) {
   }
   ProgressBar progress("Loading weights", weight_bytes);
   WeightLoader loader(checkpoint, ops, &progress);
-  std::unique_ptr<Model> model = find_architecture(checkpoint.config()).make(loader);
+  std::unique_ptr<Model> model;
+  ops.load_together([&] { model = find_architecture(checkpoint.config()).make(loader); });
   ops.wait();
   return model;
 }

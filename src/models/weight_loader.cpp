@@ -30,9 +30,11 @@ WeightLoader::WeightLoader(Checkpoint& checkpoint, Backend& ops, ProgressBar* pr
 }
 
 MatrixPtr WeightLoader::stack(const std::vector<Part>& parts, int columns, MatrixLayout layout) {
-  std::vector<MatrixSource> sources;
-  sources.reserve(parts.size());
-  for (const Part& part : parts) sources.push_back(take_matrix(tensors_, part.module, part.rows, columns));
+  constexpr size_t kTakenTogether = 32;
+  std::vector<MatrixSource> sources(parts.size());
+  workers_.for_each(parts.size(), kTakenTogether, [&](size_t index) {
+    sources[index] = take_matrix(tensors_, parts[index].module, parts[index].rows, columns);
+  });
   return load(sources, layout);
 }
 

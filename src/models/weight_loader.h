@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/progress.h"
+#include "base/workers.h"
 #include "checkpoint/config.h"
 #include "checkpoint/matrices.h"
 #include "models/model.h"
@@ -60,6 +61,8 @@ class WeightLoader {
   [[nodiscard]] const ModelSurvey& survey() const { return survey_; }
 
  private:
+  static constexpr int kMostThreads = 8;
+
   Config whole_config_;
   Config config_;
   TensorStore& tensors_;
@@ -69,6 +72,7 @@ class WeightLoader {
   bool ties_embeddings_;
   float norm_offset_ = 1;
   ModelSurvey survey_;
+  Workers workers_{kMostThreads};
 };
 
 }  // namespace lockstep

@@ -64,6 +64,9 @@ class Backend {
 
   virtual MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) = 0;
   Buffer load(std::span<const float> values);
+  // Within `loads`, `load` may return before it has read its parts, so that reading never pauses. The parts' bytes and
+  // the matrices must live until this returns, and no op may use them before.
+  virtual void load_together(const std::function<void()>& loads) { loads(); }
 
   // A matrix of `rows` zero rows that can take rows of `full`, which is stacked from one part.
   virtual MatrixPtr make_subset(const Matrix& full, int rows, Fidelity fidelity) = 0;

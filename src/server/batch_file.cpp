@@ -13,6 +13,7 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "base/byte_order_mark.h"
 #include "base/fingerprint.h"
 #include "server/api_error.h"
 #include "server/field.h"

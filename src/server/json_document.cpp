@@ -5,6 +5,7 @@
 #include <limits>
 #include <optional>
 
+#include "base/byte_order_mark.h"
 #include "server/api_error.h"
 #include "text/utf8.h"
 

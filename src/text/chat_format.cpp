@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdlib>
 
+#include "base/byte_order_mark.h"
 #include "base/error.h"
 #include "text/history.h"
 #include "text/jinja/json.h"

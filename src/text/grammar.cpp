@@ -15,6 +15,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/workers.h"
 #include "text/grammar_reply.h"
 #include "text/grammar_rules.h"
 
@@ -131,7 +132,7 @@ xgrammar::GrammarCompiler make_compiler(const Tokenizer& tokenizer, int vocabula
     if (token >= tokenizer.size() || tokenizer.is_special(token) || is_ill_formed(tokenizer.bytes(token))) continue;
     texts[token] = tokenizer.bytes(token);
   }
-  const int threads = static_cast<int>(std::clamp(std::thread::hardware_concurrency() / 2, 1U, 8U));
+  const int threads = std::clamp(usable_cores() / 2, 1, 8);
   return {xgrammar::TokenizerInfo(texts, xgrammar::VocabType::RAW, vocabulary, ends), threads, true,
           static_cast<int64_t>(kKeptGrammarBytes)};
 }

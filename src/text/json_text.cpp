@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include "base/byte_order_mark.h"
 #include "text/utf8.h"
 
 namespace lockstep {

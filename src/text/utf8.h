@@ -28,7 +28,6 @@ void for_each_character(std::string_view text, Take take) {
 
 // `bytes` with U+FFFD for each stretch that is not UTF-8, as Python and Rust replace them.
 std::string valid_utf8(std::string_view bytes);
-std::string_view without_byte_order_mark(std::string_view text);
 
 // Python's str.isspace.
 bool is_space(char32_t code);

@@ -61,6 +61,8 @@ BAD_FILES = {
     "absolute shard": ("model.safetensors.index.json", index_of("/model.safetensors"), "inside"),
     "absent shard": ("model.safetensors.index.json", index_of("second.safetensors"), "second.safetensors"),
     "index is wrong": ("model.safetensors.index.json", index_of("model.safetensors"), "tensor x: missing"),
+    "shard of a number": ("model.safetensors.index.json", index_of(3), "weight_map.x"),
+    "deep index": ("model.safetensors.index.json", b"[" * 200_000 + b"]" * 200_000, "index.json: not valid JSON"),
     "no weight map": ("model.safetensors.index.json", b"{}", "weight_map"),
     "cut config": ("config.json", b'{"model_type": ', "config.json: not valid JSON"),
     "deep config": ("config.json", b'{"model_type":' + b"[" * 200_000 + b"]" * 200_000 + b"}", "model_type"),
@@ -188,6 +190,8 @@ def test_ordinary_oddities_are_accepted(folder):
     change_tensors(
         folder, COMPRESSED | {EXCEPTIONS: ("U32", [0], b""), f"{O_PROJ}.input_scale": ONE, "model.visual.x": ONE}
     )
+    index = {"weight_map": dict.fromkeys(read_tensors(folder / "model.safetensors"), "model.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=1), "utf-8-sig", newline="\r\n")
     result = info(f"{folder}/")
     assert result.returncode == 0, result.stderr
     assert result.stdout.split()[:2] == ["model", "model"]

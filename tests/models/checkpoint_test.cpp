@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "base/error.h"
 #include "checkpoint/host_table.h"
 #include "checkpoint/matrices.h"
 #include "checkpoint/safetensors.h"
@@ -77,6 +78,8 @@ TEST_F(Synthetic, RecipesHaveTheDeviationAskedOfThem) {
   RecipeWriter writer(store);
   writer.normal("bf16.weight", ElementType::kBf16, {kSize, kSize}, kDeviation);
   writer.mxfp8("mxfp8", kSize, kSize, kDeviation);
+  writer.block_fp8("fp8", kSize, kSize, kDeviation);
+  writer.affine4("affine", "a seed", kSize, kSize, kDeviation);
   for (const bool compressed : {false, true}) {
     writer.nvfp4(compressed ? "compressed" : "nvfp4", kSize, kSize, compressed);
     writer.nvfp4_global_scale(compressed ? "compressed" : "nvfp4", kDeviation);
@@ -86,7 +89,7 @@ TEST_F(Synthetic, RecipesHaveTheDeviationAskedOfThem) {
   const Buffer in = ops_->allocate(values.size() * sizeof(Bf16));
   const Buffer out = ops_->allocate(in.size_bytes());
   ops_->upload(in.data(), values.data(), in.size_bytes());
-  for (const char* module : {"bf16", "mxfp8", "nvfp4", "compressed"}) {
+  for (const char* module : {"bf16", "mxfp8", "fp8", "affine", "nvfp4", "compressed"}) {
     const MatrixSource source = take_matrix(store, module, kSize, kSize);
     const MatrixPtr matrix = ops_->load({&source, 1}, {});
     const auto multiply = [&] {
@@ -106,6 +109,20 @@ TEST_F(Synthetic, RecipesHaveTheDeviationAskedOfThem) {
     EXPECT_NEAR(sum / kSize / kSize / kDeviation, 0, 0.02) << module;
     EXPECT_NEAR(std::sqrt(squares) / kSize / kDeviation, 1, 0.05) << module;
   }
+}
+
+TEST_F(Synthetic, EachFormatHoldsItsOwnMatrices) {
+  const auto formats = [&](const char* name) {
+    Checkpoint checkpoint(fmt::format("synthetic:flash-next-fp4,layers=4,experts=16,format={}", name));
+    std::set<WeightFormat> found;
+    for (const auto& [format, size_bytes] : survey_model(checkpoint, *ops_).matrix_bytes) found.insert(format);
+    return found;
+  };
+  using enum WeightFormat;
+  EXPECT_EQ(formats("fp4-local"), (std::set{kBf16, kNvfp4, kMxfp8}));
+  EXPECT_EQ(formats("fp8"), (std::set{kBf16, kBlockFp8}));
+  EXPECT_EQ(formats("mlx4"), (std::set{kBf16, kAffine}));
+  EXPECT_THROW(formats("gguf"), Error);
 }
 
 TEST_F(Synthetic, TensorsAreDistinctAndTextRoundTrips) {

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <vector>
@@ -29,8 +30,7 @@ class LoadFromFile : public BackendTest {
   }
 };
 
-// The GPU's upload takes 64 MiB at a time.
-TEST_F(LoadFromFile, AMatrixOfSeveralUploadWindowsKeepsItsRows) {
+TEST_F(LoadFromFile, AMatrixOfManyUploadChunksKeepsItsRows) {
   constexpr int kRows = 4200;
   constexpr int kColumns = 4104;
   std::vector<float> weights(size_t{kRows} * kColumns);
@@ -67,6 +67,92 @@ TEST_F(LoadFromFile, AFileThatShrinksWhileItIsOpenIsNamed) {
   std::vector<std::byte> out(file.size_bytes);
   const auto copy = [&] { copy_mapped({file.data.get(), file.size_bytes}, out.data()); };
   EXPECT_THAT(copy, testing::ThrowsMessage<Error>(testing::HasSubstr(path().string() + " was cut off")));
+}
+
+class LoadTogether : public LoadFromFile {
+ protected:
+  static constexpr int kColumns = 4096;
+
+  static MatrixSource rows_of(const Mapping& file, int first, int rows) {
+    constexpr size_t kRowBytes = kColumns * sizeof(float);
+    return {.name = "weights",
+            .format = WeightFormat::kF32,
+            .rows = rows,
+            .columns = kColumns,
+            .codes = {.mapped = file.data.get() + 1 + first * kRowBytes, .size_bytes = rows * kRowBytes}};
+  }
+
+  static std::vector<float> numbered_rows(int rows) {
+    std::vector<float> weights(static_cast<size_t>(rows) * kColumns);
+    for (size_t i = 0; i < weights.size(); ++i) weights[i] = number(static_cast<int>(i / kColumns));
+    return weights;
+  }
+
+  static float number(int row) { return static_cast<float>(row % 251); }
+
+  std::vector<float> read_row(const Matrix& matrix, Token token) {
+    const Row row{.segment = 0, .token = token};
+    const Buffer table = ops_->allocate(sizeof row);
+    std::vector<Bf16> found(kColumns);
+    const Buffer out = ops_->allocate(kColumns * sizeof(Bf16));
+    ops_->upload(table.data(), &row, sizeof row);
+    ops_->embed(matrix, {.rows = table.data<Row>(), .row_count = 1}, TokenField::kToken,
+                {out.data<Bf16>(), 1, kColumns, kColumns});
+    ops_->download(found.data(), out.data(), out.size_bytes());
+    ops_->wait();
+    std::vector<float> values(kColumns);
+    std::ranges::transform(found, values.begin(), [](Bf16 value) { return to_float(value); });
+    return values;
+  }
+
+  // Matrix i starts at row i of one file.
+  void expect_loaded(const std::vector<int>& sizes) {
+    const auto count = static_cast<int>(sizes.size());
+    const Mapping file = saved(numbered_rows(std::ranges::max(sizes) + count));
+    std::vector<MatrixPtr> matrices;
+    ops_->load_together([&] {
+      for (int i = 0; i < count; ++i) {
+        const MatrixSource source = rows_of(file, i, sizes[i]);
+        matrices.push_back(ops_->load({&source, 1}, {}));
+      }
+    });
+    for (int i = 0; i < count; ++i) {
+      for (const int row : {0, sizes[i] / 2, sizes[i] - 1}) {
+        ASSERT_THAT(read_row(*matrices[i], row), testing::Each(number(i + row))) << "matrix " << i << ", row " << row;
+      }
+    }
+  }
+};
+
+TEST_F(LoadTogether, OverAThousandMatricesKeepTheirRows) { expect_loaded(std::vector<int>(1100, 1)); }
+
+TEST_F(LoadTogether, MatricesThatLapTheStagingRingOrOutgrowItKeepTheirRows) {
+  if (!cuda_is_chosen() || ops_->info().name.starts_with("emulated")) GTEST_SKIP() << "it needs a GPU";
+  expect_loaded({9000, 3, 15000, 14000, 17000, 17000, 17000, 1, 700, 16000, 5000, 12000, 40, 11000});
+}
+
+TEST_F(LoadTogether, AFailureNamesItsCauseAndSpoilsNoLaterLoad) {
+  if (!cuda_is_chosen()) GTEST_SKIP() << "the CPU loads each matrix at once";
+  const Mapping file = saved(numbered_rows(64));
+  const std::vector<std::byte> nans(kColumns, std::byte{0x7F});
+  const MatrixSource good = rows_of(file, 0, 64);
+  const MatrixSource bad{.name = "spoiled",
+                         .format = WeightFormat::kMxfp8,
+                         .rows = 1,
+                         .columns = kColumns,
+                         .codes = {.mapped = nans.data(), .size_bytes = kColumns},
+                         .scales = {.mapped = nans.data(), .size_bytes = kColumns / 32}};
+  const auto expect_failure = [&](const std::vector<MatrixSource>& sources, const std::string& cause) {
+    std::vector<MatrixPtr> matrices;
+    const auto loads = [&] {
+      for (const MatrixSource& source : sources) matrices.push_back(ops_->load({&source, 1}, {}));
+    };
+    EXPECT_THAT([&] { ops_->load_together(loads); }, testing::ThrowsMessage<Error>(testing::HasSubstr(cause)));
+  };
+  expect_failure({good, bad, good}, "spoiled: expected MXFP8 weights with no NaN");
+  std::filesystem::resize_file(path(), file.size_bytes / 2);
+  expect_failure({good, good}, "was cut off");
+  expect_loaded({20, 30});
 }
 
 }  // namespace

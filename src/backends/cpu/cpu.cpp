@@ -9,6 +9,7 @@
 #include "backends/cpu/ops.h"
 #include "backends/cpu/sample.h"
 #include "base/error.h"
+#include "base/workers.h"
 #include "checkpoint/page_cache.h"
 
 namespace lockstep {

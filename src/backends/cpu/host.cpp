@@ -1,13 +1,11 @@
 #include "backends/cpu/host.h"
 
-#include <sched.h>
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <string_view>
-#include <thread>
 
 #include "base/error.h"
 
@@ -24,18 +22,6 @@ std::string system_field(const char* path, std::string_view key) {
 }
 
 }  // namespace
-
-int usable_cores() {
-  cpu_set_t allowed;
-  int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0
-                  ? CPU_COUNT(&allowed)
-                  : static_cast<int>(std::thread::hardware_concurrency());
-  std::ifstream limit("/sys/fs/cgroup/cpu.max");
-  int quota = 0;
-  int period = 0;
-  if (limit >> quota >> period && period > 0) cores = std::min(cores, ceil_div(quota, period));
-  return std::max(cores, 1);
-}
 
 std::string processor_name() {
   const std::string name = system_field("/proc/cpuinfo", "model name");

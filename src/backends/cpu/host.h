@@ -9,7 +9,6 @@
 
 namespace lockstep {
 
-int usable_cores();
 std::string processor_name();
 
 // Throws an Error when there is no room. A large buffer is on huge pages, where the system gives them.

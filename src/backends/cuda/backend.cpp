@@ -56,6 +56,7 @@ class CudaBackend final : public Backend {
   MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) override {
     return loader_.load(parts, layout);
   }
+  void load_together(const std::function<void()>& loads) override { loader_.load_together(loads); }
   MatrixPtr make_subset(const Matrix& full, int rows, Fidelity fidelity) override {
     return cuda::make_subset(context_, full, rows, fidelity);
   }

@@ -5,10 +5,11 @@
 
 namespace lockstep {
 
+// The mean over the readers.
 struct LoadTimes {
   double reading_seconds = 0;
-  double waiting_seconds = 0;  // for the GPU's copies and packing
-  double allocating_seconds = 0;
+  double waiting_seconds = 0;  // for a copy to leave their buffer
+  double calling_seconds = 0;  // to queue a copy
 };
 
 // Adds the seconds that `work` takes to `seconds`.

@@ -11,7 +11,10 @@ namespace {
 
 using Kind = MatrixLayout::Kind;
 
-constexpr size_t kKeptStagingBytes = Uploader::kWindowBytes * 5 / 4;  // with room to expand compressed scales
+constexpr size_t kBatchBytes = size_t{32} << 20;
+// Three quarters of it are read ahead, which lasts while the host prepares a layer's experts.
+constexpr size_t kRingBytes = size_t{512} << 20;
+constexpr size_t kMostOpenBands = 1024;
 constexpr size_t kMostBatchParts = 256;
 // Room for a batch's lists of parts and recipes.
 constexpr size_t kListBytes = kMostBatchParts * (sizeof(StoredPart) + 4 * sizeof(RecipeFill)) + 512;
@@ -27,12 +30,12 @@ size_t expanded_bytes(const MatrixSource& part) {
   return part.compressed_scales ? staged_bytes(static_cast<size_t>(part.rows) * part.columns / 16) : 0;
 }
 
-// How many of the first parts one window holds; at least one.
+// How many of the first parts one batch holds; at least one.
 size_t batch_parts(std::span<const MatrixSource> parts) {
   size_t count = 0;
   for (size_t total = kListBytes; count < std::min(parts.size(), kMostBatchParts); ++count) {
     total += stored_bytes(parts[count]);
-    if (total > Uploader::kWindowBytes) break;
+    if (total > kBatchBytes) break;
   }
   return std::max<size_t>(count, 1);
 }
@@ -40,7 +43,7 @@ size_t batch_parts(std::span<const MatrixSource> parts) {
 // Hands out staging memory: what is uploaded from its start, and what the GPU makes from its end.
 class StagingPlan {
  public:
-  explicit StagingPlan(const Buffer& memory) : memory_(memory.data()), made_from_(memory.size_bytes()) {}
+  explicit StagingPlan(std::span<std::byte> memory) : memory_(memory.data()), made_from_(memory.size()) {}
 
   StoredPart place(const MatrixSource& part, const Placement& placement) {
     StoredPart stored{.codes = bring(part.codes),
@@ -65,7 +68,7 @@ class StagingPlan {
     return {list, reinterpret_cast<const T*>(upload(std::as_bytes(std::span(list))))};
   }
 
-  [[nodiscard]] const std::vector<Uploader::Range>& ranges() const { return ranges_; }
+  void start(Uploader& uploader) const { uploader.start(ranges_, memory_); }
   [[nodiscard]] const std::vector<RecipeFill>& fills() const { return fills_; }
 
  private:
@@ -129,51 +132,102 @@ void load_row_scales(Context& context, Band& band, std::span<const MatrixSource>
         "uploading scales");
 }
 
+std::string unfit_complaint(std::span<const MatrixSource> parts) {
+  return fmt::format("{}{}: expected {}", parts.front().name, parts.size() > 1 ? " or a matrix joined to it" : "",
+                     parts.front().format == WeightFormat::kMxfp8
+                         ? "MXFP8 weights with no NaN and with scales up to 2^7"
+                         : "block FP8 weights with no NaN");
+}
+
 }  // namespace
 
-Loader::Loader(Context& context)
-    : context_(context), uploader_(context, times_), unfit_(allocate_device(sizeof(int32_t))) {}
+Loader::Loader(Context& context) : context_(context), unfit_(allocate_device(kMostOpenBands * sizeof(int32_t))) {}
 
-void Loader::wait() {
-  add_time(times_.waiting_seconds, [&] { check(cudaStreamSynchronize(context_.stream()), "packing weights"); });
+MatrixPtr Loader::load(std::span<const MatrixSource> parts, MatrixLayout layout) {
+  MatrixPtr matrix;
+  load_together([&] { matrix = start_matrix(parts, layout); });
+  return matrix;
 }
 
-void Loader::pack(std::span<const MatrixSource> parts, std::span<const Placement> placements, const Packed& packed) {
+void Loader::load_together(const std::function<void()>& loads) {
+  if (together_) return loads();
+  together_ = true;
+  try {
+    if (!uploader_) uploader_.emplace(context_);
+    ring_ = allocate_device(kRingBytes);
+    loads();
+    finish();
+  } catch (...) {
+    // Some matrices are gone by now, so their batches must never be packed.
+    uploader_.reset();
+    close();
+    throw;
+  }
+  close();
+}
+
+void Loader::close() {
+  batches_.clear();
+  complaints_.clear();
+  packing_ = 0;
+  ring_ = {};
+  together_ = false;
+}
+
+void Loader::finish() {
+  while (packing_ < batches_.size()) pack_next();
+  mark_end(context_);  // a product reads its weights while the kernel before it still runs
+  std::vector<int32_t> unfit(kMostOpenBands);
+  check(cudaMemcpyAsync(unfit.data(), unfit_.data(), unfit_.size_bytes(), cudaMemcpyDeviceToHost, context_.stream()),
+        "packing weights");
+  check(cudaStreamSynchronize(context_.stream()), "packing weights");
+  for (size_t band = 0; band < complaints_.size(); ++band) {
+    if (unfit[band] != 0) fail("{}", complaints_[band]);
+  }
+  complaints_.clear();
+}
+
+void Loader::pack_next() {
+  const Batch& batch = batches_[packing_++];
+  uploader_->finish_oldest();
+  fill_from_recipes(context_, batch.staged_fills);
+  repack(context_, batch.staged_parts, batch.packed, batch.unfit);
+  check(cudaEventRecord(batch.done.get(), context_.stream()), "packing weights");
+}
+
+std::span<std::byte> Loader::make_room(Batch& batch, size_t size_bytes) {
+  // One that gets memory of its own still takes half a lap, so that no more than two such are held.
+  const size_t taken_bytes = std::min(size_bytes, kRingBytes / 2);
+  const bool fits = taken_bytes == size_bytes;
+  if (fits && ring_position_ % kRingBytes + size_bytes > kRingBytes)
+    ring_position_ = round_up(ring_position_, kRingBytes);
+  batch.position = ring_position_;
+  ring_position_ += taken_bytes;
+  while (packing_ < batches_.size() && batches_[packing_].position + kRingBytes * 3 / 4 < ring_position_) pack_next();
+  for (; !batches_.empty() && batches_.front().position + kRingBytes < ring_position_; --packing_) {
+    check(cudaEventSynchronize(batches_.front().done.get()), "packing weights");
+    batches_.pop_front();
+  }
+  if (fits) return {ring_.data() + batch.position % kRingBytes, size_bytes};
+  batch.own_staging = allocate_device(size_bytes);
+  return {batch.own_staging.data(), size_bytes};
+}
+
+void Loader::start_batch(std::span<const MatrixSource> parts, std::span<const Placement> placements,
+                         const Packed& packed) {
   size_t needed = staged_bytes(kListBytes);
   for (const MatrixSource& part : parts) needed += stored_bytes(part) + expanded_bytes(part);
-  Staging& staging = staging_.at(batches_++ % staging_.size());
-  if (needed > staging.memory.size_bytes()) {
-    wait();
-    add_time(times_.allocating_seconds, [&] {
-      staging.memory = {};
-      staging.memory = allocate_device(std::max(needed, kKeptStagingBytes));
-    });
-  }
-  StagingPlan plan(staging.memory);
-  std::vector<StoredPart> stored;
-  stored.reserve(parts.size());
-  for (size_t i = 0; i < parts.size(); ++i) stored.push_back(plan.place(parts[i], placements[i]));
-  const StagedParts staged = plan.place(stored);
-  const StagedList<RecipeFill> fills = plan.place(plan.fills());
-  uploader_.upload(plan.ranges(), staging.memory.data(), staging.packed);
-  fill_from_recipes(context_, fills);
-  repack(context_, staged, packed, unfit_.data<int32_t>());
-  check(cudaEventRecord(staging.packed.get(), context_.stream()), "packing weights");
+  Batch batch{.packed = packed, .unfit = unfit_.data<int32_t>() + complaints_.size() - 1};
+  StagingPlan plan(make_room(batch, needed));
+  for (size_t i = 0; i < parts.size(); ++i) batch.stored.push_back(plan.place(parts[i], placements[i]));
+  batch.fills = plan.fills();
+  batch.staged_parts = plan.place(batch.stored);
+  batch.staged_fills = plan.place(batch.fills);
+  batches_.push_back(std::move(batch));
+  plan.start(*uploader_);
 }
 
-void Loader::expect_fit(std::span<const MatrixSource> parts) {
-  wait();
-  int32_t unfit = 0;
-  check(cudaMemcpyAsync(&unfit, unfit_.data(), sizeof unfit, cudaMemcpyDeviceToHost, context_.stream()),
-        "packing weights");
-  check(cudaStreamSynchronize(context_.stream()), parts.front().name);
-  if (unfit == 0) return;
-  fail("{}{}: expected {}", parts.front().name, parts.size() > 1 ? " or a matrix joined to it" : "",
-       parts.front().format == WeightFormat::kMxfp8 ? "MXFP8 weights with no NaN and with scales up to 2^7"
-                                                    : "block FP8 weights with no NaN");
-}
-
-Band Loader::load_band(std::span<const MatrixSource> parts, MatrixLayout layout) {
+Band Loader::start_band(std::span<const MatrixSource> parts, MatrixLayout layout) {
   const size_t parts_per_bank = parts.size() / std::max(layout.experts, 1);
   Band band{.packed = plan_packing(parts, layout), .rows = total_rows(parts.first(parts_per_bank))};
   std::vector<Placement> placements;
@@ -183,31 +237,23 @@ Band Loader::load_band(std::span<const MatrixSource> parts, MatrixLayout layout)
         layout.kind == Kind::kGated ? 8 * static_cast<int>(place) : total_rows(parts.subspan(i - place, place));
     placements.push_back({layout, static_cast<int>(i / parts_per_bank), first_row});
   }
-  add_time(times_.allocating_seconds, [&] {
-    load_row_scales(context_, band, parts, placements);
-    allocate_zeros(context_, band);
-  });
+  load_row_scales(context_, band, parts, placements);
+  allocate_zeros(context_, band);
 
-  check(cudaMemsetAsync(unfit_.data(), 0, sizeof(int32_t), context_.stream()), "packing weights");
+  if (complaints_.size() == kMostOpenBands) finish();
+  if (complaints_.empty()) {
+    check(cudaMemsetAsync(unfit_.data(), 0, unfit_.size_bytes(), context_.stream()), "packing weights");
+  }
+  complaints_.push_back(unfit_complaint(parts));
   for (size_t first = 0; first < parts.size();) {
     const size_t count = batch_parts(parts.subspan(first));
-    pack(parts.subspan(first, count), std::span(placements).subspan(first, count), band.packed);
+    start_batch(parts.subspan(first, count), std::span(placements).subspan(first, count), band.packed);
     first += count;
-  }
-  mark_end(context_);  // a product reads its weights while the kernel before it still runs
-
-  // As a rule nothing waits for the GPU, so the next matrix is read while this one is packed.
-  const bool e4m3 = band.packed.format == Format::kMxfp8 || band.packed.layout.codes == ScaledLayout::Codes::kE4m3;
-  if (e4m3) expect_fit(parts);
-  for (Staging& staging : staging_) {
-    if (staging.memory.size_bytes() <= kKeptStagingBytes) continue;
-    wait();
-    add_time(times_.allocating_seconds, [&] { staging.memory = {}; });
   }
   return band;
 }
 
-MatrixPtr Loader::load(std::span<const MatrixSource> parts, MatrixLayout layout) {
+MatrixPtr Loader::start_matrix(std::span<const MatrixSource> parts, MatrixLayout layout) {
   const size_t parts_per_bank = parts.size() / std::max(layout.experts, 1);
   if (parts_per_bank == 0) fail("load: a matrix needs at least one part");
   if (layout.streams > 8) fail("{}: the CUDA backend takes up to 8 streams, found {}", parts[0].name, layout.streams);
@@ -219,7 +265,7 @@ MatrixPtr Loader::load(std::span<const MatrixSource> parts, MatrixLayout layout)
   for (size_t first = 0; first < parts.size();) {
     size_t end = first + 1;
     while (end < parts.size() && (!banded || alike(parts[end], parts[first]))) ++end;
-    matrix->bands.push_back(load_band(parts.subspan(first, end - first), layout));
+    matrix->bands.push_back(start_band(parts.subspan(first, end - first), layout));
     matrix->bands.back().first_row = total_rows(parts.first(first));
     first = end;
   }

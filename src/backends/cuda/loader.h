@@ -1,9 +1,13 @@
-// Brings stored matrices to the GPU and packs them there, as many parts at a time as fill a window of the upload.
+// Brings stored matrices to the GPU and packs them there. Their parts go in batches through a ring of staging memory:
+// the newest batches are being read, the older ones packed.
 #pragma once
 
-#include <array>
+#include <deque>
+#include <functional>
+#include <optional>
 #include <span>
-#include <utility>
+#include <string>
+#include <vector>
 
 #include "backends/cuda/context.h"
 #include "backends/cuda/repack.h"
@@ -16,26 +20,40 @@ class Loader {
   explicit Loader(Context& context);
 
   MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout);
-  LoadTimes take_times() { return std::exchange(times_, {}); }
+  void load_together(const std::function<void()>& loads);
+  LoadTimes take_times() { return uploader_ ? uploader_->take_times() : LoadTimes{}; }
 
  private:
-  // Parts as they are stored.
-  struct Staging {
-    Buffer memory;
-    Event packed = create_event();
+  struct Batch {
+    size_t position = 0;  // in the ring, counted without wrapping
+    Buffer own_staging;   // if it is too large for the ring
+    std::vector<StoredPart> stored;
+    std::vector<RecipeFill> fills;
+    StagedParts staged_parts;
+    StagedList<RecipeFill> staged_fills;
+    Packed packed;
+    int32_t* unfit = nullptr;
+    Event done = create_event();
   };
 
-  Band load_band(std::span<const MatrixSource> parts, MatrixLayout layout);
-  void pack(std::span<const MatrixSource> parts, std::span<const Placement> placements, const Packed& packed);
-  void wait();
-  void expect_fit(std::span<const MatrixSource> parts);
+  MatrixPtr start_matrix(std::span<const MatrixSource> parts, MatrixLayout layout);
+  Band start_band(std::span<const MatrixSource> parts, MatrixLayout layout);
+  void start_batch(std::span<const MatrixSource> parts, std::span<const Placement> placements, const Packed& packed);
+  std::span<std::byte> make_room(Batch& batch, size_t size_bytes);
+  void pack_next();
+  void finish();
+  void close();
 
   Context& context_;
-  LoadTimes times_;
-  Uploader uploader_;
-  std::array<Staging, 2> staging_;  // one fills while the other is packed
-  size_t batches_ = 0;
+  bool together_ = false;
+  Buffer ring_;
+  size_t ring_position_ = 0;
+  std::deque<Batch> batches_;  // oldest first
+  size_t packing_ = 0;         // how many of them have had their kernels queued
+  // For each band under way, a flag that its packing may set, and what to say then.
   Buffer unfit_;
+  std::vector<std::string> complaints_;
+  std::optional<Uploader> uploader_;  // last: its readers must stop before the batches go
 };
 
 MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity fidelity);

@@ -1,47 +1,70 @@
-// Brings bytes from files or host memory to the GPU: threads fill one pinned window while the others are copied.
-// The copies have a stream of their own, so that they run beside the kernels that pack what came before.
+// Brings bytes from files or host memory to the GPU. Each of several readers takes the next chunk from one queue, reads
+// it into a pinned buffer of its own and queues its copy, so that none ever waits for another. The copies have a stream
+// of their own, and run beside the kernels that pack what came before.
 #pragma once
 
-#include <array>
-#include <optional>
+#include <condition_variable>
+#include <deque>
+#include <exception>
+#include <mutex>
 #include <span>
+#include <thread>
+#include <vector>
 
 #include "backends/cuda/context.h"
 #include "backends/cuda/load_times.h"
-#include "base/workers.h"
 
 namespace lockstep::cuda {
 
 class Uploader {
  public:
-  static constexpr size_t kWindowBytes = size_t{64} << 20;
-
   struct Range {
     std::span<const std::byte> from;
     size_t offset = 0;  // where it goes
   };
 
-  Uploader(Context& context, LoadTimes& times);
+  explicit Uploader(Context& context);
+  Uploader(const Uploader&) = delete;
+  Uploader& operator=(const Uploader&) = delete;
+  // Drops what has not been read, and waits for the rest.
+  ~Uploader();
 
-  // Offsets rise, and what lies between the ranges is spoiled. Nothing is written before the event `vacated`. On return
-  // all is read, and the context's stream waits for the copies.
-  void upload(std::span<const Range> ranges, std::byte* to, const Event& vacated);
+  // Returns at once. Offsets rise, and what lies between the ranges is spoiled.
+  void start(std::span<const Range> ranges, std::byte* to);
+  // Waits until the oldest upload that was started is read, and makes the context's stream wait for its copies.
+  void finish_oldest();
+
+  LoadTimes take_times();
 
  private:
-  struct Window {
-    Buffer pinned;
+  struct Chunk {
+    std::vector<Range> pieces;  // they span no more than a pinned buffer
+    std::byte* to = nullptr;
+    size_t* unsent = nullptr;
+  };
+
+  struct Slot {
+    std::byte* pinned = nullptr;
     Event copied;
   };
 
-  // Pieces that span no more than a window.
-  void send(std::span<const Range> pieces, std::byte* to);
+  void read_chunks(std::span<Slot> slots, const std::stop_token& stop);
+  LoadTimes send(const Chunk& chunk, Slot& slot);
 
   Context& context_;
-  LoadTimes& times_;
   Stream stream_;
-  std::optional<Workers> readers_;
-  std::array<Window, 3> windows_;
-  size_t sent_ = 0;
+  Event sent_ = create_event();
+  Buffer pinned_;
+  std::vector<Slot> slots_;
+
+  std::mutex mutex_;
+  std::condition_variable_any queued_;
+  std::condition_variable progressed_;
+  std::deque<Chunk> chunks_;
+  std::deque<size_t> unsent_;  // the chunks of each upload that is not finished
+  std::exception_ptr failure_;
+  LoadTimes times_;
+  std::vector<std::jthread> readers_;
 };
 
 }  // namespace lockstep::cuda

@@ -25,6 +25,7 @@ class ForwardingBackend : public Backend {
   MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) override {
     return inner_.load(parts, layout);
   }
+  void load_together(const std::function<void()>& loads) override { inner_.load_together(loads); }
   MatrixPtr make_subset(const Matrix& full, int rows, Fidelity fidelity) override {
     return inner_.make_subset(full, rows, fidelity);
   }
