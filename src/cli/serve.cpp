@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/log.h"
 #include "cli/serving.h"
+#include "server/heap_keeper.h"
 #include "server/http.h"
 #include "server/routes.h"
 
@@ -46,7 +47,7 @@ void stop_after_fatal_error(const Engine& engine, const Bell& stop) {
 
 class ServiceHandler final : public HttpHandler {
  public:
-  explicit ServiceHandler(Service& service) : service_(service) {}
+  ServiceHandler(Service& service, HeapKeeper& heap) : service_(service), heap_(heap) {}
 
   // Only those who have the key can make the server hold a body.
   [[nodiscard]] bool wants_body(const HttpRequest& request) const override {
@@ -54,6 +55,7 @@ class ServiceHandler final : public HttpHandler {
   }
   void answer(const HttpRequest& request, Responder& responder) override {
     lockstep::answer(service_, request, responder);
+    heap_.note_request();
   }
   void on_refusal(const HttpRequest& request, int status, std::string_view reason) override {
     log_request(service_.options.log, request, status, {}, reason);
@@ -62,6 +64,7 @@ class ServiceHandler final : public HttpHandler {
 
  private:
   Service& service_;
+  HeapKeeper& heap_;
 };
 
 class ServeCommand final : public Command {
@@ -88,6 +91,7 @@ class ServeCommand final : public Command {
           flags_.host);
     }
     if (log_format_ != "none") flags_.service.log = log_format_ == "json" ? RequestLog::kJson : RequestLog::kText;
+    HeapKeeper heap;
     ServedModel served(flags_);
     Service& service = served.service;
     const Bell& stop = stop_signal();
@@ -98,7 +102,7 @@ class ServeCommand final : public Command {
       const std::stop_callback wake(ending, [&stop] { stop.ring(); });
       stop_after_fatal_error(service.engine, stop);
     });
-    ServiceHandler handler(service);
+    ServiceHandler handler(service, heap);
     server.serve(handler, limits_, stop);
     if (const std::string fatal = service.engine.stats().fatal_error; !fatal.empty()) throw Error(fatal);
     return 0;

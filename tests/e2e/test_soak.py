@@ -4,15 +4,16 @@ import re
 import shlex
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from served import ROOT, TOY, command, environment
+from served import ROOT, TOY, Server, command, environment, wait_until
 from soak import check_growth
 
 from benchmarks.client import Client
 from soaking.pool import CHAT, Entry
 from soaking.visits import Fault, Visitor
-from soaking.watch import Holdings
+from soaking.watch import Holdings, Watch
 
 
 def test_a_short_soak(tmp_path):
@@ -24,6 +25,17 @@ def test_a_short_soak(tmp_path):
     done = subprocess.run(soak, capture_output=True, text=True, env=environment(), check=False)
     assert done.returncode == 0, done.stdout + done.stderr + log.read_text()[-4000:]
     assert int(re.search(r"500 requests; (\d+) finished replies equal", done.stdout)[1]) > 300
+
+
+def test_the_memory_of_a_burst_of_large_requests_goes_back():
+    with Server("--context", 256) as server:
+        watch = Watch(Client(server.url), server.process.pid)
+        if watch.sanitized:
+            pytest.skip("a sanitizer has its own heap")
+        body = {"messages": [{"role": "user", "content": "one two three " * 50_000}]}
+        with ThreadPoolExecutor(12) as threads:
+            list(threads.map(lambda _: server.json("/v1/chat/completions/render", body), range(36)))
+        wait_until(lambda: watch.at_rest().memory_mib < watch.first.memory_mib + 12)
 
 
 @pytest.mark.parametrize("stream", [False, True])
