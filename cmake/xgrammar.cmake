@@ -39,7 +39,7 @@ if(${amendments} IS_NEWER_THAN ${folder}/amended)
   file(TOUCH ${folder}/amended)
 endif()
 
-# A few translation units, of which only the one that makes masks is optimised: that builds in under a minute.
+# A few translation units, so that its headers are parsed only a few times.
 # minimax_m3.cc stands alone, since one of its private names clashes with another file's.
 file(GLOB rest RELATIVE ${folder} ${folder}/cpp/*.cc ${folder}/cpp/support/*.cc ${folder}/cpp/converter_ext/*.cc)
 set(masks earley_parser grammar_matcher grammar_compiler compiled_grammar tokenizer_info)
@@ -53,10 +53,9 @@ foreach(unit masks rest)
 endforeach()
 
 add_library(xgrammar STATIC ${folder}/masks.cc ${folder}/rest.cc ${folder}/${alone})
-set_source_files_properties(${folder}/masks.cc PROPERTIES COMPILE_OPTIONS -O1)
 set_target_properties(xgrammar PROPERTIES CXX_STANDARD 17 UNITY_BUILD OFF EXPORT_COMPILE_COMMANDS OFF
                                           NOTICES "${folder}/LICENSE;${folder}/NOTICE")
-target_compile_options(xgrammar PRIVATE -w -fno-sanitize=all)
+target_compile_options(xgrammar PRIVATE -O1 -w -fno-sanitize=all)
 target_compile_definitions(xgrammar PRIVATE XGRAMMAR_ENABLE_CPPTRACE=0 XGRAMMAR_LOG_CUSTOMIZE=1)
 target_include_directories(xgrammar SYSTEM PUBLIC ${folder}/include ${folder}/3rdparty/dlpack/include
                            PRIVATE ${folder}/3rdparty/picojson)
