@@ -9,11 +9,22 @@
 namespace lockstep::cuda {
 namespace {
 
-// Twelve fill a PCIe 5 link from the page cache, and more only contend for the driver.
-constexpr int kMostReaders = 12;
-constexpr size_t kReaderSlots = 2;
-// Smaller chunks cost more calls, and larger ones leave the processor's cache before they are copied.
-constexpr size_t kChunkBytes = size_t{2} << 20;
+constexpr int kMostReaders = 15;
+// Past 64 MiB in all, the buffers leave the processor's cache and reading is a third slower. Each copy leaves the link
+// idle for about 3 microseconds.
+constexpr size_t kSlots = 12;
+constexpr size_t kChunkBytes = size_t{4} << 20;
+constexpr size_t kShareBytes = size_t{1} << 20;
+
+// Does `work` with the lock released, and adds its time to `seconds`, which the lock guards.
+template <typename Work>
+void without(std::unique_lock<std::mutex>& lock, double& seconds, const Work& work) {
+  double taken = 0;
+  lock.unlock();
+  add_time(taken, work);
+  lock.lock();
+  seconds += taken;
+}
 
 }  // namespace
 
@@ -21,14 +32,12 @@ Uploader::Uploader(Context& context) : context_(context) {
   cudaStream_t created = nullptr;
   check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
   stream_.reset(created);
-  const size_t readers = std::min(kMostReaders, usable_cores());
-  pinned_ = allocate_pinned(readers * kReaderSlots * kChunkBytes);
-  for (size_t slot = 0; slot < readers * kReaderSlots; ++slot) {
-    slots_.push_back({pinned_.data() + slot * kChunkBytes, create_event()});
-  }
-  for (size_t reader = 0; reader < readers; ++reader) {
-    const std::span<Slot> slots = std::span(slots_).subspan(reader * kReaderSlots, kReaderSlots);
-    readers_.emplace_back([this, slots](const std::stop_token& stop) { read_chunks(slots, stop); });
+  pinned_ = allocate_pinned(kSlots * kChunkBytes);
+  for (size_t slot = 0; slot < kSlots; ++slot) slots_.push_back({pinned_.data() + slot * kChunkBytes, create_event()});
+  for (Slot& slot : slots_) spare_slots_.push_back(&slot);
+  const int readers = std::clamp(usable_cores() - 1, 2, kMostReaders);  // the caller needs a core too
+  for (int reader = 0; reader < readers; ++reader) {
+    readers_.emplace_back([this](const std::stop_token& stop) { serve(stop); });
   }
 }
 
@@ -38,27 +47,38 @@ Uploader::~Uploader() {
   cudaStreamSynchronize(stream_.get());
 }
 
-void Uploader::start(std::span<const Range> ranges, std::byte* to) {
-  std::vector<Chunk> chunks;
-  size_t chunk_end = 0;
+std::vector<Uploader::Share> Uploader::share_out(std::span<const Range> ranges, std::byte* to) {
+  std::vector<Share> shares;
+  std::shared_ptr<Chunk> chunk;
+  size_t share_end = 0;
   for (Range range : ranges) {
     while (!range.from.empty()) {
-      if (range.offset >= chunk_end) {
-        chunks.push_back({.to = to});
-        chunk_end = range.offset + kChunkBytes;
+      if (!chunk || range.offset >= chunk->start + kChunkBytes) {
+        chunk = std::make_shared<Chunk>(Chunk{.to = to, .start = range.offset});
       }
-      const size_t size_bytes = std::min(range.from.size(), chunk_end - range.offset);
-      chunks.back().pieces.push_back({range.from.first(size_bytes), range.offset});
-      range = {range.from.subspan(size_bytes), range.offset + size_bytes};
+      if (range.offset >= share_end) {
+        shares.push_back({chunk});
+        ++chunk->unread_shares;
+        share_end = std::min(range.offset + kShareBytes, chunk->start + kChunkBytes);
+      }
+      const size_t size_bytes = std::min(range.from.size(), share_end - range.offset);
+      shares.back().pieces.push_back({range.from.first(size_bytes), range.offset});
+      chunk->end = range.offset + size_bytes;
+      range = {range.from.subspan(size_bytes), chunk->end};
     }
   }
+  return shares;
+}
+
+void Uploader::start(std::span<const Range> ranges, std::byte* to) {
+  std::vector<Share> shares = share_out(ranges, to);
   const std::lock_guard lock(mutex_);
-  unsent_.push_back(chunks.size());
-  for (Chunk& chunk : chunks) {
-    chunk.unsent = &unsent_.back();
-    chunks_.push_back(std::move(chunk));
-    queued_.notify_one();
+  size_t& unsent = unsent_.emplace_back(0);
+  for (Share& share : shares) {
+    if (std::exchange(share.chunk->unsent, &unsent) == nullptr) ++unsent;
+    shares_.push_back(std::move(share));
   }
+  offered_.notify_all();
 }
 
 void Uploader::finish_oldest() {
@@ -79,43 +99,48 @@ LoadTimes Uploader::take_times() {
   return {sums.reading_seconds / readers, sums.waiting_seconds / readers, sums.calling_seconds / readers};
 }
 
-void Uploader::read_chunks(std::span<Slot> slots, const std::stop_token& stop) {
-  std::unique_lock lock(mutex_);
-  for (size_t turn = 0;; ++turn) {
-    queued_.wait(lock, stop, [this] { return !chunks_.empty(); });
-    if (stop.stop_requested()) return;
-    const Chunk chunk = std::move(chunks_.front());
-    chunks_.pop_front();
-    lock.unlock();
-    try {
-      const LoadTimes times = send(chunk, slots[turn % slots.size()]);
-      lock.lock();
-      times_.reading_seconds += times.reading_seconds;
-      times_.waiting_seconds += times.waiting_seconds;
-      times_.calling_seconds += times.calling_seconds;
-      if (--*chunk.unsent == 0) progressed_.notify_one();
-    } catch (...) {
-      lock.lock();
-      failure_ = std::current_exception();
-      progressed_.notify_one();
+void Uploader::serve(const std::stop_token& stop) {
+  const auto can_read = [this] {
+    return !shares_.empty() && (shares_.front().chunk->slot != nullptr || !spare_slots_.empty());
+  };
+  Lock lock(mutex_);
+  try {
+    while (offered_.wait(lock, stop, can_read) && !stop.stop_requested()) {
+      const Share share = std::move(shares_.front());
+      shares_.pop_front();
+      read(share, lock);
+      if (--share.chunk->unread_shares == 0) send(*share.chunk, lock);
     }
+  } catch (...) {
+    if (!lock) lock.lock();
+    failure_ = std::current_exception();
+    progressed_.notify_one();
   }
 }
 
-LoadTimes Uploader::send(const Chunk& chunk, Slot& slot) {
-  const size_t start = chunk.pieces.front().offset;
-  const size_t size_bytes = chunk.pieces.back().offset + chunk.pieces.back().from.size() - start;
-  LoadTimes times;
-  add_time(times.waiting_seconds, [&] { check(cudaEventSynchronize(slot.copied.get()), "uploading weights"); });
-  add_time(times.reading_seconds, [&] {
-    for (const Range& piece : chunk.pieces) copy_mapped(piece.from, slot.pinned + (piece.offset - start));
+void Uploader::read(const Share& share, Lock& lock) {
+  Chunk& chunk = *share.chunk;
+  if (chunk.slot == nullptr) {
+    chunk.slot = spare_slots_.front();
+    spare_slots_.pop_front();
+  }
+  const Slot& slot = *chunk.slot;
+  without(lock, times_.waiting_seconds, [&] { check(cudaEventSynchronize(slot.copied.get()), "uploading weights"); });
+  without(lock, times_.reading_seconds, [&] {
+    for (const Range& piece : share.pieces) copy_mapped(piece.from, slot.pinned + (piece.offset - chunk.start));
   });
-  add_time(times.calling_seconds, [&] {
-    check(cudaMemcpyAsync(chunk.to + start, slot.pinned, size_bytes, cudaMemcpyHostToDevice, stream_.get()),
+}
+
+void Uploader::send(const Chunk& chunk, Lock& lock) {
+  without(lock, times_.calling_seconds, [&] {
+    check(cudaMemcpyAsync(chunk.to + chunk.start, chunk.slot->pinned, chunk.end - chunk.start, cudaMemcpyHostToDevice,
+                          stream_.get()),
           "uploading weights");
-    check(cudaEventRecord(slot.copied.get(), stream_.get()), "uploading weights");
+    check(cudaEventRecord(chunk.slot->copied.get(), stream_.get()), "uploading weights");
   });
-  return times;
+  spare_slots_.push_back(chunk.slot);
+  offered_.notify_all();
+  if (--*chunk.unsent == 0) progressed_.notify_one();
 }
 
 }  // namespace lockstep::cuda

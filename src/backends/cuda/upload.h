@@ -1,11 +1,12 @@
-// Brings bytes from files or host memory to the GPU. Each of several readers takes the next chunk from one queue, reads
-// it into a pinned buffer of its own and queues its copy, so that none ever waits for another. The copies have a stream
-// of their own, and run beside the kernels that pack what came before.
+// Brings bytes from files or host memory to the GPU. A chunk is what one pinned buffer holds and one copy sends.
+// Readers take its shares from one queue, and whoever ends the last queues the copy, so that none waits for another.
+// The copies have a stream of their own, and run beside the kernels that pack what came before.
 #pragma once
 
 #include <condition_variable>
 #include <deque>
 #include <exception>
+#include <memory>
 #include <mutex>
 #include <span>
 #include <thread>
@@ -37,19 +38,31 @@ class Uploader {
   LoadTimes take_times();
 
  private:
-  struct Chunk {
-    std::vector<Range> pieces;  // they span no more than a pinned buffer
-    std::byte* to = nullptr;
-    size_t* unsent = nullptr;
-  };
+  using Lock = std::unique_lock<std::mutex>;
 
   struct Slot {
     std::byte* pinned = nullptr;
     Event copied;
   };
 
-  void read_chunks(std::span<Slot> slots, const std::stop_token& stop);
-  LoadTimes send(const Chunk& chunk, Slot& slot);
+  struct Chunk {
+    std::byte* to = nullptr;
+    size_t start = 0;  // offsets from `to`
+    size_t end = 0;
+    size_t unread_shares = 0;
+    Slot* slot = nullptr;  // from when its first share is taken
+    size_t* unsent = nullptr;
+  };
+
+  struct Share {
+    std::shared_ptr<Chunk> chunk;
+    std::vector<Range> pieces;
+  };
+
+  static std::vector<Share> share_out(std::span<const Range> ranges, std::byte* to);
+  void serve(const std::stop_token& stop);
+  void read(const Share& share, Lock& lock);
+  void send(const Chunk& chunk, Lock& lock);
 
   Context& context_;
   Stream stream_;
@@ -58,10 +71,11 @@ class Uploader {
   std::vector<Slot> slots_;
 
   std::mutex mutex_;
-  std::condition_variable_any queued_;
+  std::condition_variable_any offered_;  // a share or a slot
   std::condition_variable progressed_;
-  std::deque<Chunk> chunks_;
-  std::deque<size_t> unsent_;  // the chunks of each upload that is not finished
+  std::deque<Share> shares_;
+  std::deque<Slot*> spare_slots_;  // in the order of their copies, which may still run
+  std::deque<size_t> unsent_;      // the chunks of each upload that is not finished
   std::exception_ptr failure_;
   LoadTimes times_;
   std::vector<std::jthread> readers_;
