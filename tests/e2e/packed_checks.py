@@ -2,8 +2,16 @@
 
 import json
 import statistics
+from unittest import mock
 
+import pytest
 from served import TOY, Server, command, run
+
+
+def import_mlx_lm():
+    """Its import would lower the hard limit on open files for good, under what HAProxy's tests need."""
+    with mock.patch("resource.setrlimit"):
+        return pytest.importorskip("mlx_lm")
 
 
 def golden_text(toy):

@@ -5,7 +5,15 @@ import os
 import shutil
 
 import pytest
-from packed_checks import expect_close, expect_five_equalities, expect_scores_as_twin, golden_text, scores_of, served
+from packed_checks import (
+    expect_close,
+    expect_five_equalities,
+    expect_scores_as_twin,
+    golden_text,
+    import_mlx_lm,
+    scores_of,
+    served,
+)
 from served import DENSE_TOY, ROOT, TOY
 
 pytestmark = pytest.mark.skipif(os.environ.get("LOCKSTEP_FULL") != "1", reason="it needs MLX; set LOCKSTEP_FULL=1")
@@ -84,17 +92,16 @@ def test_a_packed_toy_scores_as_mlx_unpacks_it(tmp_path, mx, bits, group, dtype,
 
 def scores_of_mlx(mx, folder, ids):
     """mlx-lm's own forward pass, in float32."""
-    from mlx_lm.utils import dequantize_model, load_model
-
-    model, _ = load_model(folder)
+    tools = import_mlx_lm().utils
+    model, _ = tools.load_model(folder)
     model.set_dtype(mx.float32)
-    logits = dequantize_model(model)(mx.array([ids]))[0, :-1]
+    logits = tools.dequantize_model(model)(mx.array([ids]))[0, :-1]
     chosen = mx.take_along_axis(logits, mx.array(ids[1:])[:, None], axis=1)[:, 0]
     return (chosen - mx.logsumexp(logits, axis=1)).tolist()
 
 
 def convert_and_compare(mx, source, folder, ids, limit, **options):
-    pytest.importorskip("mlx_lm").convert(str(source), str(folder), quantize=True, **options)
+    import_mlx_lm().convert(str(source), str(folder), quantize=True, **options)
     with served(folder) as server:
         expect_close(scores_of(server, ids), scores_of_mlx(mx, folder, ids), limit)
 

@@ -5,6 +5,7 @@ import os
 import statistics
 
 import pytest
+from packed_checks import import_mlx_lm
 from served import DENSE_TOY, ROOT, TOY, Server, command, run
 from test_format_tools import matrices_of, modelopt_tensors
 
@@ -128,7 +129,7 @@ def test_mlx_unpacks_our_affine_and_it_is_closer_than_its_own(tmp_path, bits):
 @pytest.mark.parametrize("toy", ["qwen3.5", "tiny-qwen3.5-moe", "tiny-qwen3", "tiny-llama"])
 def test_mlx_lm_loads_our_affine_and_scores_as_we_do(tmp_path, toy):
     mx = pytest.importorskip("mlx.core")
-    load_model = pytest.importorskip("mlx_lm.utils").load_model
+    load_model = import_mlx_lm().utils.load_model
     source = ROOT / "tests/models" / toy
     quantize(source, tmp_path / "out", "affine4", "--no-loss")
     golden = json.loads((source / "golden.json").read_text())["scores"][0]
