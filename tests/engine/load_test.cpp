@@ -198,7 +198,8 @@ TEST_F(Load, LanesAreSetAsideWhenPagesRunOutAndResumeWithTheSameBits) {
   std::vector<Request> requests;
   std::vector<std::shared_ptr<Probe>> probes;
   for (int seed = 0; seed < 3; ++seed) {
-    requests.push_back(toy_request(toy_prompt(50, seed), 90, seed));
+    // When the quickest lane wants its fourth page the others hold two each, however many drafts it kept.
+    requests.push_back(toy_request(toy_prompt(50, seed), 150, seed));
     requests.back().sampling.frequency_penalty = 0.1F;
     probes.push_back(engine.add(requests.back()));
   }
