@@ -44,12 +44,12 @@ struct Panel {
 
 // A row's share of one chunk of columns. The kernels reach a tile's rows from one pointer, at constant offsets.
 struct InputChunk {
-  float values[kChunkColumns];  // zeros follow a last column, up to a multiple of 32
+  float terms[kChunkColumns];  // as simd_terms-inl.h stores them
   // For affine weights: of all columns, at 1; of halves, from 2; of quarters, from 4.
   float sums[16];
 };
 
-// Input rows in fp32, as [chunk][row].
+// Input rows, as [chunk][row].
 struct PackedInputs {
   InputChunk* chunks = nullptr;
   int64_t rows = 0;

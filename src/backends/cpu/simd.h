@@ -46,7 +46,7 @@ struct LogitScale {
 struct SimdKernels {
   const char* target;
 
-  // Writes the first row of `out`. Only affine weights need its sums.
+  // Writes the first row of `out`. Only affine weights need its sums, and their columns are a multiple of 32.
   void (*pack_input)(const Bf16* in, int columns, bool with_sums, PackedInputs out);
   // sums[i * kSumStride + r] = input i . panel row r. As many bytes as the panel has are fetched from `ahead`
   // meanwhile.

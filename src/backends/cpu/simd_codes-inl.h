@@ -34,7 +34,7 @@ HWY_INLINE WideBits low_code(const uint32_t* unit) {
   }
 }
 
-#if HWY_TARGET == HWY_AVX3
+#if HWY_TARGET <= HWY_AVX3
 // One permute masks and converts: it reads only the low four bits of each lane.
 HWY_INLINE Wide look_up_nibble(WideBits code, Wide table) { return Wide{_mm512_permutexvar_ps(code.raw, table.raw)}; }
 #endif
@@ -72,11 +72,11 @@ struct E4m3Codes : CodeUnit<1, 4, FoldedColumns> {
 
 struct Nvfp4Codes : CodeUnit<1, 8, 16> {
   // What `decode` leaves for the scale to apply.
-  static constexpr float kFactor = HWY_TARGET == HWY_AVX3 || HWY_TARGET == HWY_SCALAR ? 1 : 0x1p-25F;
+  static constexpr float kFactor = HWY_TARGET <= HWY_AVX3 || HWY_TARGET == HWY_SCALAR ? 1 : 0x1p-25F;
 
   template <int Index>
   static HWY_INLINE Wide decode(const uint32_t* unit) {
-#if HWY_TARGET == HWY_AVX3
+#if HWY_TARGET <= HWY_AVX3
     alignas(64) static constexpr float kValues[] = {0, .5F, 1, 1.5F, 2, 3, 4, 6, 0, -.5F, -1, -1.5F, -2, -3, -4, -6};
     return look_up_nibble(low_code<4, Index>(unit), hn::Load(kWide, kValues));
 #elif HWY_TARGET == HWY_SCALAR
@@ -101,7 +101,7 @@ struct AffineCodes : CodeUnit<Bits / std::gcd(Bits, 32), 32 / std::gcd(Bits, 32)
     const auto value_of = [&](WideBits code) HWY_ATTR { return hn::ConvertTo(kWide, hn::BitCast(integers, code)); };
     const WideBits mask = hn::Set(kWideBits, (1U << Bits) - 1);
     const WideBits code = low_code<Bits, Index>(unit);
-#if HWY_TARGET == HWY_AVX3
+#if HWY_TARGET <= HWY_AVX3
     if (Bits <= 4) {
       alignas(64) static constexpr uint32_t kNibbles[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
       return look_up_nibble(code, value_of(hn::And(hn::Load(kWideBits, kNibbles), mask)));

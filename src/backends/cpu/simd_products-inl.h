@@ -31,17 +31,16 @@ struct Ahead {
 
 template <typename Codes, int Vectors, typename Sink, int... Index>
 HWY_INLINE void decode_unit(const uint32_t* unit, const float* scales, Sink& sink,
-                            std::integer_sequence<int, Index...> /*codes*/) {
-  const auto decode_column = [&]<int Code>() HWY_ATTR __attribute__((always_inline)) {
+                            std::integer_sequence<int, Index...> /*terms*/) {
+  const auto hand_over = [&]<int Term>() HWY_ATTR __attribute__((always_inline)) {
     Wide weights[Vectors];
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
-      weights[v] = Codes::template decode<Code>(unit + v * kWideLanes);
-      if (Codes::kFoldedColumns > 0) weights[v] = hn::Mul(weights[v], hn::Load(kWide, scales + v * kWideLanes));
+      weights[v] = decode_term<Codes, Term>(unit + v * kWideLanes, scales + v * kWideLanes);
     }
     sink.take(weights);
   };
-  (decode_column.template operator()<Index>(), ...);
+  (hand_over.template operator()<Index>(), ...);
 }
 
 // Hands `sink` some columns of `Vectors` vectors of the chunk's rows, in order. A last column of padding is among them
@@ -53,7 +52,7 @@ HWY_INLINE void decode_columns(const Chunk& chunk, int first_row, unsigned first
   for (unsigned column = first; column < end; column += Codes::kCodes, unit += Codes::kWords * kPanelRows) {
     const float* scales = chunk.scales + column / std::max(Codes::kFoldedColumns, 1) * kPanelRows + first_row;
     sink.begin_unit();
-    decode_unit<Codes, Vectors>(unit, scales, sink, std::make_integer_sequence<int, Codes::kCodes>());
+    decode_unit<Codes, Vectors>(unit, scales, sink, std::make_integer_sequence<int, Codes::kCodes / kTermColumns>());
   }
 }
 
@@ -74,7 +73,7 @@ struct SumTile {
     for (int i = 0; i < Inputs; ++i) {
       const Wide input = hn::Set(kWide, in[i * kInputStride]);
 #pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) sums[i * Vectors + v] = hn::MulAdd(input, weights[v], sums[i * Vectors + v]);
+      for (int v = 0; v < Vectors; ++v) sums[i * Vectors + v] = add_term(input, weights[v], sums[i * Vectors + v]);
     }
     ++in;
   }
@@ -105,7 +104,7 @@ void multiply_tile(const Chunk& chunk, const InputChunk* in, float* totals, Ahea
       for (int t = 0; t < kSums; ++t) {
         tile.sums[t] = chunk.planes == 0 ? hn::Load(kWide, totals + tile.offset_of(t)) : hn::Zero(kWide);
       }
-      tile.in = in->values + first;
+      tile.in = in->terms + first / kTermColumns;
       decode_columns<Codes, kVectors>(chunk, row, first, std::min(first + chunk.span, chunk.columns), tile);
       const int planes = chunk.planes;
 #pragma GCC unroll 24
@@ -161,7 +160,7 @@ constexpr FormatKernels kFormatKernels =
 
 inline const FormatKernels& kernels_for(const PanelLayout& layout) {
   // Bf16 costs so little to decode that doing it for each of a few tiles beats storing it.
-  constexpr int kDirectBf16Inputs = kRegisters == 32 ? 3 * kFullTileInputs : 4;
+  constexpr int kDirectBf16Inputs = kTermColumns == 2 ? INT_MAX : kRegisters == 32 ? 3 * kFullTileInputs : 4;
   // Each tile costs build time, so only the common affine widths have more than one or two.
   constexpr int kDirectAffineInputs = kRegisters == 32 ? 8 : 2;
   if (layout.format == WeightFormat::kBf16) return kFormatKernels<Bf16Codes, kDirectBf16Inputs>;
@@ -180,7 +179,7 @@ inline void multiply_panel(const Panel& panel, PackedInputs in, int count, float
   const PanelLayout layout = panel.layout;
   const FormatKernels& own = kernels_for(layout);
   const bool direct = count <= own.direct_inputs;
-  const TileKernel* tiles = direct ? own.tiles : kFormatKernels<Fp32Codes, kFullTileInputs>.tiles;
+  const TileKernel* tiles = direct ? own.tiles : kFormatKernels<DecodedCodes, kFullTileInputs>.tiles;
   const int tile_count = ceil_div(count, kFullTileInputs);
   const int tile_inputs = count / tile_count;
   const int larger_tiles = count % tile_count;
@@ -188,7 +187,7 @@ inline void multiply_panel(const Panel& panel, PackedInputs in, int count, float
   const int scale_bytes = layout.chunk_scale_bytes();
   const int chunk_bytes = layout.chunk_bytes();
   alignas(64) float scales[kChunkColumns / 16 * kPanelRows];
-  alignas(64) uint32_t decoded[kChunkColumns * kPanelRows];
+  alignas(64) uint32_t decoded[kChunkColumns / kTermColumns * kPanelRows];
 
   for (int i = 0; i < count; ++i) std::fill_n(sums + i * kSumStride, kPanelRows, 0.0F);
   const std::byte* stored = panel.data;
@@ -220,13 +219,12 @@ inline void pack_input(const Bf16* in, int columns, bool with_sums, PackedInputs
   for (int first = 0; first < columns; first += kChunkColumns) {
     InputChunk& chunk = *out.chunk_at(first);
     const int count = std::min(kChunkColumns, columns - first);
-    widen(in + first, count, chunk.values);
-    std::fill(chunk.values + count, chunk.values + round_up(count, 32), 0.0F);
+    store_terms(in + first, count, chunk.terms);
     if (!with_sums) continue;
     for (int quarter = 0; quarter < 4; ++quarter) {
       Wide parts = hn::Zero(kWide);
       for (int at = 32 * quarter; at < std::min(32 * (quarter + 1), count); at += kWideLanes) {
-        parts = hn::Add(parts, hn::LoadU(kWide, chunk.values + at));
+        parts = hn::Add(parts, load_bf16(kWide, in + first + at));
       }
       chunk.sums[4 + quarter] = total_of(parts);
     }

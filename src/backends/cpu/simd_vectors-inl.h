@@ -16,7 +16,7 @@ constexpr hn::CappedTag<float, 8> kNarrow;
 constexpr int kNarrowLanes = hn::MaxLanes(kNarrow);
 using Narrow = hn::Vec<decltype(kNarrow)>;
 
-constexpr int kRegisters = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 32 : 16;
+constexpr int kRegisters = HWY_TARGET <= HWY_AVX3 || HWY_ARCH_ARM_A64 ? 32 : 16;
 
 template <typename Tag>
 HWY_INLINE hn::Vec<Tag> load_bf16(Tag tag, const Bf16* values) {

@@ -42,10 +42,10 @@ TEST(CpuBackend, BitsDoNotDependOnThreads) {
   EXPECT_EQ(failures, 0);
 }
 
-[[noreturn]] void exit_with_failures_on(int64_t target) {
-  hwy::SetSupportedTargetsForTest(target);
+[[noreturn]] void exit_with_failures_on(int64_t targets, const char* chosen) {
+  hwy::SetSupportedTargetsForTest(targets);
   const std::unique_ptr<Backend> backend = make_cpu_backend(1);
-  int failures = backend->info().generation == hwy::TargetName(target) ? 0 : 1;
+  int failures = backend->info().generation == chosen ? 0 : 1;
   contract_digests(*backend, 17, failures);
   std::_Exit(failures);
 }
@@ -55,9 +55,20 @@ TEST(CpuBackendDeathTest, EveryInstructionSetKeepsTheContract) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const int64_t compiled = HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_STATIC_TARGET;
   for (int64_t targets = hwy::SupportedTargets() & compiled; targets != 0; targets &= targets - 1) {
-    EXPECT_EXIT(exit_with_failures_on(targets & -targets), testing::ExitedWithCode(0), "");
+    const int64_t target = targets & -targets;
+    EXPECT_EXIT(exit_with_failures_on(target, hwy::TargetName(target)), testing::ExitedWithCode(0), "");
   }
 }
+
+#ifdef __x86_64__
+TEST(CpuBackendDeathTest, Bf16DotProductsAreChosenOnAmdAloneAndKeepTheContract) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  if ((hwy::SupportedTargets() & HWY_AVX3_DL) == 0) GTEST_SKIP() << "needs AVX-512 with VBMI";
+  const bool pay = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+  EXPECT_EXIT(exit_with_failures_on(HWY_AVX3_DL | HWY_AVX3, pay ? "AVX3_BF16" : "AVX3"), testing::ExitedWithCode(0),
+              "");
+}
+#endif
 
 TEST(CpuBackend, ReservedScratchServesFewerRowsAndFollowsNoPointer) {
   const std::unique_ptr<Backend> backend = make_cpu_backend(2);
