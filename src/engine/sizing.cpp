@@ -4,14 +4,11 @@
 
 #include "checkpoint/files.h"
 #include "engine/memory_plan.h"
+#include "ops/gpu_scratch.h"
 
 namespace lockstep {
 namespace {
 
-// What a GPU's backend keeps for small passes, and its bounds on the indexer's scores and attention's partial sums.
-constexpr size_t kGpuLeastScratchBytes = size_t{192} << 20;
-constexpr size_t kGpuScoreBytes = size_t{512} << 20;
-constexpr size_t kGpuPartialBytes = size_t{128} << 20;
 constexpr size_t kGpuLeastSpanKeys = 128;  // that share a partial sum
 
 class SizedSubset : public Matrix {

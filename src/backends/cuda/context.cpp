@@ -3,12 +3,11 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "ops/gpu_scratch.h"
 
 namespace lockstep::cuda {
 namespace {
 
-// Passes of few rows split their sums over more blocks, and so can need more scratch than the largest pass does.
-constexpr size_t kLeastScratchBytes = size_t{192} << 20;
 constexpr size_t kMostStamps = 1 << 17;
 
 // Plans follow the code that runs, which need not be the GPU's own.
@@ -27,7 +26,7 @@ Context::Context(const cudaDeviceProp& properties)
   check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
   stream_.reset(created);
   check(cudaMemsetAsync(counters_.data(), 0, counters_.size_bytes(), stream()), "clearing counters");
-  scratch_.push_back(allocate_device(kLeastScratchBytes));
+  scratch_.push_back(allocate_device(kGpuLeastScratchBytes));
   for (const KernelEntry& kernel : registered_kernels()) {
     if (kernel.hopper_only && !hopper_) continue;
     check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
