@@ -16,6 +16,6 @@ struct ExpertProducts {
 
 // False, with nothing launched, if the rows are too many or too wide.
 bool run_few_experts(Context& context, const Routing& routing, const ExpertProducts& products);
-void run_grouped_experts(Context& context, const Routing& routing, const ExpertProducts& products);
+void run_grouped_experts(Context& context, const Routing& routing, ExpertProducts products);
 
 }  // namespace lockstep::cuda

@@ -3,7 +3,6 @@
 #include "backends/cuda/deal.cuh"
 #include "backends/cuda/experts.h"
 #include "backends/cuda/route.cuh"
-#include "backends/cuda/warpgroup.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -86,7 +85,6 @@ class FirstPairs {
 // Each row is routed by one of the first warps. The block after `routed_blocks` only tells the later kernels what was
 // chosen, and those after it run the shared expert's down projection.
 struct FewExpertsUp : NarrowKernel {
-  static constexpr int kBlocksPerMultiprocessor = kHasWarpgroups ? 2 : 1;  // elsewhere one fills shared memory
   Routing routing;
   Product product;
   NarrowPlan plan;

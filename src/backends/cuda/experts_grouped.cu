@@ -1,4 +1,6 @@
 // The routed experts of many rows: one launch routes them and groups their tokens by expert, and two multiply.
+#include <utility>
+
 #include "backends/cuda/deal.cuh"
 #include "backends/cuda/experts.h"
 #include "backends/cuda/route.cuh"
@@ -141,59 +143,77 @@ struct GroupedExperts : NarrowKernel {
   }
 };
 
-template <Output::Kind K>
-void multiply_groups(Context& context, const Product& product, const NarrowPlan& plan, const Groups& groups) {
-  if (groups.tokens > kNarrowTokens) return multiply_wide(context, product, groups);
-  launch(context, GroupedExperts<K>{{}, product, plan, groups}, dim3(plan.tile_blocks, groups.most), plan.shared_bytes,
-         32 * std::max(plan.warps, kNarrowTokens));
-}
-
 NarrowPlan plan_group(const Context& context, const Packed& weights) {
   // Smaller blocks pay more for their start, larger ones at the end.
   const size_t block_bytes = size_t{weights.slices > 1 ? 320U : 240U} << 10;
   return plan_narrow(context, weights, {kNarrowTokens, static_cast<int>(ceil_div(weights.bank_bytes(), block_bytes))});
 }
 
+template <Output::Kind K>
+void multiply_groups(Context& context, const Product& product, const Groups& groups) {
+  if (groups.tokens > kNarrowTokens) return multiply_wide(context, product, groups);
+  const NarrowPlan plan = plan_group(context, product.weights);
+  launch(context, GroupedExperts<K>{{}, product, plan, groups}, dim3(plan.tile_blocks, groups.most), plan.shared_bytes,
+         32 * std::max(plan.warps, kNarrowTokens));
+}
+
+int pair_count(const Routing& routing) { return routing.row_count * routing.chosen; }
+double mean_tokens(const Routing& routing) { return static_cast<double>(pair_count(routing)) / routing.count; }
+
+int most_groups(const Routing& routing, int tokens) {
+  return std::min(pair_count(routing), (pair_count(routing) + routing.count * (tokens - 1)) / tokens);
+}
+
+// Cuts groups of up to `tokens` into one of the two lists, and returns the experts' lists of pairs. The shared expert's
+// down projection runs in the same launch where that pays, and is then emptied.
+const int32_t* route_and_group(Context& context, const Routing& routing, int tokens, Group* groups, Touched* touched,
+                               Product& shared_down) {
+  auto* pairs = context.scratch<int32_t>(static_cast<size_t>(routing.count) * routing.row_count);
+  const int blocks = ceil_div(routing.row_count, RouteAndGroup::kWarps);
+  NarrowJob shared;
+  if (!shared_down.in.empty()) {
+    const NarrowPlan plan = plan_narrow(
+        context, shared_down.weights,
+        {.tokens = routing.row_count, .blocks = context.multiprocessors(), .most_warps = RouteAndGroup::kWarps});
+    if (narrow_pays(plan, shared_down.weights)) shared = {std::exchange(shared_down, {}), plan};
+  }
+  const int most = most_groups(routing, tokens);
+  launch(context, RouteAndGroup{{}, routing, context.counters(), pairs, groups, touched, most, tokens, blocks, shared},
+         blocks + shared.plan.blocks(), std::max(RouteAndGroup::kWarps * kRoutingBytes, shared.plan.shared_bytes));
+  return pairs;
+}
+
+// False, with nothing launched, if the rows are too many or too wide.
+bool run_dealt(Context& context, const Routing& routing, ExpertProducts& products) {
+  if (pair_count(routing) > kMostDealtPairs || mean_tokens(routing) > kDealtTokens / 2) return false;
+  const int most = most_groups(routing, kDealtTokens);
+  const int blocks = 2 * context.multiprocessors();
+  const DealtProduct up(context, products.up, most, blocks, kDealtTokens, routing.chosen);
+  const DealtProduct down(context, products.down, most, blocks, kDealtTokens, 1);
+  if (!up.fits() || !down.fits()) return false;
+  auto* touched = context.scratch<Touched>(most);
+  route_and_group(context, routing, kDealtTokens, nullptr, touched, products.shared_down);
+  multiply_dealt(context, up, touched);
+  multiply_dealt(context, down, touched);
+  return true;
+}
+
+void run_by_group(Context& context, const Routing& routing, ExpertProducts& products) {
+  const auto fits = [&](const Product& product) { return plan_group(context, product.weights).token_groups == 1; };
+  const bool narrow = mean_tokens(routing) <= kMostNarrowMean && fits(products.up) && fits(products.down);
+  const int tokens = narrow ? kNarrowTokens : wide_group_tokens(mean_tokens(routing));
+  const int most = most_groups(routing, tokens);
+  auto* list = context.scratch<Group>(most);
+  const int32_t* pairs = route_and_group(context, routing, tokens, list, nullptr, products.shared_down);
+  multiply_groups<Output::Kind::kGated>(context, products.up, {list, pairs, most, tokens, routing.chosen});
+  multiply_groups<Output::Kind::kBf16>(context, products.down, {list, pairs, most, tokens, 1});
+}
+
 }  // namespace
 
-void run_grouped_experts(Context& context, const Routing& routing, const ExpertProducts& products) {
-  const int pairs = routing.row_count * routing.chosen;
-  const double mean_tokens = static_cast<double>(pairs) / routing.count;
-  const NarrowPlan up = plan_group(context, products.up.weights);
-  const NarrowPlan down = plan_group(context, products.down.weights);
-  const bool narrow = mean_tokens <= kMostNarrowMean && up.token_groups == 1 && down.token_groups == 1;
-  const auto most_groups = [&](int tokens) { return std::min(pairs, (pairs + routing.count * (tokens - 1)) / tokens); };
-  const int blocks = 2 * context.multiprocessors();
-  const DealtProduct dealt_up(context, products.up, most_groups(kDealtTokens), blocks, kDealtTokens, routing.chosen);
-  const DealtProduct dealt_down(context, products.down, most_groups(kDealtTokens), blocks, kDealtTokens, 1);
-  const bool deals =
-      pairs <= kMostDealtPairs && mean_tokens <= kDealtTokens / 2 && dealt_up.fits() && dealt_down.fits();
-  const int tokens = deals ? kDealtTokens : narrow ? kNarrowTokens : wide_group_tokens(mean_tokens);
-  const int most = most_groups(tokens);
-
-  auto* list = context.scratch<Group>(most);
-  auto* touched = deals ? context.scratch<Touched>(most) : nullptr;
-  auto* lists = context.scratch<int32_t>(static_cast<size_t>(routing.count) * routing.row_count);
-  const int routing_blocks = ceil_div(routing.row_count, RouteAndGroup::kWarps);
-  NarrowJob shared{products.shared_down};
-  if (!shared.product.in.empty()) {
-    const NarrowPlan plan = plan_narrow(
-        context, shared.product.weights,
-        {.tokens = routing.row_count, .blocks = context.multiprocessors(), .most_warps = RouteAndGroup::kWarps});
-    if (narrow_pays(plan, shared.product.weights)) shared.plan = plan;
-  }
-  launch(context,
-         RouteAndGroup{{}, routing, context.counters(), lists, list, touched, most, tokens, routing_blocks, shared},
-         routing_blocks + shared.plan.blocks(),
-         std::max(RouteAndGroup::kWarps * kRoutingBytes, shared.plan.shared_bytes));
-  if (deals) {
-    multiply_dealt(context, dealt_up, touched);
-    multiply_dealt(context, dealt_down, touched);
-  } else {
-    multiply_groups<Output::Kind::kGated>(context, products.up, up, {list, lists, most, tokens, routing.chosen});
-    multiply_groups<Output::Kind::kBf16>(context, products.down, down, {list, lists, most, tokens, 1});
-  }
-  if (!shared.product.in.empty() && shared.plan.blocks() == 0) multiply(context, {&products.shared_down, 1});
+void run_grouped_experts(Context& context, const Routing& routing, ExpertProducts products) {
+  if (!run_dealt(context, routing, products)) run_by_group(context, routing, products);
+  if (!products.shared_down.in.empty()) multiply(context, {&products.shared_down, 1});
 }
 
 }  // namespace lockstep::cuda

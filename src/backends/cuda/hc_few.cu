@@ -2,7 +2,6 @@
 // one launch, and the up projection with the mix in another. Their own instructions limit both.
 #include "backends/cuda/hc.cuh"
 #include "backends/cuda/narrow.cuh"
-#include "backends/cuda/warpgroup.cuh"
 
 namespace lockstep::cuda {
 namespace {
@@ -17,7 +16,6 @@ constexpr int kSumsBytes = kDownWarps * 4;  // of one row's sums of squares
 template <int Tokens, int Held>
 struct HcDown : NarrowKernel {
   static constexpr int kThreads = 32 * kDownWarps;
-  static constexpr int kBlocksPerMultiprocessor = kHasWarpgroups ? 2 : 1;  // elsewhere one fills shared memory
   NormTask norm;
   Packed weights;
   NarrowPlan plan;

@@ -8,13 +8,14 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/narrow_plan.h"
 #include "backends/cuda/output.cuh"
+#include "backends/cuda/warpgroup.cuh"
 #include "backends/cuda/weight_ring.cuh"
 
 namespace lockstep::cuda {
 
 struct NarrowKernel : Kernel {
   static constexpr int kThreads = 32 * kNarrowWarps;
-  static constexpr int kBlocksPerMultiprocessor = 2;
+  static constexpr int kBlocksPerMultiprocessor = kHasWarpgroups ? 2 : 1;  // elsewhere one fills shared memory
   static constexpr int kMaxSharedBytes = kPortableSharedBytes;
   static constexpr int kHopperSharedBytes = kHopperAloneBytes;
 };
