@@ -75,7 +75,7 @@ size_t compare_rates(Backend& backend, const std::string& folder, bool cold) {
   const size_t table_bytes = model->info().host_table_bytes;
   const double read_rate = static_cast<double>(file_bytes) / reading;
   const auto loaded_bytes = static_cast<double>(file_bytes - table_bytes);
-  fmt::print("{:<6}{:>12}{:>9.2f}{:>11.2f}{:>9.2f}{:>9.2f}{:>11.2f}{:>10.0f}%{:>12.0f}%\n", cold ? "cold" : "warm",
+  fmt::print("{:<6}{:>12}{:>9.3f}{:>11.2f}{:>9.3f}{:>9.3f}{:>11.2f}{:>10.0f}%{:>12.0f}%\n", cold ? "cold" : "warm",
              format_bytes(file_bytes), reading, read_rate / 1e9, opening, loading, loaded_bytes / loading / 1e9,
              100 * loaded_bytes / loading / read_rate, 100 * loaded_bytes / (opening + loading) / read_rate);
   if (backend.info().is_host) return table_bytes;
@@ -87,18 +87,20 @@ size_t compare_rates(Backend& backend, const std::string& folder, bool cold) {
   return table_bytes;
 }
 
-// Bytes a second from pinned memory: no load can be faster.
+// Bytes a second from pinned memory with nothing else to do: the best of several tries.
 double link_rate(Backend& backend) {
   constexpr size_t kCopyBytes = size_t{64} << 20;
-  constexpr int kCopies = 16;
+  constexpr int kCopies = 4;
+  constexpr int kTries = 32;
   const Buffer from = backend.allocate_staging(kCopyBytes);
   const Buffer to = backend.allocate(kCopyBytes);
-  const auto copy = [&](int copies) {
-    for (int i = 0; i < copies; ++i) backend.upload(to.data(), from.data(), kCopyBytes);
+  const auto copy = [&] {
+    for (int i = 0; i < kCopies; ++i) backend.upload(to.data(), from.data(), kCopyBytes);
     backend.wait();
   };
-  copy(1);
-  return kCopies * kCopyBytes / seconds_of([&] { copy(kCopies); });
+  double least_seconds = seconds_of(copy);
+  for (int i = 1; i < kTries; ++i) least_seconds = std::min(least_seconds, seconds_of(copy));
+  return kCopies * kCopyBytes / least_seconds;
 }
 
 // On the GPU the prompt is long enough to reach nearly every expert.
@@ -139,12 +141,12 @@ class BenchLoadCommand final : public Command {
     }
     if (!std::filesystem::is_directory(folder_)) fail("{}: no such folder", folder_);
     fmt::print("loading on {}\n", backend->info().name);
+    if (!backend->info().is_host) fmt::print("pinned memory to the GPU: {:.2f} GB/s\n", link_rate(*backend) / 1e9);
     fmt::print("{:<6}{:>12}{:>9}{:>11}{:>9}{:>9}{:>11}{:>11}{:>13}\n", "cache", "files", "read s", "read GB/s",
                "open s", "load s", "load GB/s", "of read", "with open");
     compare_rates(*backend, folder_, true);
     read_plainly(shard_paths(folder_));
     const size_t table_bytes = compare_rates(*backend, folder_, false);
-    if (!backend->info().is_host) fmt::print("pinned memory to the GPU: {:.2f} GB/s\n", link_rate(*backend) / 1e9);
     fmt::print("peak host memory: {}, with what was resident of the mapped table's {}\n",
                format_bytes(peak_resident_bytes()), format_bytes(table_bytes));
     return synthetic_.empty() || scores_agree(*backend) ? 0 : 1;
