@@ -1,6 +1,7 @@
 #include "models/model.h"
 
 #include <array>
+#include <optional>
 #include <string_view>
 
 #include "base/error.h"
@@ -32,6 +33,21 @@ const Architecture& find_architecture(const Config& config) {
   config.refuse("model_type", fmt::format("a known architecture ({})", known));
 }
 
+// The survey takes tens of milliseconds, in which a GPU's link would be idle. The vocabulary's matrices are large and
+// are loaded first. Their sizes are not checked yet, so they get a share of the memory and no more.
+void read_vocabulary_ahead(const TensorStore& tensors, Backend& ops, size_t free_bytes) {
+  for (const std::string& module : {trunk_prefix(tensors) + "embed_tokens", std::string("lm_head")}) {
+    const Tensor* codes = tensors.find(module + ".weight");
+    if (codes != nullptr && codes->bytes.size_bytes <= free_bytes / 8) ops.read_ahead(codes->bytes);
+  }
+}
+
+void expect_room(const Checkpoint& checkpoint, size_t weight_bytes, const DeviceInfo& device) {
+  if (weight_bytes <= device.free_bytes) return;
+  fail("{} does not fit in memory: its weights take {}, and {} has {} free", checkpoint.name(),
+       format_bytes(weight_bytes), device.name, format_bytes(device.free_bytes));
+}
+
 }  // namespace
 
 ModelSurvey survey_model(Checkpoint& checkpoint, Backend& ops) {
@@ -45,16 +61,16 @@ ModelSurvey survey_model(Checkpoint& checkpoint, Backend& ops) {
 }
 
 std::unique_ptr<Model> load_model(Checkpoint& checkpoint, Backend& ops) {
-  const size_t weight_bytes = survey_model(checkpoint, ops).info.weight_bytes;
   const DeviceInfo device = ops.info();
-  if (weight_bytes > device.free_bytes) {
-    fail("{} does not fit in memory: its weights take {}, and {} has {} free", checkpoint.name(),
-         format_bytes(weight_bytes), device.name, format_bytes(device.free_bytes));
-  }
-  ProgressBar progress("Loading weights", weight_bytes);
-  WeightLoader loader(checkpoint, ops, &progress);
+  std::optional<ProgressBar> progress;
   std::unique_ptr<Model> model;
-  ops.load_together([&] { model = find_architecture(checkpoint.config()).make(loader); });
+  ops.load_together([&] {
+    read_vocabulary_ahead(checkpoint.tensors(), ops, device.free_bytes);
+    const size_t weight_bytes = survey_model(checkpoint, ops).info.weight_bytes;
+    expect_room(checkpoint, weight_bytes, device);
+    WeightLoader loader(checkpoint, ops, &progress.emplace("Loading weights", weight_bytes));
+    model = find_architecture(checkpoint.config()).make(loader);
+  });
   ops.wait();
   return model;
 }

@@ -17,13 +17,17 @@ class UnloadedMatrix : public Matrix {
 
 }  // namespace
 
+std::string trunk_prefix(const TensorStore& tensors) {
+  return tensors.has_prefix("model.language_model.") ? "model.language_model." : "model.";
+}
+
 WeightLoader::WeightLoader(Checkpoint& checkpoint, Backend& ops, ProgressBar* progress)
     : whole_config_(checkpoint.config()),
       config_(checkpoint.config().text_model()),
       tensors_(checkpoint.tensors()),
       ops_(ops),
       progress_(progress),
-      trunk_(tensors_.has_prefix("model.language_model.") ? "model.language_model." : "model."),
+      trunk_(trunk_prefix(tensors_)),
       ties_embeddings_(checkpoint.config().flag("tie_word_embeddings", false) ||
                        config_.flag("tie_word_embeddings", false)) {
   survey_.info.architecture = checkpoint.config().text("model_type");

@@ -12,6 +12,9 @@
 
 namespace lockstep {
 
+// What the names of the trunk's tensors start with.
+std::string trunk_prefix(const TensorStore& tensors);
+
 // Turns named tensors into a backend's weights, and hands out each layer's part of a lane's memory.
 //
 // An architecture is built twice. The first time nothing is loaded, so that a bad or oversized checkpoint is refused
@@ -30,7 +33,6 @@ class WeightLoader {
   [[nodiscard]] const Config& whole_config() const { return whole_config_; }
   [[nodiscard]] TensorStore& tensors() const { return tensors_; }
   [[nodiscard]] bool is_loading() const { return progress_ != nullptr; }
-  // What the names of the trunk's tensors start with.
   [[nodiscard]] const std::string& trunk() const { return trunk_; }
   [[nodiscard]] bool ties_embeddings() const { return ties_embeddings_; }
 

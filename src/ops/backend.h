@@ -63,10 +63,13 @@ class Backend {
   virtual void wait() = 0;
 
   virtual MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) = 0;
-  Buffer load(std::span<const float> values);
+  virtual Buffer load(std::span<const float> values);
   // Within `loads`, `load` may return before it has read its parts, so that reading never pauses. The parts' bytes and
   // the matrices must live until this returns, and no op may use them before.
   virtual void load_together(const std::function<void()>& loads) { loads(); }
+  // A hint within `loads`, before other work: these mapped bytes will be the codes of a matrix of one part. A backend
+  // may start on them, in as much memory again. It does not look at them before `load`.
+  virtual void read_ahead(const ByteSource& /*codes*/) {}
 
   // A matrix of `rows` zero rows that can take rows of `full`, which is stacked from one part.
   virtual MatrixPtr make_subset(const Matrix& full, int rows, Fidelity fidelity) = 0;

@@ -131,6 +131,24 @@ TEST_F(LoadTogether, MatricesThatLapTheStagingRingOrOutgrowItKeepTheirRows) {
   expect_loaded({9000, 3, 15000, 14000, 17000, 17000, 17000, 1, 700, 16000, 5000, 12000, 40, 11000});
 }
 
+TEST_F(LoadTogether, CodesThatWereReadAheadAreNotReadAgain) {
+  if (!cuda_is_chosen()) GTEST_SKIP() << "the CPU does not read ahead";
+  const Mapping file = saved(numbered_rows(400));
+  const MatrixSource early = rows_of(file, 0, 300);
+  const MatrixSource same_start = rows_of(file, 0, 1);
+  const MatrixSource never_loaded = rows_of(file, 300, 100);
+  std::vector<MatrixPtr> matrices;
+  ops_->load_together([&] {
+    for (const MatrixSource& source : {early, never_loaded, early}) ops_->read_ahead(source.codes);
+    // More matrices than the loader keeps open, so it finishes every read before these.
+    while (matrices.size() < 1100) matrices.push_back(ops_->load({&same_start, 1}, {}));
+    std::filesystem::resize_file(path(), 1 + same_start.codes.size_bytes);
+    matrices.push_back(ops_->load({&early, 1}, {}));
+  });
+  EXPECT_THAT(read_row(*matrices.front(), 0), testing::Each(number(0)));
+  for (const int row : {0, 150, 299}) EXPECT_THAT(read_row(*matrices.back(), row), testing::Each(number(row)));
+}
+
 TEST_F(LoadTogether, AFailureNamesItsCauseAndSpoilsNoLaterLoad) {
   if (!cuda_is_chosen()) GTEST_SKIP() << "the CPU loads each matrix at once";
   const Mapping file = saved(numbered_rows(64));
@@ -145,6 +163,7 @@ TEST_F(LoadTogether, AFailureNamesItsCauseAndSpoilsNoLaterLoad) {
   const auto expect_failure = [&](const std::vector<MatrixSource>& sources, const std::string& cause) {
     std::vector<MatrixPtr> matrices;
     const auto loads = [&] {
+      ops_->read_ahead(sources.back().codes);
       for (const MatrixSource& source : sources) matrices.push_back(ops_->load({&source, 1}, {}));
     };
     EXPECT_THAT([&] { ops_->load_together(loads); }, testing::ThrowsMessage<Error>(testing::HasSubstr(cause)));

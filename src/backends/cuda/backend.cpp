@@ -52,11 +52,12 @@ class CudaBackend final : public Backend {
 
   LoadTimes take_load_times() { return loader_.take_times(); }
 
-  using Backend::load;
+  Buffer load(std::span<const float> values) override { return load_values(context_, values); }
   MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) override {
     return loader_.load(parts, layout);
   }
   void load_together(const std::function<void()>& loads) override { loader_.load_together(loads); }
+  void read_ahead(const ByteSource& codes) override { loader_.read_ahead(codes); }
   MatrixPtr make_subset(const Matrix& full, int rows, Fidelity fidelity) override {
     return cuda::make_subset(context_, full, rows, fidelity);
   }

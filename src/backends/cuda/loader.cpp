@@ -125,11 +125,8 @@ void load_row_scales(Context& context, Band& band, std::span<const MatrixSource>
       scales[index] = parts[i].global_scale * makeup;
     }
   }
-  band.scales = allocate_device(scales.size() * sizeof(float));
+  band.scales = load_values(context, scales);
   packed.scales = band.scales.data<float>();
-  check(cudaMemcpyAsync(band.scales.data(), scales.data(), band.scales.size_bytes(), cudaMemcpyHostToDevice,
-                        context.stream()),
-        "uploading scales");
 }
 
 std::string unfit_complaint(std::span<const MatrixSource> parts) {
@@ -154,7 +151,6 @@ void Loader::load_together(const std::function<void()>& loads) {
   together_ = true;
   try {
     if (!uploader_) uploader_.emplace(context_);
-    ring_ = allocate_device(kRingBytes);
     loads();
     finish();
   } catch (...) {
@@ -166,8 +162,23 @@ void Loader::load_together(const std::function<void()>& loads) {
   close();
 }
 
+void Loader::read_ahead(const ByteSource& codes) {
+  if (!together_ || codes.recipe || early_codes_.contains({codes.mapped, codes.size_bytes})) return;
+  const Buffer& staged = early_codes_[{codes.mapped, codes.size_bytes}] =
+      allocate_device(staged_bytes(codes.size_bytes));
+  batches_.push_back({.position = ring_position_});
+  const Uploader::Range whole{{codes.mapped, codes.size_bytes}};
+  uploader_->start({&whole, 1}, staged.data());
+}
+
+Buffer Loader::take_early_codes(const ByteSource& codes) {
+  auto entry = early_codes_.extract({codes.mapped, codes.size_bytes});
+  return entry ? std::move(entry.mapped()) : Buffer();
+}
+
 void Loader::close() {
   batches_.clear();
+  early_codes_.clear();
   complaints_.clear();
   packing_ = 0;
   ring_ = {};
@@ -190,12 +201,15 @@ void Loader::finish() {
 void Loader::pack_next() {
   const Batch& batch = batches_[packing_++];
   uploader_->finish_oldest();
+  if (batch.stored.empty()) return;
   fill_from_recipes(context_, batch.staged_fills);
   repack(context_, batch.staged_parts, batch.packed, batch.unfit);
   check(cudaEventRecord(batch.done.get(), context_.stream()), "packing weights");
 }
 
 std::span<std::byte> Loader::make_room(Batch& batch, size_t size_bytes) {
+  // Not sooner, so that on a full GPU the caller can first say what the model needs.
+  if (!ring_) ring_ = allocate_device(kRingBytes);
   // One that gets memory of its own still takes half a lap, so that no more than two such are held.
   const size_t taken_bytes = std::min(size_bytes, kRingBytes / 2);
   const bool fits = taken_bytes == size_bytes;
@@ -215,11 +229,19 @@ std::span<std::byte> Loader::make_room(Batch& batch, size_t size_bytes) {
 
 void Loader::start_batch(std::span<const MatrixSource> parts, std::span<const Placement> placements,
                          const Packed& packed) {
+  Batch batch{.packed = packed, .unfit = unfit_.data<int32_t>() + complaints_.size() - 1};
+  if (parts.size() == 1) batch.early_codes = take_early_codes(parts.front().codes);
+  MatrixSource rest;
+  if (batch.early_codes) {
+    rest = parts.front();
+    rest.codes = {};
+    parts = {&rest, 1};
+  }
   size_t needed = staged_bytes(kListBytes);
   for (const MatrixSource& part : parts) needed += stored_bytes(part) + expanded_bytes(part);
-  Batch batch{.packed = packed, .unfit = unfit_.data<int32_t>() + complaints_.size() - 1};
   StagingPlan plan(make_room(batch, needed));
   for (size_t i = 0; i < parts.size(); ++i) batch.stored.push_back(plan.place(parts[i], placements[i]));
+  if (batch.early_codes) batch.stored.front().codes = batch.early_codes.data<uint8_t>();
   batch.fills = plan.fills();
   batch.staged_parts = plan.place(batch.stored);
   batch.staged_fills = plan.place(batch.fills);
@@ -270,6 +292,19 @@ MatrixPtr Loader::start_matrix(std::span<const MatrixSource> parts, MatrixLayout
     first = end;
   }
   return matrix;
+}
+
+// A copy of over 64 KiB would wait until the readers' copies have run dry, and hold up the host as long.
+Buffer load_values(Context& context, std::span<const float> values) {
+  constexpr size_t kPieceValues = (size_t{32} << 10) / sizeof(float);
+  Buffer buffer = allocate_device(values.size_bytes());
+  for (size_t first = 0; first < values.size(); first += kPieceValues) {
+    const std::span<const float> piece = values.subspan(first, std::min(kPieceValues, values.size() - first));
+    check(cudaMemcpyAsync(buffer.data<float>() + first, piece.data(), piece.size_bytes(), cudaMemcpyHostToDevice,
+                          context.stream()),
+          "uploading weights");
+  }
+  return buffer;
 }
 
 MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity fidelity) {

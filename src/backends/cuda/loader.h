@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <functional>
+#include <map>
 #include <optional>
 #include <span>
 #include <string>
@@ -21,12 +22,15 @@ class Loader {
 
   MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout);
   void load_together(const std::function<void()>& loads);
+  void read_ahead(const ByteSource& codes);
   LoadTimes take_times() { return uploader_ ? uploader_->take_times() : LoadTimes{}; }
 
  private:
+  // One without parts stands for the upload of codes that are read ahead.
   struct Batch {
     size_t position = 0;  // in the ring, counted without wrapping
     Buffer own_staging;   // if it is too large for the ring
+    Buffer early_codes;   // of its one part, if they were read ahead
     std::vector<StoredPart> stored;
     std::vector<RecipeFill> fills;
     StagedParts staged_parts;
@@ -39,6 +43,7 @@ class Loader {
   MatrixPtr start_matrix(std::span<const MatrixSource> parts, MatrixLayout layout);
   Band start_band(std::span<const MatrixSource> parts, MatrixLayout layout);
   void start_batch(std::span<const MatrixSource> parts, std::span<const Placement> placements, const Packed& packed);
+  Buffer take_early_codes(const ByteSource& codes);
   std::span<std::byte> make_room(Batch& batch, size_t size_bytes);
   void pack_next();
   void finish();
@@ -48,14 +53,16 @@ class Loader {
   bool together_ = false;
   Buffer ring_;
   size_t ring_position_ = 0;
-  std::deque<Batch> batches_;  // oldest first
-  size_t packing_ = 0;         // how many of them have had their kernels queued
+  std::deque<Batch> batches_;                                          // oldest first
+  size_t packing_ = 0;                                                 // how many of them have had their kernels queued
+  std::map<std::pair<const std::byte*, size_t>, Buffer> early_codes_;  // by their source, until a batch takes them
   // For each band under way, a flag that its packing may set, and what to say then.
   Buffer unfit_;
   std::vector<std::string> complaints_;
   std::optional<Uploader> uploader_;  // last: its readers must stop before the batches go
 };
 
+Buffer load_values(Context& context, std::span<const float> values);
 MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity fidelity);
 void fill_subset(Context& context, Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count);
 

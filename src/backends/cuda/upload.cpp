@@ -11,9 +11,9 @@ namespace {
 
 constexpr int kMostReaders = 15;
 // Past 64 MiB in all, the buffers leave the processor's cache and reading is a third slower. Each copy leaves the link
-// idle for about 3 microseconds.
-constexpr size_t kSlots = 12;
-constexpr size_t kChunkBytes = size_t{4} << 20;
+// idle for about 3 microseconds, and a second stream to fill those gaps is a tenth slower.
+constexpr size_t kSlots = 8;
+constexpr size_t kChunkBytes = size_t{8} << 20;
 constexpr size_t kShareBytes = size_t{1} << 20;
 
 // Does `work` with the lock released, and adds its time to `seconds`, which the lock guards.

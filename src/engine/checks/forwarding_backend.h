@@ -21,11 +21,12 @@ class ForwardingBackend : public Backend {
   }
   void copy(void* to, const void* from, size_t size_bytes) override { inner_.copy(to, from, size_bytes); }
   void wait() override { inner_.wait(); }
-  using Backend::load;
+  Buffer load(std::span<const float> values) override { return inner_.load(values); }
   MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) override {
     return inner_.load(parts, layout);
   }
   void load_together(const std::function<void()>& loads) override { inner_.load_together(loads); }
+  void read_ahead(const ByteSource& codes) override { inner_.read_ahead(codes); }
   MatrixPtr make_subset(const Matrix& full, int rows, Fidelity fidelity) override {
     return inner_.make_subset(full, rows, fidelity);
   }
