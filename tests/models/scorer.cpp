@@ -6,6 +6,8 @@
 #include <cmath>
 #include <numeric>
 
+#include "base/fingerprint.h"
+
 namespace lockstep {
 namespace {
 
@@ -72,6 +74,8 @@ std::vector<std::vector<double>> Scorer::logprobs(Rows hidden) {
   std::vector<std::vector<double>> rows(logits.count, std::vector<double>(vocabulary));
   const Bf16* stored = values.data();
   for (std::vector<double>& row : rows) {
+    logits_digest_.append(reinterpret_cast<const char*>(stored), vocabulary * sizeof(Bf16));
+    logits_digest_ = sha256_hex(logits_digest_);
     double sum = 0;
     for (int token = 0; token < vocabulary; ++token) sum += std::exp(row[token] = to_float(stored[token]));
     const double normalizer = std::log(sum);

@@ -33,6 +33,8 @@ class Scorer {
   std::vector<Token> greedy_reply(std::vector<Token> prompt, int max_tokens);
   // The head's log-probabilities of `drafts`, chained from the end of `tokens`, the last of which is already drawn.
   std::vector<double> score_chain(std::span<const Token> tokens, std::span<const Token> drafts);
+  // Of every logit that was computed so far.
+  [[nodiscard]] const std::string& logits_digest() const { return logits_digest_; }
 
  private:
   // Rows first to first + count of `tokens`, as one committed segment.
@@ -44,6 +46,7 @@ class Scorer {
   Checkpoint checkpoint_;
   std::unique_ptr<Model> model_;
   Buffer slots_, log_, pages_, page_table_, rows_, segment_, logits_;
+  std::string logits_digest_;
 };
 
 // Prints the mean absolute difference, and fails the test if it is NaN or past the limit.
