@@ -29,7 +29,7 @@ endif()
 include(cmake/dependencies.cmake)
 include(cmake/layers.cmake)
 
-foreach(layer base checkpoint text ops backends/cpu backends/cuda models engine contract server cli)
+foreach(layer base checkpoint text ops backends/cpu backends/cuda models engine diagnostics server cli)
   if(EXISTS ${CMAKE_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
     add_subdirectory(src/${layer})
   endif()

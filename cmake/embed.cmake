@@ -1,4 +1,4 @@
-# Defines page_files(), of server/page_files.h, in TARGET, with the text of each file under its name. The source is
+# Defines page_files(), of server/web_ui/web_ui_files.h, in TARGET, with the text of each file under its name. The source is
 # written while configuring, so that linters find it, and is compiled apart, so that an edit to the page is quick.
 function(lockstep_embed_page target)
   set(entries "")
@@ -9,7 +9,7 @@ function(lockstep_embed_page target)
   endforeach()
   set(source ${CMAKE_CURRENT_BINARY_DIR}/page_files.cpp)
   file(WRITE ${source}.new
-       "#include \"server/page_files.h\"\n\nstd::span<const lockstep::PageFile> lockstep::page_files() {\n"
+       "#include \"server/web_ui/web_ui_files.h\"\n\nstd::span<const lockstep::PageFile> lockstep::page_files() {\n"
        "  static constexpr PageFile kFiles[] = {\n${entries}  };\n  return kFiles;\n}\n")
   file(COPY_FILE ${source}.new ${source} ONLY_IF_DIFFERENT)
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${ARGN})

@@ -7,11 +7,11 @@
 #include "base/error.h"
 #include "checkpoint/config.h"
 #include "checkpoint/contents.h"
-#include "checkpoint/hub.h"
-#include "checkpoint/hub_cache.h"
-#include "checkpoint/mlx.h"
-#include "checkpoint/safetensors.h"
-#include "checkpoint/synthetic.h"
+#include "checkpoint/formats/mlx.h"
+#include "checkpoint/formats/safetensors.h"
+#include "checkpoint/hub/hub.h"
+#include "checkpoint/hub/hub_cache.h"
+#include "checkpoint/synthetic/synthetic.h"
 
 namespace lockstep {
 namespace {

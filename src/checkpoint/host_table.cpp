@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "base/error.h"
-#include "checkpoint/matrices.h"
+#include "checkpoint/formats/matrices.h"
 
 namespace lockstep {
 namespace {

@@ -6,7 +6,7 @@
 #include <optional>
 #include <string>
 
-#include "checkpoint/recipe.h"
+#include "checkpoint/synthetic/recipe.h"
 
 namespace lockstep {
 

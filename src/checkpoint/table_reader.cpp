@@ -4,7 +4,7 @@
 
 #include <array>
 
-#include "checkpoint/page_cache.h"
+#include "checkpoint/file_cache.h"
 
 namespace lockstep {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "engine/draft_policy.h"
+#include "engine/drafts/draft_policy.h"
 #include "engine/prompt_pace.h"
 #include "engine/seating.h"
 

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "engine/rehearsal.h"
+#include "engine/round/rehearsal.h"
 
 namespace lockstep {
 namespace {

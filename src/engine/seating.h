@@ -4,9 +4,9 @@
 #include <memory>
 #include <vector>
 
-#include "engine/prompt_cache.h"
-#include "engine/stream.h"
-#include "engine/workspace.h"
+#include "engine/cache/prompt_cache.h"
+#include "engine/round/workspace.h"
+#include "engine/sequence.h"
 
 namespace lockstep {
 

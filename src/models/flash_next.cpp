@@ -1,6 +1,6 @@
 // Qwen3.8 Flash Next: several residual streams that hyper-connections read and write, an n-gram embedding, and a head.
 #include "base/error.h"
-#include "checkpoint/mlx.h"
+#include "checkpoint/formats/mlx.h"
 #include "models/architectures.h"
 #include "models/layers.h"
 #include "models/ngram_rows.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "checkpoint/page_cache.h"
+#include "checkpoint/file_cache.h"
 
 namespace lockstep {
 namespace {

@@ -7,7 +7,7 @@
 #include "base/progress.h"
 #include "base/workers.h"
 #include "checkpoint/config.h"
-#include "checkpoint/matrices.h"
+#include "checkpoint/formats/matrices.h"
 #include "models/model.h"
 
 namespace lockstep {

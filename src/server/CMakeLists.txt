@@ -3,7 +3,7 @@ find_package(Boost 1.81 REQUIRED)
 lockstep_layer(server LINK lockstep_engine lockstep_text lockstep_checkpoint lockstep_base Boost::headers)
 
 include(${PROJECT_SOURCE_DIR}/cmake/embed.cmake)
-file(GLOB page_files CONFIGURE_DEPENDS page/*.html page/*.css page/*.js page/*.svg)
+file(GLOB page_files CONFIGURE_DEPENDS web_ui/*.html web_ui/*.css web_ui/*.js web_ui/*.svg)
 find_file(LOCKSTEP_MARKED marked.min.js PATHS /usr/share/javascript/marked NO_CMAKE_FIND_ROOT_PATH
           DOC "marked.min.js, the Markdown lexer that the page uses")
 if(LOCKSTEP_MARKED)

@@ -15,9 +15,9 @@
 
 #include "base/byte_order_mark.h"
 #include "base/fingerprint.h"
-#include "server/api_error.h"
-#include "server/field.h"
-#include "server/json_writer.h"
+#include "server/api/api_error.h"
+#include "server/json/field.h"
+#include "server/json/json_writer.h"
 #include "server/routes.h"
 
 namespace lockstep {

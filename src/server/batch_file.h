@@ -6,8 +6,8 @@
 #include <string>
 #include <vector>
 
-#include "server/bell.h"
-#include "server/descriptor.h"
+#include "server/http/bell.h"
+#include "server/http/descriptor.h"
 #include "server/service.h"
 
 namespace lockstep {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/dialect.h"
+#include "server/api/dialect.h"
 
 namespace lockstep {
 

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "base/numbers.h"
-#include "text/grammar.h"
-#include "text/tokenizer.h"
+#include "text/grammar/grammar.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace lockstep {
 

@@ -3,7 +3,7 @@
 #include <atomic>
 #include <thread>
 
-#include "server/bell.h"
+#include "server/http/bell.h"
 
 namespace lockstep {
 

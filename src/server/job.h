@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "engine/request.h"
-#include "text/chat_format.h"
-#include "text/grammar.h"
-#include "text/reply_parser.h"
+#include "text/chat/chat_format.h"
+#include "text/grammar/grammar.h"
+#include "text/reply/reply_parser.h"
 
 namespace lockstep {
 

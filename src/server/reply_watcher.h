@@ -10,8 +10,8 @@
 #include <vector>
 
 #include "engine/request.h"
-#include "server/bell.h"
 #include "server/guide.h"
+#include "server/http/bell.h"
 #include "server/job.h"
 #include "server/service.h"
 

@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "base/log.h"
-#include "server/json_writer.h"
+#include "server/json/json_writer.h"
 #include "server/service.h"
 
 namespace lockstep {

@@ -2,8 +2,8 @@
 
 #include <string_view>
 
-#include "server/api_error.h"
-#include "server/exchange.h"
+#include "server/api/api_error.h"
+#include "server/http/exchange.h"
 #include "server/job.h"
 
 namespace lockstep {

@@ -2,9 +2,9 @@
 
 #include <array>
 
+#include "server/api/lookups.h"
 #include "server/generation.h"
-#include "server/lookups.h"
-#include "server/page.h"
+#include "server/web_ui/web_ui.h"
 
 namespace lockstep {
 namespace {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "server/exchange.h"
+#include "server/http/exchange.h"
 #include "server/service.h"
 
 namespace lockstep {

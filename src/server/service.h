@@ -6,13 +6,13 @@
 #include <vector>
 
 #include "engine/engine.h"
-#include "server/access.h"
-#include "server/bell.h"
+#include "server/http/access.h"
+#include "server/http/bell.h"
 #include "server/metrics.h"
 #include "server/request_log.h"
-#include "text/chat_format.h"
-#include "text/grammar.h"
-#include "text/tokenizer.h"
+#include "text/chat/chat_format.h"
+#include "text/grammar/grammar.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace lockstep {
 

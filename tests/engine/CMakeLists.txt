@@ -1,1 +1,1 @@
-lockstep_tests(engine LINK lockstep_engine lockstep_models lockstep_cpu lockstep_cuda lockstep_checkpoint)
+lockstep_tests(engine LINK lockstep_diagnostics)

@@ -1,6 +1,6 @@
-#include "engine/checks/equalities.h"
+#include "diagnostics/verify/equalities.h"
 
-#include "engine/checks/head_check.h"
+#include "diagnostics/verify/mtp_check.h"
 #include "engine/toy_engine.h"
 
 namespace lockstep {

@@ -9,8 +9,8 @@
 #include <string>
 
 #include "chosen_backend.h"
-#include "engine/checks/forwarding_backend.h"
-#include "engine/checks/replies.h"
+#include "diagnostics/verify/forwarding_backend.h"
+#include "diagnostics/verify/replies.h"
 #include "engine/scheduler.h"
 
 namespace lockstep {

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "base/error.h"
-#include "engine/checks/forwarding_backend.h"
+#include "diagnostics/verify/forwarding_backend.h"
 
 namespace lockstep {
 namespace {

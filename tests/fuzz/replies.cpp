@@ -4,7 +4,7 @@
 #include <ranges>
 
 #include "fuzz/fuzz.h"
-#include "text/reply_parser.h"
+#include "text/reply/reply_parser.h"
 #include "text/tags.h"
 #include "text/toy_text.h"
 

@@ -6,7 +6,7 @@
 #include "checkpoint/checkpoint.h"
 #include "fuzz/fuzz.h"
 #include "models/toy_copy.h"
-#include "server/dialect.h"
+#include "server/api/dialect.h"
 #include "server/routes.h"
 #include "text/tags.h"
 

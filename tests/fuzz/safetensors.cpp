@@ -1,6 +1,6 @@
 // Sections: a shard's header, its data, and an index if there is one. An input that starts with no brace is the shard
 // as it is, length and all.
-#include "checkpoint/safetensors.h"
+#include "checkpoint/formats/safetensors.h"
 
 #include <cstring>
 #include <nlohmann/json.hpp>

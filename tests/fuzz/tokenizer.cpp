@@ -1,8 +1,8 @@
 // Sections: a text, then a tokenizer.json and a tokenizer_config.json. Without those, the toy's tokenizer reads it.
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 #include "fuzz/fuzz.h"
-#include "text/pre_tokenizer.h"
+#include "text/tokenizer/pre_tokenizer.h"
 #include "text/toy_text.h"
 
 namespace lockstep {

@@ -1,1 +1,1 @@
-lockstep_tests(models LINK lockstep_engine lockstep_models lockstep_text lockstep_cpu lockstep_cuda GTest::gmock)
+lockstep_tests(models LINK lockstep_diagnostics lockstep_text GTest::gmock)

@@ -5,13 +5,13 @@
 #include <set>
 
 #include "base/error.h"
+#include "checkpoint/formats/matrices.h"
+#include "checkpoint/formats/safetensors.h"
 #include "checkpoint/host_table.h"
-#include "checkpoint/matrices.h"
-#include "checkpoint/safetensors.h"
-#include "checkpoint/synthetic_tensors.h"
+#include "checkpoint/synthetic/synthetic_tensors.h"
 #include "models/scorer.h"
 #include "models/toy_copy.h"
-#include "text/chat_format.h"
+#include "text/chat/chat_format.h"
 
 namespace lockstep {
 namespace {

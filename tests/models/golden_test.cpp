@@ -2,7 +2,7 @@
 
 #include "models/scorer.h"
 #include "models/toy_copy.h"
-#include "text/chat_format.h"
+#include "text/chat/chat_format.h"
 
 namespace lockstep {
 namespace {

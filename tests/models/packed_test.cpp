@@ -3,8 +3,8 @@
 #include <nlohmann/json.hpp>
 
 #include "base/error.h"
-#include "checkpoint/matrices.h"
-#include "engine/checks/equalities.h"
+#include "checkpoint/formats/matrices.h"
+#include "diagnostics/verify/equalities.h"
 #include "models/packer.h"
 #include "models/scorer.h"
 

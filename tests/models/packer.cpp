@@ -5,7 +5,7 @@
 #include <cmath>
 
 #include "base/error.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/formats/safetensors.h"
 
 namespace lockstep {
 namespace {

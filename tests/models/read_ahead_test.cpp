@@ -4,7 +4,7 @@
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/tensors.h"
-#include "engine/checks/forwarding_backend.h"
+#include "diagnostics/verify/forwarding_backend.h"
 #include "models/model.h"
 #include "models/toy_copy.h"
 

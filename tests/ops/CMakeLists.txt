@@ -1,1 +1,1 @@
-lockstep_tests(ops LINK lockstep_contract GTest::gmock nlohmann_json::nlohmann_json)
+lockstep_tests(ops LINK lockstep_diagnostics GTest::gmock nlohmann_json::nlohmann_json)

@@ -4,11 +4,11 @@
 #include <optional>
 #include <string>
 
-#include "text/chat_format.h"
+#include "text/chat/chat_format.h"
 #include "text/jinja/json.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/template.h"
-#include "text/tokenizer.h"
+#include "text/tokenizer/tokenizer.h"
 
 namespace lockstep {
 namespace {

@@ -23,7 +23,7 @@ def run_helper(name, folder, files):
         ("ops/a.h", '"models/model.h"', "ops may not include models"),
         ("ops/a.h", '"../engine/engine.h"', "ops may not include engine"),
         ("backends/cpu/a.cpp", '"backends/cuda/cuda.h"', "backends/cpu may not include backends/cuda"),
-        ("engine/a.cpp", '"text/tokenizer.h"', "engine may not include text"),
+        ("engine/a.cpp", '"text/tokenizer/tokenizer.h"', "engine may not include text"),
         ("models/a.cpp", "<cuda_runtime.h>", "only backends/cuda may include it"),
         ("models/a.cpp", "<hwy/highway.h>", "only backends/cpu may include it"),
         ("misc/a.cpp", "<vector>", "not in the list of layers"),

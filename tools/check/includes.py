@@ -9,7 +9,7 @@ from pathlib import Path
 # From the top. Layers on one line may not include each other.
 LAYERS = (
     ("cli",),
-    ("server", "contract"),
+    ("server", "diagnostics"),
     ("engine",),
     ("models",),
     ("backends/cpu", "backends/cuda"),

@@ -16,8 +16,8 @@
 #include "backends/cuda/cuda.h"
 #include "base/error.h"
 #include "base/log.h"
-#include "checkpoint/matrices.h"
-#include "checkpoint/synthetic_tensors.h"
+#include "checkpoint/formats/matrices.h"
+#include "checkpoint/synthetic/synthetic_tensors.h"
 
 namespace lockstep {
 namespace {

@@ -9,11 +9,11 @@
 #include <random>
 
 #include "base/error.h"
-#include "checkpoint/page_cache.h"
-#include "checkpoint/safetensors.h"
-#include "checkpoint/synthetic_tensors.h"
+#include "checkpoint/file_cache.h"
+#include "checkpoint/formats/safetensors.h"
+#include "checkpoint/quantize/writer.h"
+#include "checkpoint/synthetic/synthetic_tensors.h"
 #include "checkpoint/table_reader.h"
-#include "checkpoint/writer.h"
 
 namespace lockstep {
 namespace {

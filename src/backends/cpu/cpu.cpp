@@ -5,12 +5,12 @@
 #include <chrono>
 #include <numeric>
 
-#include "backends/cpu/matrix.h"
-#include "backends/cpu/ops.h"
-#include "backends/cpu/sample.h"
+#include "backends/cpu/ops/ops.h"
+#include "backends/cpu/ops/sample.h"
+#include "backends/cpu/weights/matrix.h"
 #include "base/error.h"
 #include "base/workers.h"
-#include "checkpoint/page_cache.h"
+#include "checkpoint/file_cache.h"
 
 namespace lockstep {
 namespace {

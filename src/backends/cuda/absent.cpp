@@ -1,7 +1,7 @@
 // Stands in for the CUDA backend in a build without nvcc.
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/limits.h"
-#include "backends/cuda/load_times.h"
+#include "backends/cuda/weights/load_times.h"
 #include "base/error.h"
 
 namespace lockstep {

@@ -5,11 +5,11 @@
 
 #include "backends/cuda/context.h"
 #include "backends/cuda/cuda.h"
-#include "backends/cuda/loader.h"
-#include "backends/cuda/ops.h"
+#include "backends/cuda/ops/ops.h"
 #include "backends/cuda/probes.h"
+#include "backends/cuda/weights/loader.h"
 #include "base/error.h"
-#include "checkpoint/page_cache.h"
+#include "checkpoint/file_cache.h"
 
 namespace lockstep {
 namespace cuda {

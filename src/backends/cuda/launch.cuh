@@ -9,7 +9,7 @@
 #include <typeinfo>
 
 #include "backends/cuda/context.h"
-#include "backends/cuda/shared.cuh"
+#include "backends/cuda/primitives/shared.cuh"
 #include "base/error.h"
 
 namespace lockstep::cuda {

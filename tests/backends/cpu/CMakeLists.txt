@@ -1,1 +1,1 @@
-lockstep_tests(cpu LINK lockstep_contract lockstep_cpu)
+lockstep_tests(cpu LINK lockstep_diagnostics lockstep_cpu)

@@ -6,9 +6,9 @@
 
 #include "backends/cpu/cpu.h"
 #include "backends/cpu/host.h"
-#include "contract/activations.h"
-#include "contract/cases.h"
-#include "contract/host_matrix.h"
+#include "diagnostics/cases/cases.h"
+#include "diagnostics/contract/activations.h"
+#include "diagnostics/contract/host_matrix.h"
 
 namespace lockstep {
 namespace {

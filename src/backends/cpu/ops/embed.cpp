@@ -1,0 +1,20 @@
+#include <algorithm>
+
+#include "backends/cpu/ops/ops.h"
+#include "backends/cpu/weights/matrix.h"
+
+namespace lockstep {
+
+void cpu_embed(Workspace& work, const Matrix& table, const Batch& batch, TokenField field, Rows out) {
+  if (work.reserving) return;
+  const int width = table.columns();
+  work.pool.run(out.count, int64_t{10} * width, [&](int index, int /*thread*/) {
+    const Row& row = batch.rows[index];
+    const Token token = field == TokenField::kToken ? row.token : row.next_token;
+    Bf16* first = out.row(index);
+    CpuMatrix::of(table).read_row(row.segment == kNone ? 0 : token, first);
+    for (int at = width; at < out.width; at += width) std::copy_n(first, width, first + at);
+  });
+}
+
+}  // namespace lockstep

@@ -1,0 +1,16 @@
+#include <algorithm>
+
+#include "backends/cpu/ops/linear.h"
+#include "backends/cpu/ops/ops.h"
+
+namespace lockstep {
+
+void cpu_mlp(Workspace& work, const Mlp& mlp, Rows in, Rows out) {
+  InputChunk* room = take_input_room(work, in.count, std::max(in.width, mlp.down->columns()));
+  const Rows hidden = work.take_rows(in.count, mlp.down->columns());
+  if (work.reserving) return;
+  multiply(work.pool, room, {.matrix = *mlp.gate_up, .in = in, .rounded = hidden, .gated = true});
+  multiply(work.pool, room, {.matrix = *mlp.down, .in = hidden, .rounded = out});
+}
+
+}  // namespace lockstep

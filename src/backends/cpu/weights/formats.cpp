@@ -1,0 +1,111 @@
+#include "backends/cpu/weights/formats.h"
+
+#include <algorithm>
+#include <cmath>
+#include <vector>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+template <typename Stored, typename ToFloat>
+void read_rounded_row(const MatrixSource& source, int row, uint32_t* words, const ToFloat& convert) {
+  std::vector<Stored> stored(source.columns);
+  const size_t row_bytes = stored.size() * sizeof(Stored);
+  read_source(source.codes, row * row_bytes, row_bytes, stored.data());
+  for (int column = 0; column < source.columns; ++column) {
+    words[column / 2] |= uint32_t{to_bf16(convert(stored[column])).bits} << (column % 2 * 16);
+  }
+}
+
+}  // namespace
+
+PanelLayout panel_layout(const MatrixSource& source) {
+  const auto scaled = [&](int code_bits, int group, int scale_bytes, int multiple) {
+    if (source.columns % multiple != 0) {
+      fail("{}: expected a multiple of {} columns, found {}", source.name, multiple, source.columns);
+    }
+    return PanelLayout{source.format, source.scale_type, source.columns, code_bits, group, scale_bytes};
+  };
+  const int scale_bytes = scale_type_bytes(source.scale_type);
+  if (source.format == WeightFormat::kNvfp4) return scaled(4, 16, 1, source.compressed_scales ? 32 : 16);
+  if (source.format == WeightFormat::kMxfp8) return scaled(8, 32, 1, 32);
+  if (source.format == WeightFormat::kBlockFp8) return scaled(8, kFp8Block, scale_bytes, 4);
+  if (source.format != WeightFormat::kAffine) return {.columns = source.columns};
+  if (source.bits < 2 || source.bits > 8 || source.bits == 7) {
+    fail("{}: expected 2, 3, 4, 5, 6 or 8 bits, found {}", source.name, source.bits);
+  }
+  if (source.group != 32 && source.group != 64 && source.group != 128) {
+    fail("{}: expected groups of 32, 64 or 128, found {}", source.name, source.group);
+  }
+  return scaled(source.bits, source.group, scale_bytes, source.group);
+}
+
+float weight_of(const PanelLayout& layout, uint32_t code, const std::byte* scale, const std::byte* bias) {
+  const auto byte = static_cast<uint8_t>(code);
+  switch (layout.format) {
+    case WeightFormat::kNvfp4:
+      return e2m1_to_float(byte) * e4m3_to_float(static_cast<uint8_t>(*scale));
+    case WeightFormat::kMxfp8:
+      return e4m3_to_float(byte) * e8m0_to_float(static_cast<uint8_t>(*scale));
+    case WeightFormat::kBlockFp8:
+      return e4m3_to_float(byte) * scale_at(scale, layout.scale_type, 0);
+    case WeightFormat::kAffine:
+      return std::fma(scale_at(scale, layout.scale_type, 0), static_cast<float>(code & ((1U << layout.code_bits) - 1)),
+                      scale_at(bias, layout.scale_type, 0));
+    default:
+      return float_from_bits(code << 16);
+  }
+}
+
+void read_source(const ByteSource& source, size_t offset, size_t size_bytes, void* out) {
+  if (offset + size_bytes > source.size_bytes) {
+    fail("expected a tensor of at least {} bytes, found {}", offset + size_bytes, source.size_bytes);
+  }
+  auto* bytes = static_cast<std::byte*>(out);
+  if (!source.recipe) {
+    std::copy_n(source.mapped + offset, size_bytes, bytes);
+    return;
+  }
+  for (size_t done = 0; done < size_bytes;) {
+    const size_t skipped = (offset + done) % 8;
+    const size_t taken = std::min(8 - skipped, size_bytes - done);
+    const uint64_t word = recipe_word(*source.recipe, (offset + done) / 8) >> (8 * skipped);
+    memcpy(bytes + done, &word, taken);
+    done += taken;
+  }
+}
+
+void read_row_words(const MatrixSource& source, int row, uint32_t* words) {
+  const PanelLayout layout = panel_layout(source);
+  std::fill_n(words, layout.words(), 0);
+  if (source.format == WeightFormat::kF16) {
+    read_rounded_row<uint16_t>(source, row, words, f16_to_float);
+  } else if (source.format == WeightFormat::kF32) {
+    read_rounded_row<uint32_t>(source, row, words, float_from_bits);
+  } else {
+    const size_t row_bytes = static_cast<size_t>(source.columns) * layout.code_bits / 8;
+    read_source(source.codes, row * row_bytes, row_bytes, words);
+  }
+}
+
+void read_row_scales(const MatrixSource& source, int row, uint8_t* scales) {
+  const PanelLayout layout = panel_layout(source);
+  const size_t count = static_cast<size_t>(layout.groups()) * layout.scale_bytes;
+  if (count == 0) return;
+  if (!source.compressed_scales) {
+    read_source(source.scales, (source.format == WeightFormat::kBlockFp8 ? row / kFp8Block : row) * count, count,
+                scales);
+    if (source.format == WeightFormat::kAffine) read_source(source.biases, row * count, count, scales + count);
+    return;
+  }
+  const size_t slab = row / 16 * (16 + 8 * count);
+  uint8_t base = 0;
+  read_source(source.scales, slab + row % 16, 1, &base);
+  read_source(source.scales, slab + 16 + row % 16 * count / 2, count / 2, scales);
+  // From the end, so that each pair of nibbles is read before it is overwritten.
+  for (size_t at = count; at-- > 0;) scales[at] = base + ((scales[at / 2] >> (at % 2 * 4)) & 15);
+}
+
+}  // namespace lockstep

@@ -1,0 +1,21 @@
+// The two ways to run the routed experts' products. Both leave each pair's output and softmax weight for `experts`.
+#pragma once
+
+#include "backends/cuda/matmul/product.h"
+
+namespace lockstep::cuda {
+
+struct Routing;
+
+// The routed experts' two products, and the shared expert's second; `shared_down.in` is empty if there is none.
+struct ExpertProducts {
+  Product up;
+  Product down;
+  Product shared_down;
+};
+
+// False, with nothing launched, if the rows are too many or too wide.
+bool run_few_experts(Context& context, const Routing& routing, const ExpertProducts& products);
+void run_grouped_experts(Context& context, const Routing& routing, ExpertProducts products);
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,103 @@
+// Dense products: the choice of kernel, and the ops that are nothing more.
+#include "backends/cuda/matmul/narrow.cuh"
+#include "backends/cuda/ops/ops.h"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kHoldingThreads = 256;  // few enough for 128 registers each
+
+// A plain product, a gated one, or one of each, such as a router and a shared expert. `Short` is for those two.
+template <bool Short>
+struct NarrowLinear : NarrowKernel {
+  static constexpr int kThreads = Short ? kHoldingThreads : NarrowKernel::kThreads;
+  static constexpr int kHeld = Short ? kShortUnits : 0;
+  NarrowJob jobs[2];
+
+  __device__ void run(Turn turn) const {
+    // A block that only holds its place writes the last one's values again.
+    const int block = min(static_cast<int>(blockIdx.x), jobs[0].plan.blocks() + jobs[1].plan.blocks() - 1);
+    if (block >= jobs[0].plan.blocks())
+      return jobs[1].template run<Output::Kind::kGated, kHeld, Short>(turn, block - jobs[0].plan.blocks());
+    if constexpr (!Short) {
+      if (jobs[0].product.out.kind == Output::Kind::kBf16)
+        return jobs[0].template run<Output::Kind::kBf16>(turn, block);
+    }
+    jobs[0].template run<Output::Kind::kFloat, kHeld, Short>(turn, block);
+  }
+};
+
+// One plain product of a single tile a team, such as a mixer's projections.
+struct HoldingLinear : NarrowKernel {
+  static constexpr int kThreads = kHoldingThreads;
+  NarrowJob job;
+
+  __device__ void run(Turn turn) const {
+    job.run<Output::Kind::kBf16, kHeldUnits>(turn, min(static_cast<int>(blockIdx.x), job.plan.blocks() - 1));
+  }
+};
+
+// A kernel that nearly fills the GPU gets exactly one block on each multiprocessor, so that the next one's blocks find
+// the same room on each, and spread out evenly too.
+void launch_narrow(Context& context, const NarrowLinear<false>& kernel) {
+  const NarrowPlan& first = kernel.jobs[0].plan;
+  const NarrowPlan& second = kernel.jobs[1].plan;
+  const int blocks = first.blocks() + second.blocks();
+  const int all = context.multiprocessors();
+  const bool alone = context.hopper() && blocks <= all && 2 * blocks > all;
+  const int grid = alone ? all : blocks;
+  const int shared_bytes = alone ? kHopperAloneBytes : std::max(first.shared_bytes, second.shared_bytes);
+  const int threads = 32 * std::max({first.warps, second.warps, 8});
+  const Output::Kind kind = kernel.jobs[0].product.out.kind;
+  if (threads == kHoldingThreads && kind == Output::Kind::kFloat && first.is_short &&
+      (second.is_short || second.blocks() == 0)) {
+    return launch(context, NarrowLinear<true>{{}, {kernel.jobs[0], kernel.jobs[1]}}, grid, shared_bytes);
+  }
+  if (threads == kHoldingThreads && kind == Output::Kind::kBf16 && first.can_hold && second.blocks() == 0) {
+    return launch(context, HoldingLinear{{}, kernel.jobs[0]}, grid, shared_bytes);
+  }
+  launch(context, kernel, grid, shared_bytes, threads);
+}
+
+}  // namespace
+
+void multiply(Context& context, std::span<const Product> products) {
+  NarrowLinear<false> kernel{};
+  for (const Product& product : products) {
+    if (multiply_split(context, product)) continue;
+    const NarrowPlan plan = plan_narrow(context, product.weights, {product.in.count, context.multiprocessors()});
+    if (!narrow_pays(plan, product.weights)) {
+      multiply_wide(context, product);
+      continue;
+    }
+    const int place = product.out.kind == Output::Kind::kGated ? 1 : 0;
+    if (kernel.jobs[place].plan.blocks() > 0) launch_narrow(context, std::exchange(kernel, {}));
+    kernel.jobs[place] = {product, plan};
+  }
+  launch_narrow(context, kernel);
+}
+
+std::vector<Product> band_products(const Matrix& matrix, Rows in, const Output& out) {
+  std::vector<Product> products;
+  for (const Band& band : bands_of(matrix)) products.push_back({band.packed, in, out.of_band(band)});
+  return products;
+}
+
+void linear(Context& context, const Matrix& matrix, Rows in, Rows out) {
+  multiply(context, band_products(matrix, in, Output::of(out)));
+}
+
+void mlp(Context& context, const Mlp& mlp, Rows in, Rows out) {
+  const Rows hidden = scratch_hidden(context, mlp, in.count);
+  const Product gate_up{packed_of(*mlp.gate_up), in, Output::of(hidden, Output::Kind::kGated)};
+  multiply(context, {&gate_up, 1});
+  linear(context, *mlp.down, hidden, out);
+}
+
+Rows scratch_hidden(Context& context, const Mlp& mlp, int rows) {
+  const int width = mlp.down->columns();
+  if (width % kRowAlignment != 0) fail("the CUDA backend needs an MLP width that is a multiple of 8, found {}", width);
+  return context.scratch_rows(rows, width);
+}
+
+}  // namespace lockstep::cuda

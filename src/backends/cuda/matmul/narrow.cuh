@@ -1,0 +1,380 @@
+// The narrow product of one block: up to eight tokens, held in shared memory, against some of a matrix's tiles.
+//
+// A warp takes one slice of one tile at a time, and streams its weights through a ring of its own, so warps meet only
+// to add a tile's slices. Memory limits a large matrix, and unpacking nearly so. A small one waits on its own
+// instructions, about 3 ns each, so the ring is filled and every address is made ready before the kernel's wait.
+#pragma once
+
+#include "backends/cuda/launch.cuh"
+#include "backends/cuda/matmul/narrow_plan.h"
+#include "backends/cuda/matmul/output.cuh"
+#include "backends/cuda/matmul/warpgroup.cuh"
+#include "backends/cuda/matmul/weight_ring.cuh"
+
+namespace lockstep::cuda {
+
+struct NarrowKernel : Kernel {
+  static constexpr int kThreads = 32 * kNarrowWarps;
+  static constexpr int kBlocksPerMultiprocessor = kHasWarpgroups ? 2 : 1;  // elsewhere one fills shared memory
+  static constexpr int kMaxSharedBytes = kPortableSharedBytes;
+  static constexpr int kHopperSharedBytes = kHopperAloneBytes;
+};
+
+// A block's tokens in shared memory, padded with zeros to whole units. Chunk i (16 bytes) of token t is in place i ^ t.
+class NarrowInput {
+ public:
+  __device__ NarrowInput(SharedAddress base, const Packed& weights, const NarrowPlan& plan)
+      : start_(base + plan.input_offset), stride_(plan.input_stride), chunks_(weights.columns / 8) {
+    if (chunks_ % 8 == 0) return;
+    for (int i = thread_index(); i < 8 * plan.tokens; i += static_cast<int>(blockDim.x)) {
+      if (i % 8 >= chunks_ % 8) store_shared(chunk(i / 8, chunks_ / 8 * 8 + i % 8), uint4{});
+    }
+  }
+
+  [[nodiscard]] __device__ SharedAddress chunk(int token, int index) const {
+    return start_ + token * stride_ + (index ^ token) * 16;
+  }
+
+  // Threads `thread` of `threads` copy consecutive rows; `mine` is this thread's first chunk of the first.
+  __device__ void fetch(const Bf16* mine, int row_stride, int count, int thread, int threads) const {
+#pragma unroll 1
+    for (int index = thread; index < chunks_; index += threads, mine += 8 * threads) {
+      const Bf16* from = mine;
+#pragma unroll 1
+      for (int token = 0; token < count; ++token, from += row_stride) copy_async(chunk(token, index), from);
+    }
+  }
+
+  // One warp copies one row.
+  __device__ void fetch_by_warp(int token, const Bf16* row) const {
+    SharedAddress to = chunk(token, thread_in_warp());
+    row += 8 * thread_in_warp();
+#pragma unroll 1
+    for (int index = thread_in_warp(); index < chunks_; index += 32, to += 512, row += 256) copy_async(to, row);
+  }
+
+  __device__ static void wait() {
+    commit_copies();
+    wait_for_copies<0>();
+    __syncthreads();
+  }
+
+ private:
+  SharedAddress start_;
+  int stride_;
+  int chunks_;
+};
+
+// Thread 4 g + c of a tile's first warp gets rows g and g + 8 for tokens 2 c and 2 c + 1, as `multiply_add` leaves
+// them.
+struct TileSums {
+  float at[4];
+};
+
+// Adds a unit's products. `input` is where this thread's row of the first matrix is, `unit` units before.
+__device__ __forceinline__ void multiply_unit(float (&sums)[4], const Fragments& fragments, SharedAddress input,
+                                              int unit) {
+  uint32_t tokens[2][4];
+  load_matrices(tokens[0], input + unit * 2 * kUnitColumns);
+  load_matrices(tokens[1], (input ^ 64) + unit * 2 * kUnitColumns);
+#pragma unroll
+  for (int step = 0; step < 4; ++step) {
+    multiply_add(sums, fragments.at[step], tokens[step / 2][step % 2 * 2], tokens[step / 2][step % 2 * 2 + 1]);
+  }
+}
+
+// A warp can keep its first `Held` units unpacked in registers, so that only their products remain when the input
+// arrives. With `Short` (the plan must be) it unpacks them after the kernel's wait and runs straight through; else the
+// plan must allow holding, and it unpacks them before the wait.
+template <Format F, int Held = 0, bool Short = false>
+class NarrowProduct {
+ public:
+  __device__ NarrowProduct(SharedAddress base, const Packed& weights, const NarrowPlan& plan)
+      : weights_(weights),
+        plan_(plan),
+        warp_(uniform(warp_index())),
+        team_(warp_ * plan.team_multiplier >> 8),
+        slice_(warp_ - team_ * weights.slices),
+        units_(min(weights.slice_units, weights.units - slice_ * weights.slice_units)),
+        ring_(base + plan.ring_offset + warp_ * plan.stages * plan.stage_units * unit_bytes(F),
+              base + warp_ * kMostStages * kBarrierBytes, plan.stages, plan.stage_units * unit_bytes(F),
+              plan.read_once) {
+    const int token = min(thread_in_warp() % 8, plan.tokens - 1);
+    input_ = base + plan.input_offset + token * plan.input_stride + slice_ * weights.slice_units * kInputBytes +
+             (thread_in_warp() / 8 ^ token) * 16;
+    const int c = min(thread_in_warp() % 4, (plan.tokens - 1) / 2);  // threads past the tokens repeat the last ones
+    partial_ = base + plan.partial_offset + warp_ * plan.partial_stride + c * 128 + thread_in_warp() / 4 * 16;
+    stores_partial_ = slice_ != 0 && c == thread_in_warp() % 4 ? 1 : 0;
+    compute_now(input_);
+    compute_now(partial_);
+    compute_now(stores_partial_);
+  }
+
+  [[nodiscard]] __device__ int team() const { return team_; }
+  [[nodiscard]] __device__ int slice() const { return slice_; }
+  __device__ void move_input(int bytes) { input_ += bytes; }
+
+  // The block takes every `parts`-th tile from `part` on.
+  __device__ void take_share(int part, int parts) {
+    take_tiles(team_ < plan_.teams ? team_ * parts + part : weights_.tiles, plan_.teams * parts);
+  }
+
+  // The same for one team.
+  __device__ void take_tiles(int first, int step) {
+    tile_ = first;
+    tile_step_ = step;
+    const int tile_bytes = weights_.units * unit_bytes(F);
+    runs_ = {weights_.data + (size_t{1} * tile_ * tile_bytes + slice_ * weights_.slice_units * unit_bytes(F)),
+             uniform(small_quotient(max(weights_.tiles - tile_, 0) + tile_step_ - 1, tile_step_)),
+             units_ * unit_bytes(F), tile_step_ * tile_bytes - units_ * unit_bytes(F)};
+  }
+
+  // Starts to fetch the share's weights. If that is `early`, before the kernel's wait, `prepare` must follow the wait.
+  __device__ void start(int bank, bool early = true) {
+    runs_.next += size_t{static_cast<uint32_t>(bank * weights_.tiles * weights_.units)} * unit_bytes(F);
+    ring_.start(runs_, early ? plan_.early_stages : plan_.stages, early);
+  }
+
+  // Just before the kernel's wait. No product has used the loads yet, so fences keep the refills from overtaking them.
+  __device__ __forceinline__ void hold() {
+    if constexpr (Held > 0 && !Short) {
+      static_assert(Held == kHeldUnits);
+      if (tile_ >= weights_.tiles) return;
+      UnitAddress unit = offsets_.plus(ring_.front());
+      hold_units<0, 2>(unit);
+      unit = unit.plus(2 * unit_bytes(F));
+      if (plan_.stage_units == 2) {
+        ring_.fill_from(plan_.early_stages);
+        fence_bulk();
+        ring_.pop();
+        unit = offsets_.plus(ring_.front());
+      }
+      hold_units<2, 2>(unit);
+      fence_bulk();
+    }
+  }
+
+  // After the kernel's wait, once the input has been asked for.
+  __device__ __forceinline__ void prepare() {
+    if (tile_ >= weights_.tiles) return;
+    if constexpr (Short) {
+      short_stage_ = offsets_.plus(ring_.front());
+      hold_units<0, Held>(short_stage_);
+    } else {
+      if (Held == 0 || plan_.stage_units != 2) ring_.fill_from(plan_.early_stages);
+      if (Held > 0) ring_.pop();
+    }
+  }
+
+  [[nodiscard]] __device__ int first_tile() const { return tile_; }
+  [[nodiscard]] __device__ int tile_step() const { return tile_step_; }
+
+  // The input must have arrived. A tile's first warp calls `sink(tile, sums)`; the sums lack the rows' scales.
+  template <typename Sink>
+  __device__ __forceinline__ void run(Sink sink) {
+    if constexpr (Held > 0) {
+      if (tile_ >= weights_.tiles) return;
+      TileSums sums{};
+#pragma unroll
+      for (int i = 0; i < (Short ? kShortUnits : Held); ++i) {
+        multiply_unit(sums.at, i < Held ? held_[i] : unpack_unit<F>(short_stage_.plus(i * unit_bytes(F))), input_, i);
+      }
+      if constexpr (!Short) sum_slice(sums.at);
+      if (weights_.slices > 1) add_slices(sums.at, false);
+      if (slice_ == 0) sink(tile_, sums);
+    } else {
+#pragma unroll 1
+      while (tile_ < weights_.tiles) {
+        TileSums sums{};
+        sum_slice(sums.at);
+        const int tile = tile_;
+        tile_ += tile_step_;
+        if (weights_.slices > 1) add_slices(sums.at, tile_ < weights_.tiles);
+        if (slice_ == 0) sink(tile, sums);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kInputBytes = 2 * kUnitColumns;
+
+  template <int First, int Count>
+  __device__ __forceinline__ void hold_units(const UnitAddress& unit) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      held_[First + i] = unpack_unit<F>(unit.plus(i * unit_bytes(F)));
+#pragma unroll
+      for (int j = 0; j < 16; ++j) compute_now(held_[First + i].at[j / 4][j % 4]);
+    }
+  }
+
+  __device__ __forceinline__ void sum_slice(float (&sums)[4]) {
+    SharedAddress input = input_ + Held * kInputBytes;
+    int left = units_ - Held;
+#pragma unroll 1
+    do {
+      UnitAddress unit = offsets_.plus(ring_.front());
+      int count = min(left, plan_.stage_units);
+      left -= count;
+      if (F == Format::kNvfp4 && Held == 0 && count == kShortUnits) {
+#pragma unroll
+        for (int i = 0; i < kShortUnits; ++i)
+          multiply_unit(sums, unpack_unit<F>(unit.plus(i * unit_bytes(F))), input, i);
+        input += kShortUnits * kInputBytes;
+        ring_.pop();
+        continue;
+      }
+#pragma unroll 1
+      for (; count >= 2; count -= 2, unit = unit.plus(2 * unit_bytes(F)), input += 2 * kInputBytes) {
+        multiply_unit(sums, unpack_unit<F>(unit), input, 0);
+        multiply_unit(sums, unpack_unit<F>(unit.plus(unit_bytes(F))), input, 1);
+      }
+      if (count == 1) {
+        multiply_unit(sums, unpack_unit<F>(unit), input, 0);
+        input += kInputBytes;
+      }
+      ring_.pop();
+    } while (left > 0);
+  }
+
+  __device__ __forceinline__ void add_slices(float (&sums)[4], bool more_tiles) const {
+    const auto add = [&](int slice) {
+      const uint4 other = load_shared_quad(partial_ + slice * plan_.partial_stride);
+      sums[0] += __uint_as_float(other.x);
+      sums[1] += __uint_as_float(other.y);
+      sums[2] += __uint_as_float(other.z);
+      sums[3] += __uint_as_float(other.w);
+    };
+    if (stores_partial_ != 0)
+      store_shared(partial_, uint4{bits_of(sums[0]), bits_of(sums[1]), bits_of(sums[2]), bits_of(sums[3])});
+    sync_group(1 + team_, 32 * weights_.slices);
+    if (slice_ == 0 && weights_.slices == kMostSlices) {
+#pragma unroll
+      for (int slice = 1; slice < kMostSlices; ++slice) add(slice);
+    } else if (slice_ == 0) {
+#pragma unroll 1
+      for (int slice = 1; slice < weights_.slices; ++slice) add(slice);
+    }
+    if (more_tiles) sync_group(1 + team_, 32 * weights_.slices);
+  }
+
+  const Packed& weights_;
+  const NarrowPlan& plan_;
+  int warp_;
+  int team_;
+  int slice_;
+  int units_;
+  WeightRing ring_;
+  UnitAddress offsets_ = UnitAddress::offsets<F>();
+  SharedAddress input_;
+  SharedAddress partial_;
+  int stores_partial_;
+  WeightRuns runs_{};
+  int tile_ = 0;
+  int tile_step_ = 0;
+  UnitAddress short_stage_;
+  Fragments held_[Held > 0 ? Held : 1];
+};
+
+// Writes a thread's sums to the rows of the output that its two tokens go to.
+template <Output::Kind K>
+class RowSink {
+ public:
+  // A row of kNone takes nothing.
+  __device__ RowSink(const Output& out, const Packed& weights, int bank, int even_row, int odd_row) {
+    const int g = thread_in_warp() / 4;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = i == 0 ? even_row : odd_row;
+      to_[i] = static_cast<Element*>(out.data) + (row * out.stride + g);
+      columns_[i] = row == kNone ? 0 : out.columns - g;
+      scales_[i] = K == Output::Kind::kPartial ? 1 : weights.row_scale(bank, 8 * i + g);
+      compute_now(to_[i]);
+      compute_now(columns_[i]);
+    }
+  }
+
+  __device__ static RowSink consecutive(const Output& out, const Packed& weights, int first, int count) {
+    const int token = thread_in_warp() % 4 * 2;
+    return {out, weights, 0, token < count ? first + token : kNone, token + 1 < count ? first + token + 1 : kNone};
+  }
+
+  __device__ __forceinline__ void operator()(int tile, const TileSums& sums) const {
+    const int column = tile * (K == Output::Kind::kGated ? 8 : kTileRows);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float upper = scaled(sums.at[i], scales_[0]);
+      const float lower = scaled(sums.at[2 + i], scales_[1]);
+      const Element first = element(K == Output::Kind::kGated ? gated(upper, lower) : upper);
+      if (column < columns_[i]) to_[i][column] = first;
+      if (K != Output::Kind::kGated && column + 8 < columns_[i]) to_[i][column + 8] = element(lower);
+    }
+  }
+
+ private:
+  static constexpr bool kFloats = K == Output::Kind::kFloat || K == Output::Kind::kPartial;
+  using Element = std::conditional_t<kFloats, float, Bf16>;
+
+  __device__ static Element element(float value) {
+    if constexpr (kFloats) {
+      return value;
+    } else {
+      return to_bf16(value);
+    }
+  }
+
+  Element* to_[2];
+  int columns_[2];
+  float scales_[2];
+};
+
+// Which tiles and tokens a block takes. Blocks that read the same weights are neighbours.
+struct NarrowShare {
+  int part;
+  int first = 0;
+  int count;
+
+  __device__ NarrowShare(const NarrowPlan& plan, int block, int tokens) : part(block), count(tokens) {
+    if (plan.token_groups == 1) return;
+    part = uniform(small_quotient(block, plan.token_groups));
+    first = (block - part * plan.token_groups) * plan.tokens;
+    count = min(plan.tokens, tokens - first);
+  }
+};
+
+// Calls `body` with the format as a type whose `value` is a constant.
+template <typename Body>
+__device__ __forceinline__ void with_format(Format format, Body body) {
+  if (format == Format::kNvfp4) return body(std::integral_constant<Format, Format::kNvfp4>());
+  if (format == Format::kMxfp8) return body(std::integral_constant<Format, Format::kMxfp8>());
+  body(std::integral_constant<Format, Format::kBf16>());
+}
+
+// A product of consecutive rows, as blocks of any kernel.
+struct NarrowJob {
+  Product product;
+  NarrowPlan plan;
+
+  template <Output::Kind K, int Held = 0, bool Short = false>
+  __device__ __forceinline__ void run(Turn turn, int block) const {
+    with_format(product.weights.format, [&](auto format) {
+      const SharedAddress base = shared_base();
+      const NarrowShare share(plan, block, product.in.count);
+      NarrowProduct<decltype(format)::value, Held, Short> narrow(base, product.weights, plan);
+      narrow.take_share(share.part, plan.tile_blocks);
+      narrow.start(0);
+      const NarrowInput input(base, product.weights, plan);
+      const auto sink = RowSink<K>::consecutive(product.out, product.weights, share.first, share.count);
+      const Bf16* mine = product.in.row(share.first) + 8 * thread_index();
+      compute_now(mine);
+      narrow.hold();
+      turn.wait();
+      input.fetch(mine, product.in.stride, share.count, thread_index(), static_cast<int>(blockDim.x));
+      narrow.prepare();
+      NarrowInput::wait();
+      narrow.run(sink);
+    });
+  }
+};
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,44 @@
+// The round's bookkeeping: a thread for each segment.
+#include "backends/cuda/launch.cuh"
+#include "backends/cuda/ops/ops.h"
+#include "ops/chain_rule.h"
+
+namespace lockstep::cuda {
+namespace {
+
+struct Accept : Kernel {
+  static constexpr int kThreads = 32;
+  Batch batch;
+  const Drawn* drawn;
+  Chain chain;
+
+  __device__ void run(Turn turn) const {
+    turn.wait();
+    const int index = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
+    if (index < batch.segment_count) accept_segment(batch, drawn, chain, index);
+  }
+};
+
+struct Extend : Kernel {
+  static constexpr int kThreads = 32;
+  const Drawn* drawn;
+  Chain chain;
+
+  __device__ void run(Turn turn) const {
+    turn.wait();
+    const int index = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
+    if (index < chain.batch.segment_count) extend_segment(drawn, chain, index);
+  }
+};
+
+}  // namespace
+
+void accept(Context& context, const Batch& batch, const Drawn* drawn, const Chain& chain) {
+  launch(context, Accept{{}, batch, drawn, chain}, ceil_div(batch.segment_count, Accept::kThreads));
+}
+
+void extend(Context& context, const Drawn* drawn, const Chain& chain) {
+  launch(context, Extend{{}, drawn, chain}, ceil_div(chain.batch.segment_count, Extend::kThreads));
+}
+
+}  // namespace lockstep::cuda

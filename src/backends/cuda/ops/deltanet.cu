@@ -1,0 +1,90 @@
+#include <algorithm>
+#include <cmath>
+
+#include "backends/cuda/ops/deltanet_prompt.cuh"
+#include "backends/cuda/ops/deltanet_window.cuh"
+#include "backends/cuda/ops/ops.h"
+
+namespace lockstep::cuda {
+namespace delta_net {
+namespace {
+
+constexpr int kMostScanLayers = 8;
+
+void expect_head_width(const char* key, int width) {
+  if (width <= 0 || width > kWidth || width % kRowAlignment != 0) {
+    fail("{}: the CUDA backend needs a multiple of {} up to {}, found {}", key, kRowAlignment, kWidth, width);
+  }
+}
+
+void read_windows(Context& context, const Arguments& args) {
+  const Batch& batch = args.batch;
+  const Window kernel{{},
+                      args,
+                      ceil_div(context.multiprocessors(), args.value_heads),
+                      context.hopper(),
+                      batch.row_count <= kWindowTile};
+  size_t shared_bytes = Window::kMaxSharedBytes + (kernel.stages_state ? kStateBytes : 0);
+  // Few rows gain more from starting beside the launch before.
+  if (context.hopper() && batch.segment_count * args.value_heads <= context.multiprocessors() &&
+      batch.row_count >= kWindowTile / 2) {
+    shared_bytes = kLoneBlockSharedBytes;
+  }
+  launch(context, kernel, dim3(args.value_heads / args.key_heads, args.key_heads, batch.segment_count), shared_bytes);
+}
+
+void read_prompts(Context& context, const Arguments& args) {
+  const int rows = args.batch.row_count;
+  const auto heads_of_rows = static_cast<size_t>(rows) * args.value_heads;
+  const Prepared prepared{context.scratch<float>(static_cast<size_t>(rows) * args.key_heads * 2 * kWidth),
+                          context.scratch<float>(heads_of_rows * kWidth), context.scratch<Gates>(heads_of_rows)};
+  const int tasks = 2 * args.key_heads + args.value_heads + 1;
+  launch(context, Prepare{{}, args, prepared},
+         dim3(ceil_div(rows - kHistory, kPrepareRows), ceil_div(tasks, kPrepareWarps)));
+  launch(context, Scan{{}, args, prepared},
+         dim3(args.value_heads * kScanBlocksPerHead, std::min(args.batch.segment_count, kMostScanLayers)),
+         context.hopper() ? Scan::kHopperSharedBytes : Scan::kMaxSharedBytes);
+  const Tiling tiling{0, rows, kFinishRows};
+  launch(context, Finish{{}, args, prepared, tiling},
+         dim3(tiling.tiles(args.batch), ceil_div(args.value_heads, kFinishWarps)));
+}
+
+}  // namespace
+}  // namespace delta_net
+
+LayerBytes layer_bytes(const DeltaNet& layer) {
+  delta_net::expect_head_width("linear_key_head_dim", layer.key_width);
+  delta_net::expect_head_width("linear_value_head_dim", layer.value_width);
+  if (layer.key_heads <= 0 || layer.value_heads <= 0 || layer.value_heads % layer.key_heads != 0) {
+    fail("linear_num_value_heads: expected a multiple of the {} key heads, found {}", layer.key_heads,
+         layer.value_heads);
+  }
+  const size_t logged = 2 * layer.key_heads * layer.key_width + layer.value_heads * (layer.value_width + 2);
+  return {.slot = round_up<size_t>(size_t{delta_net::kHeadBytes} * layer.value_heads, 256),
+          .log_row = round_up<size_t>(logged * sizeof(Bf16), 256)};
+}
+
+void deltanet(Context& context, const DeltaNet& layer, const Batch& batch, Rows projected, Rows out) {
+  const delta_net::Arguments args{.batch = batch,
+                                  .projected = projected,
+                                  .out = out,
+                                  .offset = layer.offset,
+                                  .convolution = layer.convolution.data<float4>(),
+                                  .a_log = layer.a_log.data<float>(),
+                                  .dt_bias = layer.dt_bias.data<float>(),
+                                  .norm = layer.norm.weight.data<float>(),
+                                  .epsilon = layer.norm.epsilon,
+                                  .query_scale = 1 / std::sqrt(static_cast<float>(layer.key_width)),
+                                  .key_heads = layer.key_heads,
+                                  .value_heads = layer.value_heads,
+                                  .key_width = layer.key_width,
+                                  .value_width = layer.value_width,
+                                  .sigmoid_gate = layer.sigmoid_gate,
+                                  // Rounds that only decode stay under this, and do not pay for three empty launches.
+                                  .splits_prompts = batch.row_count > 56 + 8 * batch.segment_count};
+  delta_net::read_windows(context, args);
+  // The largest pass may have so many segments that it is not split, while a smaller one is.
+  if (args.splits_prompts || context.sizing()) delta_net::read_prompts(context, args);
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,331 @@
+#include "backends/cuda/weights/loader.h"
+
+#include <algorithm>
+
+#include "backends/cuda/probes.h"
+#include "backends/cuda/weights/packing_plan.h"
+#include "base/error.h"
+
+namespace lockstep::cuda {
+namespace {
+
+using Kind = MatrixLayout::Kind;
+
+constexpr size_t kBatchBytes = size_t{32} << 20;
+// Three quarters of it are read ahead, which lasts while the host prepares a layer's experts.
+constexpr size_t kRingBytes = size_t{512} << 20;
+constexpr size_t kMostOpenBands = 1024;
+constexpr size_t kMostBatchParts = 256;
+// Room for a batch's lists of parts and recipes.
+constexpr size_t kListBytes = kMostBatchParts * (sizeof(StoredPart) + 4 * sizeof(RecipeFill)) + 512;
+
+size_t staged_bytes(size_t size_bytes) { return round_up<size_t>(size_bytes, 256); }
+
+size_t stored_bytes(const MatrixSource& part) {
+  return staged_bytes(part.codes.size_bytes) + staged_bytes(part.scales.size_bytes) +
+         staged_bytes(part.biases.size_bytes) + staged_bytes(part.scale_exceptions.size_bytes);
+}
+
+size_t expanded_bytes(const MatrixSource& part) {
+  return part.compressed_scales ? staged_bytes(static_cast<size_t>(part.rows) * part.columns / 16) : 0;
+}
+
+// How many of the first parts one batch holds; at least one.
+size_t batch_parts(std::span<const MatrixSource> parts) {
+  size_t count = 0;
+  for (size_t total = kListBytes; count < std::min(parts.size(), kMostBatchParts); ++count) {
+    total += stored_bytes(parts[count]);
+    if (total > kBatchBytes) break;
+  }
+  return std::max<size_t>(count, 1);
+}
+
+// Hands out staging memory: what is uploaded from its start, and what the GPU makes from its end.
+class StagingPlan {
+ public:
+  explicit StagingPlan(std::span<std::byte> memory) : memory_(memory.data()), made_from_(memory.size()) {}
+
+  StoredPart place(const MatrixSource& part, const Placement& placement) {
+    StoredPart stored{.codes = bring(part.codes),
+                      .scales = bring(part.scales),
+                      .biases = bring(part.biases),
+                      .format = part.format,
+                      .scale_type = part.scale_type,
+                      .bits = part.bits,
+                      .group = part.group,
+                      .rows = part.rows,
+                      .columns = part.columns,
+                      .placement = placement};
+    if (!part.compressed_scales) return stored;
+    stored.compressed_scales = std::exchange(stored.scales, reserve(expanded_bytes(part)));
+    stored.exceptions = reinterpret_cast<const uint32_t*>(bring(part.scale_exceptions));
+    stored.exception_count = static_cast<int>(part.scale_exceptions.size_bytes / sizeof(uint32_t));
+    return stored;
+  }
+
+  template <typename T>
+  StagedList<T> place(const std::vector<T>& list) {
+    return {list, reinterpret_cast<const T*>(upload(std::as_bytes(std::span(list))))};
+  }
+
+  void start(Uploader& uploader) const { uploader.start(ranges_, memory_); }
+  [[nodiscard]] const std::vector<RecipeFill>& fills() const { return fills_; }
+
+ private:
+  uint8_t* reserve(size_t size_bytes) {
+    made_from_ -= staged_bytes(size_bytes);
+    return reinterpret_cast<uint8_t*>(memory_ + made_from_);
+  }
+
+  uint8_t* upload(std::span<const std::byte> bytes) {
+    ranges_.push_back({bytes, uploaded_});
+    uploaded_ += staged_bytes(bytes.size());
+    return reinterpret_cast<uint8_t*>(memory_ + ranges_.back().offset);
+  }
+
+  uint8_t* bring(const ByteSource& source) {
+    if (!source.recipe) return upload({source.mapped, source.size_bytes});
+    uint8_t* at = reserve(source.size_bytes);
+    const auto words = static_cast<int64_t>(ceil_div(source.size_bytes, sizeof(uint64_t)));
+    fills_.push_back({*source.recipe, reinterpret_cast<uint64_t*>(at), words});
+    return at;
+  }
+
+  std::byte* memory_;
+  size_t uploaded_ = 0;
+  size_t made_from_;
+  std::vector<Uploader::Range> ranges_;
+  std::vector<RecipeFill> fills_;
+};
+
+void allocate_zeros(Context& context, Band& band) {
+  band.data = allocate_device(band.packed.bank_bytes() * band.packed.banks);
+  band.packed.data = band.data.data();
+  check(cudaMemsetAsync(band.packed.data, 0, band.data.size_bytes(), context.stream()), "clearing a matrix");
+}
+
+void load_row_scales(Context& context, Band& band, std::span<const MatrixSource> parts,
+                     std::span<const Placement> placements) {
+  Packed& packed = band.packed;
+  const bool is_unsigned = packed.has_group_scales() && packed.layout.codes == ScaledLayout::Codes::kUnsigned;
+  const float makeup = packed.format == Format::kNvfp4 ? kNvfp4Makeup : is_unsigned ? kUnsignedMakeup : 1;
+  packed.scale = parts.front().global_scale * makeup;
+  if (std::ranges::all_of(parts,
+                          [&](const MatrixSource& part) { return part.global_scale == parts[0].global_scale; })) {
+    return;
+  }
+  packed.tiles_share_scales = placements.front().layout.kind != Kind::kHcDown;
+  std::vector<float> scales(static_cast<size_t>(packed.tiles_share_scales ? packed.banks : packed.tiles) * kTileRows);
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const int rows = packed.tiles_share_scales ? std::min(parts[i].rows, kTileRows) : parts[i].rows;
+    for (int row = 0; row < rows; ++row) {
+      const int packed_row = placements[i].packed_row(row, parts[i].rows);
+      const int index =
+          packed.tiles_share_scales ? placements[i].bank * kTileRows + packed_row % kTileRows : packed_row;
+      scales[index] = parts[i].global_scale * makeup;
+    }
+  }
+  band.scales = load_values(context, scales);
+  packed.scales = band.scales.data<float>();
+}
+
+std::string unfit_complaint(std::span<const MatrixSource> parts) {
+  return fmt::format("{}{}: expected {}", parts.front().name, parts.size() > 1 ? " or a matrix joined to it" : "",
+                     parts.front().format == WeightFormat::kMxfp8
+                         ? "MXFP8 weights with no NaN and with scales up to 2^7"
+                         : "block FP8 weights with no NaN");
+}
+
+}  // namespace
+
+Loader::Loader(Context& context) : context_(context), unfit_(allocate_device(kMostOpenBands * sizeof(int32_t))) {}
+
+MatrixPtr Loader::load(std::span<const MatrixSource> parts, MatrixLayout layout) {
+  MatrixPtr matrix;
+  load_together([&] { matrix = start_matrix(parts, layout); });
+  return matrix;
+}
+
+void Loader::load_together(const std::function<void()>& loads) {
+  if (together_) return loads();
+  together_ = true;
+  try {
+    if (!uploader_) uploader_.emplace(context_);
+    loads();
+    finish();
+  } catch (...) {
+    // Some matrices are gone by now, so their batches must never be packed.
+    uploader_.reset();
+    close();
+    throw;
+  }
+  close();
+}
+
+void Loader::read_ahead(const ByteSource& codes) {
+  if (!together_ || codes.recipe || early_codes_.contains({codes.mapped, codes.size_bytes})) return;
+  const Buffer& staged = early_codes_[{codes.mapped, codes.size_bytes}] =
+      allocate_device(staged_bytes(codes.size_bytes));
+  batches_.push_back({.position = ring_position_});
+  const Uploader::Range whole{{codes.mapped, codes.size_bytes}};
+  uploader_->start({&whole, 1}, staged.data());
+}
+
+Buffer Loader::take_early_codes(const ByteSource& codes) {
+  auto entry = early_codes_.extract({codes.mapped, codes.size_bytes});
+  return entry ? std::move(entry.mapped()) : Buffer();
+}
+
+void Loader::close() {
+  batches_.clear();
+  early_codes_.clear();
+  complaints_.clear();
+  packing_ = 0;
+  ring_ = {};
+  together_ = false;
+}
+
+void Loader::finish() {
+  while (packing_ < batches_.size()) pack_next();
+  mark_end(context_);  // a product reads its weights while the kernel before it still runs
+  std::vector<int32_t> unfit(kMostOpenBands);
+  check(cudaMemcpyAsync(unfit.data(), unfit_.data(), unfit_.size_bytes(), cudaMemcpyDeviceToHost, context_.stream()),
+        "packing weights");
+  check(cudaStreamSynchronize(context_.stream()), "packing weights");
+  for (size_t band = 0; band < complaints_.size(); ++band) {
+    if (unfit[band] != 0) fail("{}", complaints_[band]);
+  }
+  complaints_.clear();
+}
+
+void Loader::pack_next() {
+  const Batch& batch = batches_[packing_++];
+  uploader_->finish_oldest();
+  if (batch.stored.empty()) return;
+  fill_from_recipes(context_, batch.staged_fills);
+  repack(context_, batch.staged_parts, batch.packed, batch.unfit);
+  check(cudaEventRecord(batch.done.get(), context_.stream()), "packing weights");
+}
+
+std::span<std::byte> Loader::make_room(Batch& batch, size_t size_bytes) {
+  // Not sooner, so that on a full GPU the caller can first say what the model needs.
+  if (!ring_) ring_ = allocate_device(kRingBytes);
+  // One that gets memory of its own still takes half a lap, so that no more than two such are held.
+  const size_t taken_bytes = std::min(size_bytes, kRingBytes / 2);
+  const bool fits = taken_bytes == size_bytes;
+  if (fits && ring_position_ % kRingBytes + size_bytes > kRingBytes)
+    ring_position_ = round_up(ring_position_, kRingBytes);
+  batch.position = ring_position_;
+  ring_position_ += taken_bytes;
+  while (packing_ < batches_.size() && batches_[packing_].position + kRingBytes * 3 / 4 < ring_position_) pack_next();
+  for (; !batches_.empty() && batches_.front().position + kRingBytes < ring_position_; --packing_) {
+    check(cudaEventSynchronize(batches_.front().done.get()), "packing weights");
+    batches_.pop_front();
+  }
+  if (fits) return {ring_.data() + batch.position % kRingBytes, size_bytes};
+  batch.own_staging = allocate_device(size_bytes);
+  return {batch.own_staging.data(), size_bytes};
+}
+
+void Loader::start_batch(std::span<const MatrixSource> parts, std::span<const Placement> placements,
+                         const Packed& packed) {
+  Batch batch{.packed = packed, .unfit = unfit_.data<int32_t>() + complaints_.size() - 1};
+  if (parts.size() == 1) batch.early_codes = take_early_codes(parts.front().codes);
+  MatrixSource rest;
+  if (batch.early_codes) {
+    rest = parts.front();
+    rest.codes = {};
+    parts = {&rest, 1};
+  }
+  size_t needed = staged_bytes(kListBytes);
+  for (const MatrixSource& part : parts) needed += stored_bytes(part) + expanded_bytes(part);
+  StagingPlan plan(make_room(batch, needed));
+  for (size_t i = 0; i < parts.size(); ++i) batch.stored.push_back(plan.place(parts[i], placements[i]));
+  if (batch.early_codes) batch.stored.front().codes = batch.early_codes.data<uint8_t>();
+  batch.fills = plan.fills();
+  batch.staged_parts = plan.place(batch.stored);
+  batch.staged_fills = plan.place(batch.fills);
+  batches_.push_back(std::move(batch));
+  plan.start(*uploader_);
+}
+
+Band Loader::start_band(std::span<const MatrixSource> parts, MatrixLayout layout) {
+  const size_t parts_per_bank = parts.size() / std::max(layout.experts, 1);
+  Band band{.packed = plan_packing(parts, layout), .rows = total_rows(parts.first(parts_per_bank))};
+  std::vector<Placement> placements;
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const size_t place = i % parts_per_bank;
+    const int first_row =
+        layout.kind == Kind::kGated ? 8 * static_cast<int>(place) : total_rows(parts.subspan(i - place, place));
+    placements.push_back({layout, static_cast<int>(i / parts_per_bank), first_row});
+  }
+  load_row_scales(context_, band, parts, placements);
+  allocate_zeros(context_, band);
+
+  if (complaints_.size() == kMostOpenBands) finish();
+  if (complaints_.empty()) {
+    check(cudaMemsetAsync(unfit_.data(), 0, unfit_.size_bytes(), context_.stream()), "packing weights");
+  }
+  complaints_.push_back(unfit_complaint(parts));
+  for (size_t first = 0; first < parts.size();) {
+    const size_t count = batch_parts(parts.subspan(first));
+    start_batch(parts.subspan(first, count), std::span(placements).subspan(first, count), band.packed);
+    first += count;
+  }
+  return band;
+}
+
+MatrixPtr Loader::start_matrix(std::span<const MatrixSource> parts, MatrixLayout layout) {
+  const size_t parts_per_bank = parts.size() / std::max(layout.experts, 1);
+  if (parts_per_bank == 0) fail("load: a matrix needs at least one part");
+  if (layout.streams > 8) fail("{}: the CUDA backend takes up to 8 streams, found {}", parts[0].name, layout.streams);
+  if (layout.experts > 0 && layout.kind == Kind::kStacked && parts_per_bank > 1) {
+    fail("{}: expected one part for each expert, found {}", parts[0].name, parts_per_bank);
+  }
+  auto matrix = std::make_unique<PackedMatrix>(total_rows(parts.first(parts_per_bank)), parts.front().columns);
+  const bool banded = layout.kind == Kind::kStacked && layout.experts == 0;
+  for (size_t first = 0; first < parts.size();) {
+    size_t end = first + 1;
+    while (end < parts.size() && (!banded || alike(parts[end], parts[first]))) ++end;
+    matrix->bands.push_back(start_band(parts.subspan(first, end - first), layout));
+    matrix->bands.back().first_row = total_rows(parts.first(first));
+    first = end;
+  }
+  return matrix;
+}
+
+// A copy of over 64 KiB would wait until the readers' copies have run dry, and hold up the host as long.
+Buffer load_values(Context& context, std::span<const float> values) {
+  constexpr size_t kPieceValues = (size_t{32} << 10) / sizeof(float);
+  Buffer buffer = allocate_device(values.size_bytes());
+  for (size_t first = 0; first < values.size(); first += kPieceValues) {
+    const std::span<const float> piece = values.subspan(first, std::min(kPieceValues, values.size() - first));
+    check(cudaMemcpyAsync(buffer.data<float>() + first, piece.data(), piece.size_bytes(), cudaMemcpyHostToDevice,
+                          context.stream()),
+          "uploading weights");
+  }
+  return buffer;
+}
+
+MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity fidelity) {
+  if (bands_of(full).size() != 1 || packed_of(full).scales != nullptr) fail("a subset needs a matrix of one part");
+  auto subset = std::make_unique<PackedMatrix>(rows, full.columns());
+  Band& band = subset->bands.emplace_back(Band{.packed = packed_of(full), .rows = rows});
+  band.packed.tiles = ceil_div(rows, kTileRows);
+  ScaledLayout layout = band.packed.layout;
+  layout.scale_rows = kTileRows / 2;
+  const bool narrowed = fidelity == Fidelity::kCoarse && band.packed.format == Format::kBf16;
+  band.packed.set_format(narrowed ? Format::kMxfp8 : band.packed.format, layout);
+  allocate_zeros(context, band);
+  return subset;
+}
+
+void fill_subset(Context& context, Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count) {
+  if (first < 0 || first + count > subset.rows()) {
+    fail("fill_subset: rows {} to {} are not among its {}", first, first + count, subset.rows());
+  }
+  copy_packed_rows(context, packed_of(subset), packed_of(full), first, rows, count);
+  mark_end(context);  // a product reads its weights while the kernel before it still runs
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,103 @@
+#include "backends/cuda/weights/packing_plan.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+
+namespace lockstep::cuda {
+namespace {
+
+Format packed_format(const MatrixSource& part) {
+  if (part.format == WeightFormat::kBlockFp8 || part.format == WeightFormat::kAffine) return Format::kScaled;
+  if (part.format == WeightFormat::kNvfp4) return Format::kNvfp4;
+  return part.format == WeightFormat::kMxfp8 ? Format::kMxfp8 : Format::kBf16;
+}
+
+// Parts whose rows are interleaved need one format. Where they differ its codes are bf16, which holds all exactly.
+Format common_format(std::span<const MatrixSource> parts, int columns) {
+  const auto parts_in = [&](Format format) { return std::ranges::count(parts, format, packed_format); };
+  if (parts_in(Format::kScaled) > 0) return Format::kScaled;
+  const Format first = packed_format(parts.front());
+  const bool whole_groups = first == Format::kBf16 || columns % (kUnitColumns / row_scale_bytes(first)) == 0;
+  return parts_in(first) == std::ssize(parts) && whole_groups ? first : Format::kBf16;
+}
+
+// The largest group that straddles no stored group, in any bank.
+uint8_t common_group_shift(std::span<const MatrixSource> parts, int bank_columns) {
+  int group = kScaledUnitColumns;
+  for (const MatrixSource& part : parts) {
+    if (part.format == WeightFormat::kAffine) group = std::min(group, part.group);
+  }
+  while (bank_columns != parts.front().columns && bank_columns % group != 0) group /= 2;
+  if (group < kRunColumns) {
+    fail("{}: in block FP8 or affine form, the CUDA backend needs a stream's width to be a multiple of {}, found {}",
+         parts.front().name, kRunColumns, bank_columns);
+  }
+  return group / (2 * kRunColumns);
+}
+
+ScaledLayout common_layout(std::span<const MatrixSource> parts, MatrixLayout layout, int bank_columns) {
+  using Codes = ScaledLayout::Codes;
+  using Scales = ScaledLayout::Scales;
+  const auto all = [&](auto member, auto value) {
+    return std::ranges::count(parts, value, member) == std::ssize(parts);
+  };
+  const uint8_t shift = common_group_shift(parts, bank_columns);
+  if (all(&MatrixSource::format, WeightFormat::kBlockFp8)) {
+    const bool halves_share = layout.kind != MatrixLayout::Kind::kHcUp &&
+                              std::ranges::all_of(parts, [](const MatrixSource& part) { return part.rows % 8 == 0; });
+    return {Codes::kE4m3, Scales::kFloat, 8, shift, static_cast<uint8_t>(halves_share ? 2 : 8)};
+  }
+  if (!all(&MatrixSource::format, WeightFormat::kAffine)) return {Codes::kBf16, Scales::kTwoFloats, 16, shift};
+  const Scales scales = all(&MatrixSource::scale_type, ScaleType::kBf16)  ? Scales::kBf16Pair
+                        : all(&MatrixSource::scale_type, ScaleType::kF16) ? Scales::kF16Pair
+                                                                          : Scales::kTwoFloats;
+  const int bits = std::ranges::max_element(parts, {}, &MatrixSource::bits)->bits;
+  return {Codes::kUnsigned, scales, static_cast<uint8_t>(bits), shift};
+}
+
+// Enough slices to give every multiprocessor several warps when there is one row; a round reads several experts.
+// Changing this rule changes the bits of every product.
+void choose_slices(Packed& packed, bool experts) {
+  const int wanted = experts ? 128 : 768;
+  const int length = ceil_div(packed.columns, kUnitColumns);
+  int slices = 1;
+  while (slices < kMostSlices && packed.tiles * slices < wanted && length >= 8 * slices) slices *= 2;
+  packed.slice_units = ceil_div(packed.units, slices);
+  packed.slices = ceil_div(packed.units, packed.slice_units);
+}
+
+int packed_rows(const MatrixLayout& layout, int rows) {
+  if (layout.kind == MatrixLayout::Kind::kGated) return 2 * round_up(rows / 2, 8);
+  return layout.kind == MatrixLayout::Kind::kHcUp ? rows / layout.streams * padded_streams(layout.streams) : rows;
+}
+
+}  // namespace
+
+bool alike(const MatrixSource& a, const MatrixSource& b) {
+  if (packed_format(a) != packed_format(b) || a.global_scale != b.global_scale) return false;
+  return packed_format(a) != Format::kScaled ||
+         (a.format == b.format && a.bits == b.bits && a.group == b.group && a.scale_type == b.scale_type);
+}
+
+int total_rows(std::span<const MatrixSource> parts) {
+  int rows = 0;
+  for (const MatrixSource& part : parts) rows += part.rows;
+  return rows;
+}
+
+Packed plan_packing(std::span<const MatrixSource> parts, MatrixLayout layout) {
+  const int column_banks = layout.kind == MatrixLayout::Kind::kHcDown ? layout.streams : 1;
+  const int rows = total_rows(parts.first(parts.size() / std::max(layout.experts, 1)));
+  Packed packed;
+  packed.banks = std::max(layout.experts, column_banks);
+  packed.tiles = ceil_div(packed_rows(layout, rows), kTileRows);
+  packed.columns = parts.front().columns / column_banks;
+  const Format format = common_format(parts, packed.columns);
+  packed.set_format(format, format == Format::kScaled ? common_layout(parts, layout, packed.columns) : ScaledLayout{});
+  packed.units = ceil_div(packed.columns, packed.unit_columns());
+  choose_slices(packed, layout.experts > 0);
+  return packed;
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,79 @@
+// What the kernels that pack matrices share: their grids, and reading a part as it is stored.
+#pragma once
+
+#include "backends/cuda/launch.cuh"
+#include "backends/cuda/weights/repack.h"
+
+namespace lockstep::cuda {
+
+// One thread for each of `count` things, of each of `parts`.
+struct LoadKernel : Kernel {
+  static constexpr int kThreads = 256;
+  static constexpr bool kLoadsWeights = true;
+
+  __device__ static int64_t index() { return int64_t{blockIdx.x} * kThreads + threadIdx.x; }
+  static dim3 grid(int64_t count, size_t parts = 1) {
+    return {static_cast<unsigned>(ceil_div<int64_t>(count, kThreads)), static_cast<unsigned>(parts)};
+  }
+};
+
+// One row of a part, for the columns of one unit of one bank.
+struct RowUnit {
+  int row;          // of the part
+  int tile_row;     // where it goes
+  std::byte* to;    // the unit
+  int column;       // the first, in the part
+  int columns;      // left in the bank from there
+  int64_t element;  // the first
+
+  // The part's columns are dealt over as many banks as they fill.
+  LOCKSTEP_HOST_DEVICE static int64_t count(const StoredPart& part, const Packed& packed) {
+    return int64_t{part.rows} * (part.columns / packed.columns) * packed.units;
+  }
+
+  __device__ RowUnit(const StoredPart& part, const Packed& packed, uint32_t index) {
+    const uint32_t banks = part.columns / packed.columns;
+    const auto unit = static_cast<int>(index % packed.units);
+    const auto bank = static_cast<int>(index / packed.units % banks);
+    row = static_cast<int>(index / packed.units / banks);
+    const int packed_row = part.placement.packed_row(row, part.rows);
+    tile_row = packed_row % kTileRows;
+    to = packed.unit_at(part.placement.bank + bank, packed_row / kTileRows, unit);
+    column = bank * packed.columns + unit * packed.unit_columns();
+    columns = packed.columns - unit * packed.unit_columns();
+    element = int64_t{row} * part.columns + column;
+  }
+};
+
+// The grid for a kernel with `threads` for each RowUnit.
+inline dim3 row_unit_grid(const StagedParts& parts, const Packed& packed, int threads) {
+  int64_t most = 0;
+  for (const StoredPart& part : parts.on_host) most = std::max(most, RowUnit::count(part, packed));
+  return LoadKernel::grid(most * threads, parts.on_host.size());
+}
+
+__device__ inline uint8_t nvfp4_code(const StoredPart& part, int64_t element) {
+  return part.codes[element >> 1] >> ((element & 1) * 4) & 15;
+}
+
+// A weight before its global scale; of block FP8 and affine weights, the code.
+__device__ inline Bf16 widened(const StoredPart& part, int64_t element) {
+  switch (part.format) {
+    case WeightFormat::kBf16:
+      return reinterpret_cast<const Bf16*>(part.codes)[element];
+    case WeightFormat::kF16:
+      return to_bf16(f16_to_float(reinterpret_cast<const uint16_t*>(part.codes)[element]));
+    case WeightFormat::kF32:
+      return to_bf16(reinterpret_cast<const float*>(part.codes)[element]);
+    case WeightFormat::kNvfp4:
+      return to_bf16(e2m1_to_float(nvfp4_code(part, element)) * e4m3_to_float(part.scales[element / 16]));
+    case WeightFormat::kMxfp8:
+      return to_bf16(e4m3_to_float(part.codes[element]) * e8m0_to_float(part.scales[element / 32]));
+    case WeightFormat::kBlockFp8:
+      return to_bf16(e4m3_to_float(part.codes[element]));
+    default:
+      return to_bf16(static_cast<float>(affine_code(part.codes, part.bits, element)));
+  }
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,77 @@
+#include "checkpoint/file_cache.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <fstream>
+#include <string>
+#include <string_view>
+
+#include "checkpoint/files.h"
+
+namespace lockstep {
+namespace {
+
+// The number after `key` on the first line that starts with it. 0 if there is none, or if it says "max".
+size_t kernel_number(const char* path, std::string_view key = "") {
+  std::ifstream file(path);
+  for (std::string line; std::getline(file, line);) {
+    if (line.starts_with(key)) return std::strtoull(line.c_str() + key.size(), nullptr, 10);
+  }
+  return 0;
+}
+
+size_t container_limit_bytes() { return kernel_number("/sys/fs/cgroup/memory.max"); }
+
+// The disk is kept a little ahead and no more, so that a row which a pass needs now waits behind little.
+void warm_range(MappedRange range, const std::stop_token& stop) {
+  constexpr size_t kStepBytes = size_t{128} << 10;  // the kernel cuts longer requests short
+  constexpr size_t kLeadBytes = size_t{4} << 20;
+  const auto page_bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  const volatile std::byte* const data = range.data();
+  size_t asked = 0;
+  for (size_t at = 0; at < range.size() && !stop.stop_requested(); at += page_bytes) {
+    for (; asked < std::min(at + kLeadBytes, range.size()); asked += kStepBytes) {
+      start_reading(range.subspan(asked, std::min(kStepBytes, range.size() - asked)));
+    }
+    [[maybe_unused]] const std::byte touched = data[at];
+  }
+}
+
+}  // namespace
+
+size_t total_host_bytes() {
+  const size_t total = kernel_number("/proc/meminfo", "MemTotal:") * 1024;
+  const size_t limit = container_limit_bytes();
+  return limit > 0 ? std::min(total, limit) : total;
+}
+
+size_t available_host_bytes() {
+  const size_t available = kernel_number("/proc/meminfo", "MemAvailable:") * 1024;
+  const size_t limit = container_limit_bytes();
+  if (limit == 0) return available;
+  return std::min(available, limit - std::min(limit, kernel_number("/sys/fs/cgroup/memory.stat", "anon ")));
+}
+
+std::vector<MappedRange> ranges_to_warm(std::vector<MappedRange> ranges, size_t available_bytes) {
+  constexpr size_t kSpareBytes = size_t{2} << 30;
+  std::ranges::stable_sort(ranges, {}, [](MappedRange range) { return range.size(); });
+  size_t total_bytes = 0;
+  for (const MappedRange range : ranges) total_bytes += range.size();
+  size_t left_bytes = total_bytes + kSpareBytes <= available_bytes ? total_bytes : available_bytes / 2;
+  for (MappedRange& range : ranges) {
+    range = range.first(std::min(range.size(), left_bytes));
+    left_bytes -= range.size();
+  }
+  std::erase_if(ranges, [](MappedRange range) { return range.empty(); });
+  return ranges;
+}
+
+std::jthread warm_in_background(std::vector<MappedRange> ranges) {
+  return std::jthread([ranges = std::move(ranges)](const std::stop_token& stop) {
+    for (const MappedRange range : ranges) warm_range(range, stop);
+  });
+}
+
+}  // namespace lockstep

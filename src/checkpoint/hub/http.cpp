@@ -1,0 +1,132 @@
+#include "checkpoint/hub/http.h"
+
+#include <curl/curl.h>
+
+#include <algorithm>
+#include <array>
+#include <cctype>
+#include <charconv>
+#include <filesystem>
+
+#include "base/error.h"
+#include "checkpoint/files.h"
+
+namespace lockstep {
+namespace {
+
+constexpr long kConnectSeconds = 15;
+constexpr long kStallSeconds = 60;
+
+struct Transfer {
+  CURL* handle = nullptr;
+  const HttpClient::Sink* sink = nullptr;
+  HttpReply reply;
+  uint64_t received_bytes = 0;
+};
+
+size_t take_header_line(char* data, size_t size, size_t count, void* context) {
+  auto& headers = static_cast<Transfer*>(context)->reply.headers;
+  const std::string_view line(data, size * count);
+  if (line.starts_with("HTTP/")) headers.clear();
+  if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
+    std::string name(line.substr(0, colon));
+    for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+    headers[name] = trim_space(line.substr(colon + 1));
+  }
+  return line.size();
+}
+
+int response_status(CURL* handle) {
+  long status = 0;
+  curl_easy_getinfo(handle, CURLINFO_RESPONSE_CODE, &status);
+  return static_cast<int>(status);
+}
+
+size_t take_body_bytes(char* data, size_t size, size_t count, void* context) {
+  auto& transfer = *static_cast<Transfer*>(context);
+  const std::string_view bytes(data, size * count);
+  const int status = response_status(transfer.handle);
+  if (status != 200 && status != 206) return bytes.size();
+  uint64_t start = 0;
+  if (status == 206) {
+    const std::string range = transfer.reply.header("content-range");  // bytes START-END/SIZE
+    std::from_chars(range.data() + range.find(' ') + 1, range.data() + range.size(), start);
+  }
+  if (!(*transfer.sink)(start + transfer.received_bytes, bytes)) return 0;
+  transfer.received_bytes += bytes.size();
+  return bytes.size();
+}
+
+}  // namespace
+
+std::string certificate_bundle() {
+  for (const char* variable : {"REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"}) {
+    if (std::string path = environment(variable); !path.empty()) return path;
+  }
+  for (const char* path :
+       {"/etc/ssl/certs/ca-certificates.crt", "/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"}) {
+    if (std::filesystem::exists(path)) return path;
+  }
+  return "";
+}
+
+std::string HttpReply::header(const std::string& name) const {
+  const auto entry = headers.find(name);
+  return entry == headers.end() ? "" : entry->second;
+}
+
+std::string HttpReply::problem() const { return failure.empty() ? fmt::format("HTTP status {}", status) : failure; }
+
+HttpClient::HttpClient(std::string token) : token_(std::move(token)), handle_(curl_easy_init(), curl_easy_cleanup) {
+  if (!handle_) fail("cannot start libcurl");
+}
+
+HttpReply HttpClient::head(const std::string& url) { return exchange(url, 0, nullptr); }
+HttpReply HttpClient::get(const std::string& url, uint64_t offset, const Sink& sink) {
+  return exchange(url, offset, &sink);
+}
+
+HttpReply HttpClient::exchange(const std::string& url, uint64_t offset, const Sink* sink) {
+  CURL* handle = handle_.get();
+  Transfer transfer{handle, sink};
+  std::array<char, CURL_ERROR_SIZE> message{};
+  const auto set = [&](CURLoption option, auto value) { curl_easy_setopt(handle, option, value); };
+  set(CURLOPT_URL, url.c_str());
+  set(CURLOPT_USERAGENT, "lockstep");
+  set(CURLOPT_ERRORBUFFER, message.data());
+  set(CURLOPT_NOSIGNAL, 1L);
+  set(CURLOPT_CONNECTTIMEOUT, kConnectSeconds);
+  set(CURLOPT_LOW_SPEED_LIMIT, 1L);
+  set(CURLOPT_LOW_SPEED_TIME, kStallSeconds);
+  set(CURLOPT_NOBODY, sink == nullptr ? 1L : 0L);
+  set(CURLOPT_FOLLOWLOCATION, sink == nullptr ? 0L : 1L);
+  set(CURLOPT_MAXREDIRS, 10L);
+  set(CURLOPT_HEADERFUNCTION, take_header_line);
+  set(CURLOPT_HEADERDATA, &transfer);
+  set(CURLOPT_WRITEFUNCTION, take_body_bytes);
+  set(CURLOPT_WRITEDATA, &transfer);
+  if (const std::string bundle = certificate_bundle(); !bundle.empty()) set(CURLOPT_CAINFO, bundle.c_str());
+  if (offset > 0) set(CURLOPT_RANGE, fmt::format("{}-", offset).c_str());
+  if (!token_.empty()) {
+    set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
+    set(CURLOPT_XOAUTH2_BEARER, token_.c_str());
+  }
+  const CURLcode code = curl_easy_perform(handle);
+  if (code != CURLE_OK) transfer.reply.failure = message[0] != 0 ? message.data() : curl_easy_strerror(code);
+  transfer.reply.status = response_status(handle);
+  curl_easy_reset(handle);
+  return transfer.reply;
+}
+
+std::string escape_url(std::string_view text, std::string_view kept) {
+  const std::string unreserved = fmt::format("-._~{}", kept);
+  std::string escaped;
+  for (const char letter : text) {
+    const auto byte = static_cast<unsigned char>(letter);
+    const bool is_plain = std::isalnum(byte) != 0 || unreserved.find(letter) != std::string::npos;
+    escaped += is_plain ? std::string(1, letter) : fmt::format("%{:02X}", byte);
+  }
+  return escaped;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,103 @@
+// `lockstep info` and `lockstep models`: what is there, without loading it.
+#include <algorithm>
+#include <filesystem>
+
+#include "base/error.h"
+#include "base/log.h"
+#include "base/progress.h"
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/formats/matrices.h"
+#include "checkpoint/hub/hub.h"
+#include "checkpoint/hub/hub_cache.h"
+#include "cli/loading.h"
+#include "engine/memory/memory_plan.h"
+
+namespace lockstep {
+namespace {
+
+class InfoCommand : public Command {
+ public:
+  void declare(Options& options) override {
+    flags_.declare_some(
+        options, {"MODEL", "--backend", "--context", "--parallel", "--prompt-chunk", "--drafts", "--prompt-cache-gib"});
+    options.example("lockstep info Qwen/Qwen3.5-0.8B --context 32768 --parallel 16");
+  }
+
+  int run() override {
+    const std::unique_ptr<Backend> backend = open_backend(flags_.device);
+    Checkpoint checkpoint(flags_.model);
+    const ModelSurvey survey = survey_model(checkpoint, *backend);
+    const ModelInfo& model = survey.info;
+    line("model", checkpoint.name());
+    line("architecture", fmt::format("{}, {} layers, {}", model.architecture, model.layers,
+                                     model.has_head ? "with an MTP head" : "no MTP head"));
+    line("vocabulary", std::to_string(model.vocabulary));
+    line("positions", std::to_string(model.max_positions));
+    line("weights", format_bytes(model.weight_bytes));
+    for (const auto& [format, size_bytes] : survey.matrix_bytes)
+      line(fmt::format("  {}", format_name(format)), format_bytes(size_bytes));
+    if (model.host_table_bytes > 0) line("n-gram table", format_bytes(model.host_table_bytes) + ", on the host");
+    print_fit(*survey.outline, backend->info());
+    return 0;
+  }
+
+ private:
+  static void line(const std::string& name, const std::string& value) { fmt::print("{:<14}{}\n", name, value); }
+
+  void print_fit(Model& outline, const DeviceInfo& device) const {
+    const ModelInfo& model = outline.info();
+    const EngineOptions& options = flags_.engine;
+    const MemoryForecast forecast = forecast_memory(outline, options, after_loading(device, model.weight_bytes));
+
+    const LayerBytes& bytes = model.lane_bytes;
+    const size_t pass_bytes = forecast.round_bytes + 2 * bytes.log_row * forecast.limits.draft_rows;
+    const size_t lanes_bytes = bytes.slot * options.parallel;
+    const size_t context_bytes = bytes.page * forecast.limits.pages_per_lane;
+    line("passes", fmt::format("about {} for up to {} rows", format_bytes(pass_bytes), forecast.limits.rows));
+    line("lanes", fmt::format("{}: {} of {}", format_bytes(lanes_bytes), options.parallel, format_bytes(bytes.slot)));
+    line("pages", fmt::format("{} for each stream of {} tokens", format_bytes(context_bytes),
+                              options.context > 0 ? options.context : model.max_positions));
+    line("device", fmt::format("{}, with {} free{}", device.name, format_bytes(device.free_bytes),
+                               device.is_integrated ? ", shared with the host" : ""));
+    if (model.weight_bytes + pass_bytes > device.free_bytes) {
+      return line("fits", fmt::format("no: the weights, the passes, the lanes and one stream take {}",
+                                      format_bytes(model.weight_bytes + pass_bytes + lanes_bytes + context_bytes)));
+    }
+    if (!forecast.plan) return line("fits", "no: " + forecast.refusal);
+    const MemoryPlan& plan = *forecast.plan;
+    line("fits", fmt::format("yes: up to {} tokens a stream, {} in all, and {} snapshots", plan.context,
+                             int64_t{plan.store.pages} * kPageTokens, plan.snapshots()));
+    if ((device.is_integrated || device.is_host) && plan.table_bytes < model.host_table_bytes) {
+      line("", fmt::format("only {} of the table stays in memory", format_bytes(plan.table_bytes)));
+    }
+  }
+
+  ServeFlags flags_;
+};
+
+class ModelsCommand : public Command {
+ public:
+  void declare(Options& options) override { options.example("lockstep models"); }
+
+  int run() override {
+    const std::vector<CachedModel> models = cached_models();
+    if (models.empty())
+      log_info("No models in {}. `lockstep pull OWNER/NAME` downloads one.", hub_cache_folder().string());
+    for (const CachedModel& model : models) {
+      uint64_t size_bytes = 0;
+      for (const auto& file : std::filesystem::recursive_directory_iterator(model.snapshot)) {
+        if (file.is_regular_file()) size_bytes += file.file_size();
+      }
+      fmt::print("{:>10}  {}{}\n", format_bytes(size_bytes), model.name,
+                 is_whole_snapshot(model.snapshot) ? "" : "  (files missing)");
+    }
+    return 0;
+  }
+};
+
+const CommandEntry kInfoEntry("info", "Check a model, and say what it takes, without loading it",
+                              make_command<InfoCommand>);
+const CommandEntry kModelsEntry("models", "List the models in the Hugging Face cache", make_command<ModelsCommand>);
+
+}  // namespace
+}  // namespace lockstep

@@ -1,0 +1,28 @@
+#include <fmt/core.h>
+
+#include "checkpoint/hub/hub.h"
+#include "cli/command.h"
+
+namespace lockstep {
+namespace {
+
+class PullCommand final : public Command {
+ public:
+  void declare(Options& options) override {
+    options.required("MODEL", model_, "OWNER/NAME[@REVISION] on the hub");
+    options.example("lockstep pull Qwen/Qwen3.5-0.8B");
+  }
+
+  int run() override {
+    fmt::print("{}\n", pull_model(model_).string());
+    return 0;
+  }
+
+ private:
+  std::string model_;
+};
+
+const CommandEntry kPullEntry("pull", "Download a model into the Hugging Face cache", make_command<PullCommand>);
+
+}  // namespace
+}  // namespace lockstep

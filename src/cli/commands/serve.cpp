@@ -1,0 +1,151 @@
+#include <fmt/core.h>
+
+#include <fstream>
+#include <thread>
+
+#include "base/byte_order_mark.h"
+#include "base/error.h"
+#include "base/log.h"
+#include "cli/serving.h"
+#include "server/heap_keeper.h"
+#include "server/http/http.h"
+#include "server/routes.h"
+
+namespace lockstep {
+namespace {
+
+std::string read_key(const std::string& path) {
+  std::string line;
+  std::getline(std::ifstream(path), line);
+  const std::string_view key = trim(without_byte_order_mark(line));
+  if (key.empty()) fail("--api-key-file: {} cannot be read, or has no key on its first line", path);
+  return std::string(key);
+}
+
+void print_welcome(const Service& service, const std::string& url) {
+  fmt::print("{} on {}, with a context of {} tokens\n", service.name, service.device, service.engine.context());
+  for (const std::string& line : service.engine.memory_plan()) fmt::print("{}\n", line);
+  const bool chats = service.chat.problem().empty();
+  if (!chats) fmt::print("Only /v1/completions will work: {}\n", service.chat.problem());
+  fmt::print("Try:\n  curl {}/v1/{} {}-H 'Content-Type: application/json' -d '{}'\n", url,
+             chats ? "chat/completions" : "completions",
+             service.options.access.api_key.empty() ? "" : "-H \"Authorization: Bearer $LOCKSTEP_API_KEY\" ",
+             chats ? R"({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 256})"
+                   : R"({"prompt": "Once", "max_tokens": 64})");
+  if (chats) fmt::print("Chat in a browser: {}/\n", url);
+  fmt::print("listening on {}\n", url);
+}
+
+// A device that has failed stays failed, so the server leaves it to a supervisor to start another. The wait between
+// two looks lets the open requests hear why.
+void stop_after_fatal_error(const Engine& engine, const Bell& stop) {
+  constexpr std::chrono::seconds kInterval(2);
+  for (bool failed = false; !stop.wait(kInterval); failed = !engine.stats().fatal_error.empty()) {
+    if (failed) stop.ring();
+  }
+}
+
+class ServiceHandler final : public HttpHandler {
+ public:
+  ServiceHandler(Service& service, HeapKeeper& heap) : service_(service), heap_(heap) {}
+
+  // Only those who have the key can make the server hold a body.
+  [[nodiscard]] bool wants_body(const HttpRequest& request) const override {
+    return has_key(service_.options.access, request);
+  }
+  void answer(const HttpRequest& request, Responder& responder) override {
+    lockstep::answer(service_, request, responder);
+    heap_.note_request();
+  }
+  void on_refusal(const HttpRequest& request, int status, std::string_view reason) override {
+    log_request(service_.options.log, request, status, {}, reason);
+  }
+  void on_response(int status) override { service_.responses.add(status); }
+
+ private:
+  Service& service_;
+  HeapKeeper& heap_;
+};
+
+class ServeCommand final : public Command {
+ public:
+  void declare(Options& options) override {
+    flags_.declare(options);
+    declare_access(options);
+    declare_limits(options);
+    options.choice("--log-format", log_format_, {"text", "json", "none"},
+                   "Of the line logged for each request (default text)");
+    options.example("lockstep serve Qwen/Qwen3.5-0.8B");
+    options.example("lockstep serve ./my-model --parallel 32 --host 0.0.0.0 --api-key \"$KEY\"");
+  }
+
+  int run() override {
+    HttpServer server(flags_.host, flags_.port);
+    AccessRules& access = flags_.service.access;
+    access.api_key = file_key_.value_or(access.api_key);
+    access.on_loopback = server.on_loopback();
+    if (!access.on_loopback && access.api_key.empty() && !allow_no_key_) {
+      fail(
+          "anyone who can reach {} could use this server: set a key with --api-key, --api-key-file or "
+          "LOCKSTEP_API_KEY, or do without by --allow-no-key or LOCKSTEP_ALLOW_NO_KEY=1",
+          flags_.host);
+    }
+    if (log_format_ != "none") flags_.service.log = log_format_ == "json" ? RequestLog::kJson : RequestLog::kText;
+    HeapKeeper heap;
+    ServedModel served(flags_);
+    Service& service = served.service;
+    const Bell& stop = stop_signal();
+    server.listen();
+    print_welcome(service, server.url());
+
+    const std::jthread watch([&](const std::stop_token& ending) {
+      const std::stop_callback wake(ending, [&stop] { stop.ring(); });
+      stop_after_fatal_error(service.engine, stop);
+    });
+    ServiceHandler handler(service, heap);
+    server.serve(handler, limits_, stop);
+    if (const std::string fatal = service.engine.stats().fatal_error; !fatal.empty()) throw Error(fatal);
+    return 0;
+  }
+
+ private:
+  void declare_access(Options& options) {
+    options.add({"--api-key-file", "PATH", "Require the key that this file holds",
+                 [this](const std::string& path) { file_key_ = read_key(path); }});
+    allow_no_key_ = environment_text("LOCKSTEP_ALLOW_NO_KEY") == "1";
+    options.flag("--allow-no-key", allow_no_key_, "Listen beyond loopback without a key (or LOCKSTEP_ALLOW_NO_KEY=1)");
+    options.add({"--allow-origin", "LIST", "Web pages that may call, such as https://chat.example; * for any",
+                 [this](const std::string& list) { flags_.service.access.origins = split_list(list); }});
+    options.add({"--allow-host", "LIST", "More names that a server on loopback answers to; * for any",
+                 [this](const std::string& list) { flags_.service.access.hosts = split_list(list); }});
+  }
+
+  void declare_limits(Options& options) {
+    constexpr int kDefaultQueue = 4096;
+    constexpr double kDay = 86400;
+    const auto help = [](std::string_view text, auto value) { return fmt::format("{} (default {})", text, value); };
+    flags_.service.max_queue = kDefaultQueue;
+    options.integer("--max-queue", flags_.service.max_queue,
+                    help("Waiting replies past which requests get 429", kDefaultQueue), 1);
+    options.integer("--max-connections", limits_.connections,
+                    help("Open connections past which new ones get 429", limits_.connections), 1);
+    options.integer("--max-body-mib", limits_.body_mib, help("Largest body of a request", limits_.body_mib), 1, 4095);
+    options.real("--receive-seconds", limits_.receive_seconds,
+                 help("Time to send a request, and 1 more for each 16 KiB", limits_.receive_seconds), 0.1, kDay);
+    options.real("--idle-seconds", limits_.idle_seconds,
+                 help("How long a client may send or read nothing", limits_.idle_seconds), 0.1, kDay);
+    options.real("--drain-seconds", limits_.drain_seconds,
+                 help("How long open requests may go on after SIGTERM", limits_.drain_seconds), 0, kDay);
+  }
+
+  ServeFlags flags_;
+  HttpLimits limits_;
+  std::optional<std::string> file_key_;
+  bool allow_no_key_ = false;
+  std::string log_format_ = "text";
+};
+
+const CommandEntry kServeEntry("serve", "Serve a model over HTTP", make_command<ServeCommand>);
+
+}  // namespace
+}  // namespace lockstep

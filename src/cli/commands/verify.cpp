@@ -1,0 +1,47 @@
+#include <algorithm>
+
+#include "base/log.h"
+#include "checkpoint/checkpoint.h"
+#include "cli/loading.h"
+#include "diagnostics/verify/equalities.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kLongVerifyTokens = 65536;
+
+const char* verdict_word(Verdict verdict) {
+  if (verdict == Verdict::kEqual) return "equal";
+  return verdict == Verdict::kUnverified ? "unverified" : "DIFFERS";
+}
+
+class VerifyCommand : public Command {
+ public:
+  void declare(Options& options) override {
+    flags_.declare(options);
+    options.flag("--long", long_, fmt::format("Add a prompt of {} tokens", kLongVerifyTokens));
+    options.example("lockstep verify Qwen/Qwen3.5-0.8B");
+  }
+
+  int run() override {
+    const LoadedModel loaded(flags_);
+    const DeviceInfo device = loaded.backend->info();
+    log_info("checking {} on {} ({})", loaded.checkpoint->name(), device.name, device.backend);
+    const VerifyOptions options{
+        .long_prompt = long_ ? kLongVerifyTokens : 0, .note = log_line, .show = [](const EqualityRow& row) {
+          fmt::print("{:<20}{:<12}{}\n", row.name, verdict_word(row.verdict), row.detail);
+        }};
+    const auto rows = verify_equalities(*loaded.backend, *loaded.model, flags_.engine, options);
+    return std::ranges::count(rows, Verdict::kDiffers, &EqualityRow::verdict) == 0 ? 0 : 1;
+  }
+
+ private:
+  ServeFlags flags_;
+  bool long_ = false;
+};
+
+const CommandEntry kVerifyEntry("verify", "Check the five equalities on a model, on this machine",
+                                make_command<VerifyCommand>);
+
+}  // namespace
+}  // namespace lockstep

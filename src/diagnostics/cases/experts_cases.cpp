@@ -1,0 +1,144 @@
+#include <atomic>
+#include <numeric>
+
+#include "diagnostics/cases/cases.h"
+#include "diagnostics/contract/host_matrix.h"
+#include "diagnostics/contract/row_op.h"
+
+namespace lockstep::contract {
+namespace {
+
+// How each odd expert is routed beside the one before it. A near tie is one that bf16 logits would get wrong.
+enum class Ties : int { kNone, kExact, kNear };
+
+struct ExpertsShape {
+  int width;
+  int hidden;
+  int count;
+  int chosen;
+  Stored routed;
+  int shared_hidden = 0;
+  Stored shared = Stored::kBf16;
+  bool normalize = true;
+  Ties ties = Ties::kNone;
+  Stored router = Stored::kBf16;  // ties need bf16
+  Stored shared_gate = Stored::kBf16;
+};
+
+class HostExperts {
+ public:
+  explicit HostExperts(const ExpertsShape& shape) : shape_(shape) {
+    Dice dice(shape.count);
+    router_.emplace_back(dice, shape.router, shape.count, shape.width);
+    for (int expert = 1; shape.ties != Ties::kNone && expert < shape.count; expert += 2)
+      router_[0].copy_bf16_row(expert, expert - 1, shape.ties == Ties::kNear ? 8 : 0);
+    for (int expert = 0; expert < shape.count; ++expert) add_expert(dice, shape.routed, shape.hidden);
+    if (shape.shared_hidden == 0) return;
+    router_.emplace_back(dice, shape.shared_gate, 1, shape.width);
+    add_expert(dice, shape.shared, shape.shared_hidden);
+  }
+
+  [[nodiscard]] bool cancels() const { return router_[0].cancels() && gate_up_[0].cancels(); }
+
+  [[nodiscard]] Experts load(Backend& backend) const {
+    const auto load_mlp = [&](size_t first, size_t count, int experts) {
+      return Mlp{load_parts(backend, std::span(gate_up_).subspan(2 * first, 2 * count),
+                            {.kind = MatrixLayout::Kind::kGated, .experts = experts}),
+                 load_parts(backend, std::span(down_).subspan(first, count), {.experts = experts})};
+    };
+    return {load_parts(backend, router_),
+            load_mlp(0, shape_.count, shape_.count),
+            shape_.shared_hidden > 0 ? load_mlp(shape_.count, 1, 0) : Mlp{},
+            shape_.count,
+            shape_.chosen,
+            shape_.normalize};
+  }
+
+  [[nodiscard]] Approxes reference(const Approxes& in) const {
+    const Approxes logits = router_[0].times(in);
+    std::vector<int> ranked(shape_.count);
+    std::iota(ranked.begin(), ranked.end(), 0);
+    std::ranges::stable_sort(ranked, [&](int a, int b) { return logits[a].value > logits[b].value; });
+    if (too_close_to_call(logits, ranked)) {
+      ++rows_not_called;
+      return Approxes(shape_.width, kUnchecked);
+    }
+
+    const auto weight_of = [&](int rank) { return exp_of(logits[ranked[rank]] - Approx{logits[ranked[0]].value}); };
+    ProductSum total;
+    for (int rank = 0; rank < (shape_.normalize ? shape_.chosen : shape_.count); ++rank)
+      total.add(weight_of(rank), {1});
+    Approxes out(shape_.width);
+    const auto add = [&](int expert, Approx weight) {
+      const Approxes own = gated_mlp(gate_up_[2 * expert], gate_up_[2 * expert + 1], down_[expert], in);
+      for (int at = 0; at < shape_.width; ++at) out[at] = out[at] + rounded(own[at]) * weight;
+    };
+    for (int rank = 0; rank < shape_.chosen; ++rank) add(ranked[rank], weight_of(rank) * inverse_of(total.total()));
+    if (shape_.shared_hidden > 0) add(shape_.count, sigmoid_of(router_[1].times(0, in)));
+    return out;
+  }
+
+  mutable std::atomic<int> rows_not_called = 0;
+
+ private:
+  void add_expert(Dice& dice, Stored stored, int hidden) {
+    gate_up_.emplace_back(dice, stored, hidden, shape_.width, HostMatrix::Options{.gain = 2});
+    gate_up_.emplace_back(dice, stored, hidden, shape_.width);
+    down_.emplace_back(dice, stored, shape_.width, hidden);
+  }
+
+  // Whether fp32 sums could rank the last chosen expert and the next the other way. An exact tie has its rule.
+  [[nodiscard]] bool too_close_to_call(const Approxes& logits, const std::vector<int>& ranked) const {
+    if (shape_.chosen == shape_.count) return false;
+    const Approx gap = logits[ranked[shape_.chosen - 1]] - logits[ranked[shape_.chosen]];
+    return gap.value > 0 && gap.value < gap.margin();
+  }
+
+  ExpertsShape shape_;
+  std::vector<HostMatrix> router_;
+  std::vector<HostMatrix> gate_up_;  // the shared expert is the last, here and in `down_`
+  std::vector<HostMatrix> down_;
+};
+
+void check_experts(Trial& trial, const ExpertsShape& shape) {
+  const HostExperts host(shape);
+  const Experts experts = host.load(trial.backend);
+  RowOp op{.fields = {{"in", shape.width}, {"out", shape.width, Field::Role::kOutput}},
+           .distinct_rows = 96,
+           .referenced_rows = shape.width > 1024 ? 8 : 32,
+           .takes_batch = true};
+  op.shape_input = [&](int row, int /*field*/, std::span<Bf16> values) {
+    if (host.cancels() && row % 4 == 3) add_cancelling_terms(values);
+  };
+  op.launch = [&](const RowPass& pass) { trial.backend.experts(experts, pass.batch, pass.views[0], pass.views[1]); };
+  op.reference = [&](const RowInputs& in) { return std::vector{Approxes{}, host.reference(in.fields[0])}; };
+  check_row_op(trial, op);
+  if (host.rows_not_called > op.referenced_rows / 8) {
+    trial.breach(Gate::kReference, "{} rows were too close to a tie to be judged", host.rows_not_called.load());
+  }
+}
+
+}  // namespace
+
+void add_experts_cases(Cases& cases) {
+  using enum Stored;
+  const auto add = [&](const std::string& name, const ExpertsShape& shape) {
+    cases.add("experts/" + name, [=](Trial& trial) { check_experts(trial, shape); });
+  };
+  add("bf16 3 of 8, tied", {72, 40, 8, 3, kBf16, 56, kBf16, true, Ties::kExact});
+  add("bf16 3 of 6, nearly tied", {40, 24, 6, 3, kBf16, 0, kBf16, true, Ties::kNear});
+  add("nvfp4 compressed 5 of 37", {128, 64, 37, 5, kCompressedNvfp4, 64, kMxfp8});
+  add("nvfp4 2 of 5, not normalized", {80, 48, 5, 2, kNvfp4, 0, kBf16, false});
+  add("mxfp8 4 of 4", {96, 32, 4, 4, kMxfp8, 96, kNvfp4});
+  add("block-fp8 3 of 7", {136, 136, 7, 3, kBlockFp8, 40, kBf16});
+  add("affine4 3 of 9", {96, 64, 9, 3, kAffine4, 32, kAffine4, true, Ties::kNone, kBf16, kAffine4});
+  add("affine3 2 of 5", {128, 32, 5, 2, kAffine3, 64, kAffine6, true, Ties::kNone, kAffine8By64, kAffine8By64});
+  if (!cases.published) return;
+  add("published block-fp8", {2560, 640, 24, 10, kBlockFp8, 640, kBf16});
+  add("published affine6", {2560, 640, 24, 10, kAffine6, 640, kAffine6, true, Ties::kNone, kBf16, kAffine6});
+  add("published trunk", {2560, 640, 512, 10, kCompressedNvfp4, 640, kMxfp8});
+  add("published head", {2560, 640, 512, 10, kNvfp4, 640, kBf16});
+  add("published bf16", {2560, 640, 64, 10, kBf16, 640, kBf16});
+}
+
+}  // namespace lockstep::contract

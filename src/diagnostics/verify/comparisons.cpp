@@ -1,0 +1,182 @@
+#include "diagnostics/verify/comparisons.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/error.h"
+
+namespace lockstep {
+namespace {
+
+constexpr int kFedDrafts = 4;
+constexpr int kCostlyPrompt = 8192;  // from here on, a comparison reads a prompt only once
+
+KeptReply expect_success(KeptReply reply) {
+  if (reply.outcome.finish == Finish::kError) fail("a request failed: {}", reply.outcome.error);
+  return reply;
+}
+
+int prompt_size(const Specimen& specimen) { return static_cast<int>(specimen.request.prompt.size()); }
+
+// Compares `found` with the reference's tokens from `skipped` on.
+void compare(Finding& finding, std::span<const Specimen> specimens, size_t index, std::span<const KeptToken> found,
+             int skipped = 0) {
+  const Specimen& specimen = specimens[index];
+  const auto at = first_difference(std::span(specimen.reference.tokens).subspan(skipped), found);
+  if (at && (!finding.difference || index < finding.difference->specimen)) {
+    finding.difference = {index, prompt_size(specimen) + skipped + *at};
+  }
+}
+
+Request drafted_request(const Specimen& specimen, bool fed) {
+  Request request = specimen.request;
+  request.draft = true;
+  auto keeper = std::make_shared<ReplyKeeper>();
+  if (fed) keeper->feed(specimen.reference.ids(), kFedDrafts);
+  request.watcher = keeper;
+  return request;
+}
+
+// The specimen with the first `tokens` of its reply moved into its prompt.
+Request continued_request(const Specimen& specimen, int tokens) {
+  Request request = specimen.request;
+  const std::vector<Token> reply = specimen.reference.ids();
+  request.prompt.insert(request.prompt.end(), reply.begin(), reply.begin() + tokens);
+  request.max_tokens -= tokens;
+  return request;
+}
+
+// A head may be never right or never wrong, so the plain reply is fed back as drafts too.
+Finding compare_drafted(Engine& engine, const EngineOptions& options, std::span<const Specimen> specimens) {
+  Finding finding;
+  Outcome own;
+  Outcome fed;
+  for (size_t index = 0; index < specimens.size(); ++index) {
+    for (Outcome* total : {&fed, &own}) {
+      if (total == &own && prompt_size(specimens[index]) >= kCostlyPrompt) continue;
+      const KeptReply reply = expect_success(run_alone(engine, drafted_request(specimens[index], total == &fed)));
+      compare(finding, specimens, index, reply.tokens);
+      total->drafted += reply.outcome.drafted;
+      total->accepted += reply.outcome.accepted;
+    }
+  }
+  finding.exercised = fmt::format("{} drafts kept and {} rejected; of those fed from the plain reply, {} and {}",
+                                  own.accepted, own.drafted - own.accepted, fed.accepted, fed.drafted - fed.accepted);
+  if (options.drafts == 0) {
+    finding.shortfall = "--drafts 0 allows no drafts";
+  } else if (fed.accepted == 0 || fed.accepted == fed.drafted) {
+    finding.shortfall = "drafts were not both kept and rejected";
+  }
+  return finding;
+}
+
+// Every specimen once, then the short ones again until all lanes are taken: plain, drafted and fed in turn.
+Finding compare_concurrent(Engine& engine, const EngineOptions& options, std::span<const Specimen> specimens) {
+  constexpr int kShortPrompt = 64;
+  const size_t short_ones =
+      std::ranges::count_if(specimens, [](const Specimen& one) { return prompt_size(one) <= kShortPrompt; });
+  std::vector<size_t> chosen;
+  std::vector<Request> requests;
+  for (size_t count = 0; count < specimens.size() || (short_ones > 0 && std::cmp_less(count, options.parallel));
+       ++count) {
+    chosen.push_back(count < specimens.size() ? count : count % short_ones);
+    const Specimen& specimen = specimens[chosen.back()];
+    requests.push_back(count % 3 == 2 ? specimen.request : drafted_request(specimen, count % 3 == 0));
+  }
+  const std::vector<KeptReply> replies = run_together(engine, std::move(requests));
+  Finding finding;
+  int streams = 0;
+  int rounds = 0;
+  for (size_t count = 0; count < replies.size(); ++count) {
+    compare(finding, specimens, chosen[count], expect_success(replies[count]).tokens);
+    streams += replies[count].outcome.shared_rounds > 0 ? 1 : 0;
+    rounds += replies[count].outcome.shared_rounds;
+  }
+  finding.exercised = fmt::format("{} of {} streams shared a round, {} times in all", streams, replies.size(), rounds);
+  if (streams < 2) finding.shortfall = options.parallel == 1 ? "--parallel 1 has one lane" : "no round was shared";
+  return finding;
+}
+
+// From a snapshot inside a pass, from the end of a prompt, and from the end of a drafted reply.
+Finding compare_resumed(Engine& engine, const EngineOptions& /*options*/, std::span<const Specimen> specimens) {
+  constexpr int kCutReply = 10;  // it ends with rows pending
+  Finding finding;
+  int resumed = 0;
+  int requests = 0;
+  for (size_t index = 0; index < specimens.size(); ++index) {
+    const Specimen& specimen = specimens[index];
+    const auto run_cached = [&](Request request) {
+      request.cache = true;
+      request.cache_salt = std::to_string(index);
+      KeptReply reply = expect_success(run_alone(engine, std::move(request)));
+      resumed += reply.outcome.cached_tokens;
+      requests += reply.outcome.cached_tokens > 0 ? 1 : 0;
+      return reply;
+    };
+    Request start = specimen.request;
+    start.prompt.resize(ceil_div(2 * prompt_size(specimen), 3));
+    start.max_tokens = 0;
+    run_cached(start);
+    Request cut = drafted_request(specimen, true);
+    cut.max_tokens = kCutReply;
+    std::vector<KeptToken> joined = run_cached(cut).tokens;
+    const std::vector<KeptToken> rest = run_cached(continued_request(specimen, kCutReply)).tokens;
+    joined.insert(joined.end(), rest.begin(), rest.end());
+    compare(finding, specimens, index, joined);
+    compare(finding, specimens, index, run_cached(specimen.request).tokens);
+  }
+  finding.exercised = fmt::format("{} tokens resumed by {} requests", resumed, requests);
+  if (resumed == 0) finding.shortfall = "the prompt cache is off, or too small to keep a prompt";
+  return finding;
+}
+
+Finding compare_chunked(Engine& engine, const EngineOptions& /*options*/, std::span<const Specimen> specimens) {
+  Finding finding;
+  int passes = 0;
+  int whole_passes = 0;
+  for (size_t index = 0; index < specimens.size(); ++index) {
+    const Specimen& specimen = specimens[index];
+    const int whole = specimen.reference.outcome.prompt_passes;
+    Request request = specimen.request;
+    request.prompt_chunk = (prompt_size(specimen) / whole / (index % 2 == 0 ? 7 : 3)) | 1;
+    const KeptReply reply = expect_success(run_alone(engine, request));
+    compare(finding, specimens, index, reply.tokens);
+    passes += reply.outcome.prompt_passes;
+    whole_passes += whole;
+  }
+  finding.exercised = fmt::format("{} prompts read in {} passes, against {}", specimens.size(), passes, whole_passes);
+  if (passes == whole_passes) finding.shortfall = "the prompts were cut the same way both times";
+  return finding;
+}
+
+Finding compare_scored(Engine& engine, const EngineOptions& /*options*/, std::span<const Specimen> specimens) {
+  Finding finding;
+  for (size_t index = 0; index < specimens.size(); ++index) {
+    Request request = continued_request(specimens[index], kSpecimenReplyTokens);
+    request.score_prompt = true;
+    const KeptReply reply = expect_success(run_alone(engine, request));
+    compare(finding, specimens, index, std::span(reply.prompt).last(kSpecimenReplyTokens));
+  }
+  finding.exercised = fmt::format("{} reply tokens read back as prompts", specimens.size() * kSpecimenReplyTokens);
+  return finding;
+}
+
+}  // namespace
+
+const std::array<Comparison, 5> kComparisons = {{{"drafted = plain", compare_drafted},
+                                                 {"concurrent = solo", compare_concurrent},
+                                                 {"resumed = fresh", compare_resumed},
+                                                 {"chunked = whole", compare_chunked},
+                                                 {"scored = generated", compare_scored}}};
+
+Specimen make_specimen(Engine& engine, std::vector<Token> prompt, const SamplingSettings& settings) {
+  const Request request{.prompt = std::move(prompt),
+                        .max_tokens = kSpecimenReplyTokens,
+                        .sampling = settings,
+                        .top_logprobs = 3,
+                        .draft = false,
+                        .cache = false};
+  return {request, expect_success(run_alone(engine, request))};
+}
+
+}  // namespace lockstep

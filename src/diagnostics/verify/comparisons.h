@@ -1,0 +1,40 @@
+// The runs behind each of the five equalities.
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "diagnostics/verify/replies.h"
+
+namespace lockstep {
+
+// A prompt with its settings, and the reply that it gets plain, solo, fresh and whole.
+struct Specimen {
+  Request request;
+  KeptReply reference;
+};
+inline constexpr int kSpecimenReplyTokens = 24;
+
+// Runs the reference. Throws an Error if a request fails, as the comparisons do.
+Specimen make_specimen(Engine& engine, std::vector<Token> prompt, const SamplingSettings& settings);
+
+struct Finding {
+  struct Difference {
+    size_t specimen = 0;
+    int position = 0;  // of the token
+  };
+  std::optional<Difference> difference;  // in the shortest specimen that has one
+  std::string exercised;
+  std::string shortfall;  // why the runs prove nothing; empty if they do
+};
+
+struct Comparison {
+  const char* name;
+  // Specimens come shortest first.
+  Finding (*run)(Engine& engine, const EngineOptions& options, std::span<const Specimen> specimens);
+};
+extern const std::array<Comparison, 5> kComparisons;
+
+}  // namespace lockstep

@@ -1,0 +1,91 @@
+#include "diagnostics/verify/tracer.h"
+
+#include <algorithm>
+
+#include "ops/sampler_rule.h"
+
+namespace lockstep {
+
+// Tells the tracer whose rows a pass holds, and when its trunk runs. It never splits deltanet by lane, since every
+// pass must call the same ops.
+class Tracer::TracedModel : public Model {
+ public:
+  TracedModel(Tracer& tracer, Model& inner) : tracer_(tracer), inner_(inner) {}
+
+  [[nodiscard]] const ModelInfo& info() const override { return inner_.info(); }
+  [[nodiscard]] const Matrix& lm_head() const override { return inner_.lm_head(); }
+  size_t reserve(Backend& ops, int rows, int segments) override { return inner_.reserve(ops, rows, segments); }
+  void split_deltanet_by_lane(bool /*split*/) override { inner_.split_deltanet_by_lane(false); }
+
+  void prepare(Backend& ops, std::span<const SegmentTokens> segments) override {
+    tracer_.name_rows(segments);
+    inner_.prepare(ops, segments);
+  }
+  void prepare_ahead(std::span<const SegmentTokens> segments) override { inner_.prepare_ahead(segments); }
+
+  Rows forward(Backend& ops, const Batch& batch) override {
+    tracer_.in_trunk_ = true;
+    tracer_.call_ = 0;
+    const Rows hidden = inner_.forward(ops, batch);
+    tracer_.in_trunk_ = false;
+    return hidden;
+  }
+
+  Rows absorb(Backend& ops, const Batch& batch, bool cache_only) override {
+    return inner_.absorb(ops, batch, cache_only);
+  }
+  Rows start_chain(Backend& ops, const Batch& batch, const Chain& chain) override {
+    return inner_.start_chain(ops, batch, chain);
+  }
+  Rows step_chain(Backend& ops, const Chain& chain) override { return inner_.step_chain(ops, chain); }
+
+ private:
+  Tracer& tracer_;
+  Model& inner_;
+};
+
+Tracer::Tracer(Backend& inner, Model& model, int first_position)
+    : ForwardingBackend(inner), model_(std::make_unique<TracedModel>(*this, model)), first_position_(first_position) {}
+
+Tracer::~Tracer() = default;
+
+void Tracer::name_rows(std::span<const SegmentTokens> segments) {
+  rows_.clear();
+  for (const SegmentTokens& segment : segments) {
+    rows_.resize(segment.first_row);
+    uint64_t history = 1;
+    for (int position = 0; position < std::ssize(segment.tokens); ++position) {
+      history = mix_bits(history + 1) ^ static_cast<uint32_t>(segment.tokens[position]);
+      if (position < std::ssize(segment.tokens) - segment.rows) continue;
+      rows_.push_back({position, position >= first_position_ ? &hashes_[history] : nullptr});
+    }
+  }
+}
+
+void Tracer::after_op(std::string_view op, Rows out) {
+  if (!in_trunk_ || std::ranges::all_of(rows_, [](const TracedRow& row) { return row.hashes == nullptr; })) return;
+  const std::vector<uint64_t> hashes = hash_rows(out.first(static_cast<int>(rows_.size())));
+  for (size_t row = 0; row < rows_.size(); ++row) compare(rows_[row], hashes[row], layer(), op);
+  ++call_;
+}
+
+void Tracer::after_sample(const Sampling& sampling, Rows logits) {
+  if (sampling.adjustments == nullptr) return;  // the head's
+  const std::vector<Draw> draws = fetch(sampling.draws, logits.count);
+  const std::vector<uint64_t> hashes = hash_rows(logits);
+  for (int index = 0; index < logits.count; ++index) {
+    if (draws[index].segment != kNone)
+      compare(rows_[draws[index].row], hashes[index], model_->info().layers, "lm_head");
+  }
+}
+
+void Tracer::compare(const TracedRow& row, uint64_t hash, int at_layer, std::string_view op) {
+  if (row.hashes == nullptr) return;
+  if (row.hashes->size() == call_) row.hashes->push_back(hash);
+  if ((*row.hashes)[call_] == hash) return;
+  if (first_ && std::pair(first_->position, first_call_) <= std::pair(row.position, call_)) return;
+  first_ = {row.position, at_layer, std::string(op)};
+  first_call_ = call_;
+}
+
+}  // namespace lockstep

@@ -1,0 +1,185 @@
+#include "engine/memory/memory_plan.h"
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "engine/memory/sizing.h"
+
+namespace lockstep {
+namespace {
+
+constexpr size_t kMebibyte = size_t{1} << 20;
+constexpr size_t kGibibyte = size_t{1} << 30;
+constexpr int kAutoWindowDrafts = 15;
+constexpr int kAutoDraftsPerLane = 4;
+constexpr size_t kMostSnapshots = 1024;
+constexpr size_t kMostPages = size_t{1} << 20;
+
+std::string bytes_text(size_t bytes) {
+  if (bytes >= kGibibyte) return fmt::format("{:.1f} GiB", static_cast<double>(bytes) / kGibibyte);
+  return fmt::format("{:.1f} MiB", static_cast<double>(bytes) / kMebibyte);
+}
+
+// What the plan leaves alone: on a GPU, room for the driver and the recorded passes; on the host, for other programs.
+size_t headroom_bytes(const DeviceInfo& device, const ModelInfo& model, const RoundLimits& limits) {
+  constexpr size_t kRecordingBytesPerLayer = size_t{64} << 10;
+  if (device.is_host) return device.free_bytes / 4;
+  return 256 * kMebibyte + recorded_shapes(limits.rows, limits.lanes).size() * model.layers * kRecordingBytesPerLayer;
+}
+
+// A GPU's pool is all taken at once, and a machine whose one memory runs out stops answering. So the server's own heap
+// and other programs keep an eighth, of which the table's share, which the kernel can take back, may be a part.
+size_t host_reserve_bytes(const DeviceInfo& device, const ModelInfo& model) {
+  if (!device.is_integrated) return 0;
+  const size_t eighth = device.total_bytes / 8;
+  return std::max(std::min(4 * kGibibyte, eighth), eighth - std::min(eighth, model.host_table_bytes));
+}
+
+// The table is only slower for being partly on the disk, so it gives way to one context and a small prompt cache.
+size_t table_share(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device, size_t spare) {
+  if (!device.is_integrated && !device.is_host) return 0;
+  const size_t cache = options.prompt_cache_gib ? static_cast<size_t>(*options.prompt_cache_gib * kGibibyte)
+                                                : model.lane_bytes.slot * options.parallel;
+  return std::min(model.host_table_bytes, spare - std::min(spare, cache));
+}
+
+size_t cache_cap(const EngineOptions& options, const DeviceInfo& device, size_t room) {
+  if (options.prompt_cache_gib) return std::min(room, static_cast<size_t>(*options.prompt_cache_gib * kGibibyte));
+  return device.is_host ? std::min(room / 4, 4 * kGibibyte) : std::min(room / 4 * 3, 32 * kGibibyte);
+}
+
+// Snapshots have memory of their own; cached pages stay in the pool, where lanes can take them back. `spare` is the
+// room that one whole context leaves.
+int count_snapshots(const LayerBytes& bytes, size_t cap, size_t room, size_t spare, bool keeps_context) {
+  if (bytes.slot == 0 || cap < bytes.slot + bytes.page) return 0;
+  const size_t most = std::min(room / 2, keeps_context ? spare : std::max(spare, room / 4));
+  const size_t wanted = std::clamp<size_t>(cap / 4 * 3 / bytes.slot, 1, kMostSnapshots);
+  return static_cast<int>(std::min(wanted, most / bytes.slot));
+}
+
+std::vector<std::string> describe_plan(const MemoryPlan& plan, const ModelInfo& model, const DeviceInfo& device,
+                                       const RoundLimits& limits, size_t round_bytes) {
+  const LayerBytes& bytes = model.lane_bytes;
+  const StoreSizes& store = plan.store;
+  const size_t log = bytes.log_row * store.log_rows;
+  const size_t reserve = host_reserve_bytes(device, model);
+  const size_t used = bytes.slot * store.slots + bytes.page * store.pages + log + plan.table_bytes + reserve;
+  const auto line = [](const char* name, size_t size, const std::string& note) {
+    return fmt::format("{:<10}{:>10}  {}", name, bytes_text(size), note);
+  };
+  std::string weights = "on " + device.name;
+  if (model.host_table_bytes > 0) weights += ", and a table of " + bytes_text(model.host_table_bytes) + " on the host";
+  const std::string cache = plan.cache_cap_bytes == 0
+                                ? "the prompt cache is off"
+                                : fmt::format("{}; with its pages, the prompt cache keeps up to {}", plan.snapshots(),
+                                              bytes_text(plan.cache_cap_bytes));
+  std::vector<std::string> lines = {
+      line("weights", model.weight_bytes, weights),
+      line("passes", round_bytes + log, fmt::format("up to {} rows", limits.rows)),
+      line("lanes", bytes.slot * store.lanes, fmt::format("{} of {}", store.lanes, bytes_text(bytes.slot))),
+      line("pages", bytes.page * store.pages,
+           fmt::format("{} tokens in all, and up to {} a stream", int64_t{store.pages} * kPageTokens, plan.context)),
+      line("snapshots", bytes.slot * plan.snapshots(), cache)};
+  if (model.host_table_bytes > 0 && (device.is_integrated || device.is_host)) {
+    const bool whole = plan.table_bytes == model.host_table_bytes;
+    lines.push_back(line("table", plan.table_bytes, whole ? "all of it" : "the rest is read from the disk as needed"));
+  }
+  if (reserve > 0) lines.push_back(line("reserve", reserve, "for the host, which shares this memory"));
+  lines.push_back(
+      line("left", device.free_bytes - std::min(used, device.free_bytes), "of " + bytes_text(device.total_bytes)));
+  return lines;
+}
+
+}  // namespace
+
+int window_drafts(const EngineOptions& options) { return options.drafts.value_or(kAutoWindowDrafts); }
+
+int draft_low_ids(const Model& model, const EngineOptions& options) {
+  return model.info().has_head && window_drafts(options) > 0 ? options.draft_low_ids : model.lm_head().rows();
+}
+
+RoundLimits round_limits(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device) {
+  if (options.parallel < 1) fail("--parallel must be at least 1, not {}", options.parallel);
+  if (window_drafts(options) < 0 || window_drafts(options) > kMaxDrafts) {
+    fail("--drafts must be from 0 to {}, not {}", kMaxDrafts, window_drafts(options));
+  }
+  if (options.context > model.max_positions) {
+    fail("--context {} is more than the model's {} positions", options.context, model.max_positions);
+  }
+  const int lanes = options.parallel;
+  const int context = options.context > 0 ? options.context : model.max_positions;
+  const int drafts = options.drafts ? *options.drafts * lanes : std::max(kAutoWindowDrafts, kAutoDraftsPerLane * lanes);
+  const int suited = device.is_host ? 256 : 8192;
+  const auto chunk = static_cast<int>(
+      std::min<int64_t>(options.prompt_chunk > 0 ? options.prompt_chunk : suited, int64_t{context} * lanes));
+  // One row more than the windows can take, so that prompts always move.
+  return {lanes, std::max(chunk, lanes + drafts + 1), drafts, pages_for(context)};
+}
+
+MemoryPlan plan_memory(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device,
+                       const RoundLimits& limits, size_t round_bytes) {
+  const LayerBytes& bytes = model.lane_bytes;
+  const size_t page_bytes = std::max<size_t>(bytes.page, 1);
+  MemoryPlan plan;
+  plan.store = {.lanes = limits.lanes, .log_rows = 2 * limits.draft_rows, .pages_per_lane = limits.pages_per_lane};
+
+  const size_t left_alone = headroom_bytes(device, model, limits) + host_reserve_bytes(device, model);
+  const size_t usable = device.free_bytes - std::min(device.free_bytes, left_alone);
+  const size_t fixed = bytes.slot * limits.lanes + bytes.log_row * plan.store.log_rows + page_bytes;
+  if (usable < fixed + page_bytes) {
+    fail("--parallel {} needs {} for its lanes, but the weights leave {} on {}", limits.lanes,
+         bytes_text(fixed + page_bytes), bytes_text(usable), device.name);
+  }
+  size_t room = usable - fixed;
+  const size_t context_bytes = page_bytes * (options.pages > 0 ? options.pages : limits.pages_per_lane);
+  const bool context_is_fixed = options.context > 0 || options.pages > 0;
+  if (context_is_fixed && context_bytes > room) {
+    fail("--context {} needs {} of pages, but the weights and {} lanes leave {} on {}: enough for {} tokens",
+         options.context, bytes_text(context_bytes), limits.lanes, bytes_text(room), device.name,
+         room / page_bytes * kPageTokens);
+  }
+
+  plan.table_bytes = table_share(options, model, device, room - std::min(room, context_bytes));
+  room -= plan.table_bytes;
+  plan.cache_cap_bytes = cache_cap(options, device, room);
+  const size_t spare = room - std::min(room, context_bytes);
+  const int snapshots =
+      count_snapshots(bytes, plan.cache_cap_bytes, room, spare, context_is_fixed || plan.table_bytes > 0);
+  if (bytes.slot > 0 && snapshots == 0) plan.cache_cap_bytes = 0;
+  plan.store.slots = limits.lanes + snapshots;
+
+  const size_t useful = static_cast<size_t>(limits.lanes) * limits.pages_per_lane + plan.cache_cap_bytes / page_bytes;
+  const size_t fitting = std::min({useful, (room - bytes.slot * snapshots) / page_bytes, kMostPages});
+  plan.store.pages = options.pages > 0 ? options.pages : static_cast<int>(fitting);
+  const int held = std::min(plan.store.pages, limits.pages_per_lane) * kPageTokens;
+  if (options.context > held) fail("--context {} is more than the pool's {} tokens", options.context, held);
+  plan.context = options.context > 0 ? options.context : std::min(model.max_positions, held);
+  plan.lines = describe_plan(plan, model, device, limits, round_bytes);
+  return plan;
+}
+
+// A GPU pads matrices, rounds each allocation up, and keeps the loader's staging: 0.4 GiB for Flash Next on an H100.
+DeviceInfo after_loading(DeviceInfo device, size_t weight_bytes) {
+  const size_t overhead = device.is_host ? 0 : 128 * kMebibyte + weight_bytes / 160;
+  device.free_bytes -= std::min(device.free_bytes, weight_bytes + overhead);
+  return device;
+}
+
+MemoryForecast forecast_memory(Model& model, const EngineOptions& options, const DeviceInfo& device) {
+  RoundLimits limits = round_limits(options, model.info(), device);
+  const int least_rows =
+      options.prompt_chunk > 0 ? limits.rows : std::max(kLeastPassRows, limits.lanes + limits.draft_rows + 1);
+  for (;; limits.rows = std::max(limits.rows / 2, least_rows)) {
+    MemoryForecast forecast{limits, estimate_round_bytes(model, options, device, limits)};
+    DeviceInfo after = device;
+    after.free_bytes -= std::min(device.free_bytes, forecast.round_bytes);
+    try {
+      forecast.plan = plan_memory(options, model.info(), after, limits, forecast.round_bytes);
+    } catch (const Error& refusal) {
+      forecast.refusal = refusal.what();
+    }
+    if (limits.rows <= least_rows || (forecast.plan && forecast.round_bytes <= device.free_bytes / 4)) return forecast;
+  }
+}
+
+}  // namespace lockstep

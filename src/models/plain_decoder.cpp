@@ -1,0 +1,157 @@
+// The families with one residual stream. Qwen3.5 mixes DeltaNet with gated attention and has a head; Qwen3 and Llama
+// have plain norms and attention throughout.
+#include "base/error.h"
+#include "checkpoint/formats/mlx.h"
+#include "models/architectures.h"
+#include "models/layers.h"
+
+namespace lockstep {
+namespace {
+
+struct DecoderLayer {
+  DecoderLayer(WeightLoader& loader, const std::string& prefix, int width, Mixer loaded_mixer)
+      : input_layernorm(loader.norm(prefix + "input_layernorm", width)),
+        mixer(std::move(loaded_mixer)),
+        post_attention_layernorm(loader.norm(prefix + "post_attention_layernorm", width)),
+        mlp(loader, prefix) {}
+
+  // Each norm first adds what is pending to the residual. The MLP's output is left pending in turn.
+  void forward(Backend& ops, const Batch& batch, Rows residual, Rows pending, Rows input, Rows output) const {
+    ops.norm(input_layernorm, residual, pending, input);
+    mixer.forward(ops, batch, input, output);
+    ops.norm(post_attention_layernorm, residual, output, input);
+    mlp.forward(ops, batch, input, output);
+  }
+
+  Norm input_layernorm;
+  Mixer mixer;
+  Norm post_attention_layernorm;
+  FeedForward mlp;
+};
+
+struct DecoderHead {
+  DecoderHead(WeightLoader& loader, int width, MixerScratch& scratch, AttentionKind kind)
+      : pre_fc_norm_embedding(loader.norm("mtp.pre_fc_norm_embedding", width)),
+        pre_fc_norm_hidden(loader.norm("mtp.pre_fc_norm_hidden", width)),
+        fc(loader.matrix("mtp.fc", width, 2 * width)),
+        layer(loader, "mtp.layers.0.", width, Mixer::attention(loader, "mtp.layers.0.", scratch, kind)),
+        norm(loader.norm("mtp.norm", width)) {
+    scratch.projected.fit(fc->columns());
+  }
+
+  Norm pre_fc_norm_embedding;
+  Norm pre_fc_norm_hidden;
+  MatrixPtr fc;
+  DecoderLayer layer;
+  Norm norm;
+};
+
+class SingleStream : public LayeredModel {
+ public:
+  SingleStream(WeightLoader& loader, AttentionKind kind, bool has_head) : LayeredModel(loader) {
+    for (const bool is_attention : attention_layers(loader.config())) {
+      const std::string prefix = fmt::format("{}layers.{}.", loader.trunk(), layers_.size());
+      layers_.emplace_back(
+          loader, prefix, width_,
+          is_attention ? Mixer::attention(loader, prefix, scratch_, kind) : Mixer::deltanet(loader, prefix, scratch_));
+    }
+    norm_ = loader.norm(loader.trunk() + "norm", width_);
+    if (has_head) mtp_ = std::make_unique<DecoderHead>(loader, width_, scratch_, kind);
+    info_ = loader.finish(has_head);
+  }
+
+  size_t reserve(Backend& ops, int rows, int segments) override {
+    rows = std::max(rows, segments);
+    reserve_blocks(ops, rows);
+    for (Rows* view : {&residual_, &trunk_hidden_}) *view = memory_.rows(ops, rows, width_);
+    if (mtp_) {
+      head_hidden_ = memory_.rows(ops, rows, width_);
+      chain_hidden_ = memory_.rows(ops, segments, width_);
+    }
+    return memory_.size_bytes();
+  }
+
+  void prepare(Backend& /*ops*/, std::span<const SegmentTokens> /*segments*/) override {}
+
+  Rows forward(Backend& ops, const Batch& batch) override {
+    const int rows = batch.row_count;
+    const Rows residual = residual_.first(rows);
+    const Rows output = output_.first(rows);
+    ops.enter_layer(0);
+    ops.embed(vocabulary_.embedding(), batch, TokenField::kToken, residual);
+    for (int index = 0; index < info_.layers; ++index) {
+      ops.enter_layer(index);
+      layers_[index].forward(ops, batch, residual, index > 0 ? output : Rows{}, input_.first(rows), output);
+    }
+    ops.norm(norm_, residual, output, trunk_hidden_.first(rows));
+    return trunk_hidden_.first(rows);
+  }
+
+  Rows absorb(Backend& ops, const Batch& batch, bool cache_only) override {
+    return run_head(ops, batch, trunk_hidden_, cache_only ? Rows{} : head_hidden_.first(batch.row_count));
+  }
+
+  Rows start_chain(Backend& ops, const Batch& batch, const Chain& chain) override {
+    const Rows hidden = chain_hidden_.first(chain.batch.row_count);
+    ops.gather(head_hidden_.first(batch.row_count), chain.source_rows, 1, hidden);
+    return hidden;
+  }
+
+  Rows step_chain(Backend& ops, const Chain& chain) override {
+    return run_head(ops, chain.batch, chain_hidden_, chain_hidden_.first(chain.batch.row_count));
+  }
+
+ private:
+  // `from` and `to` may be the same rows. With `to` empty it only writes the head's pages.
+  Rows run_head(Backend& ops, const Batch& batch, Rows from, Rows to) {
+    const int rows = batch.row_count;
+    const Rows residual = residual_.first(rows);
+    const Rows input = input_.first(rows);
+    const Rows output = output_.first(rows);
+    const Rows joined = scratch_.projected.view(rows, 2 * width_);
+    ops.enter_layer(info_.layers);
+    ops.embed(vocabulary_.embedding(), batch, TokenField::kNextToken, input);
+    ops.norm(mtp_->pre_fc_norm_embedding, input, {}, joined.columns(0, width_));
+    ops.norm(mtp_->pre_fc_norm_hidden, from.first(rows), {}, joined.columns(width_, width_));
+    ops.linear(*mtp_->fc, joined, residual);
+    if (to.empty()) {
+      ops.norm(mtp_->layer.input_layernorm, residual, {}, input);
+      mtp_->layer.mixer.forward(ops, batch, input, {});
+    } else {
+      mtp_->layer.forward(ops, batch, residual, {}, input, output);
+      ops.norm(mtp_->norm, residual, output, to);
+    }
+    return to;
+  }
+
+  std::vector<DecoderLayer> layers_;
+  Norm norm_;
+  std::unique_ptr<DecoderHead> mtp_;
+
+  Rows residual_;
+  Rows trunk_hidden_;
+  Rows head_hidden_;
+  Rows chain_hidden_;
+};
+
+}  // namespace
+
+std::unique_ptr<Model> make_qwen3_5(WeightLoader& loader) {
+  if (qwen3_5_norms_hold_one(loader.tensors(), loader.trunk(), loader.config().count("num_hidden_layers"))) {
+    loader.use_plain_norms();
+  }
+  const AttentionKind kind{.normed = true, .gated = loader.config().flag("attn_output_gate", true)};
+  return std::make_unique<SingleStream>(loader, kind, loader.tensors().has_prefix("mtp."));
+}
+
+std::unique_ptr<Model> make_qwen3(WeightLoader& loader) {
+  loader.use_plain_norms();
+  return std::make_unique<SingleStream>(loader, AttentionKind{.normed = true}, false);
+}
+
+std::unique_ptr<Model> make_llama(WeightLoader& loader) {
+  loader.use_plain_norms();
+  return std::make_unique<SingleStream>(loader, AttentionKind{}, false);
+}
+
+}  // namespace lockstep

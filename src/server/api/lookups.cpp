@@ -1,0 +1,98 @@
+#include "server/api/lookups.h"
+
+namespace lockstep {
+namespace {
+
+Json rendered_prompt(const Call& call, const std::vector<Token>& tokens) {
+  return Json::object({{"model", call.body["model"].text_or(call.service.name)},
+                       {"token_ids", Json::list_of(tokens)},
+                       {"cache_salt", Json::text_or_null(call.body["cache_salt"].text_or(""))}});
+}
+
+}  // namespace
+
+Json tokenize(const Call& call) {
+  const Field& body = call.body;
+  const std::vector<Token> tokens =
+      body["messages"]
+          ? chat_completion_prompt(call)
+          : call.service.tokenizer.encode(body["prompt"].text(), body["add_special_tokens"].boolean_or(true));
+  return Json::object(
+      {{"tokens", Json::list_of(tokens)}, {"count", tokens.size()}, {"max_model_len", call.service.engine.context()}});
+}
+
+Json detokenize(const Call& call) {
+  const std::vector<Token> tokens = call.body["tokens"].integers(0, call.service.vocabulary - 1);
+  const bool skip_special = call.body["skip_special_tokens"].boolean_or(false);
+  return Json::object({{"prompt", call.service.tokenizer.decode(tokens, skip_special)}});
+}
+
+Json tokenizer_info(const Call& call) {
+  Json info = Json::object({{"vocab_size", call.service.vocabulary},
+                            {"model_max_length", call.service.engine.context()},
+                            {"chat_template", Json::text_or_null(valid_utf8(call.service.chat_template))}});
+  for (const auto& [name, text] : call.service.tokenizer.named_tokens()) info.set(name, text);
+  return info;
+}
+
+Json count_anthropic_tokens(const Call& call) {
+  return Json::object({{"input_tokens", anthropic_prompt(call).size()}});
+}
+
+Json count_response_tokens(const Call& call) {
+  return Json::object({{"object", "response.input_tokens"}, {"input_tokens", response_prompt(call).size()}});
+}
+
+Json render_chat_completion(const Call& call) { return rendered_prompt(call, chat_completion_prompt(call)); }
+
+Json render_completion(const Call& call) {
+  const std::unique_ptr<Dialect> completion = read_completion(call);
+  Json prompts = Json::list();
+  for (const ChatPrompt& prompt : completion->job().prompts) prompts.push(rendered_prompt(call, prompt.tokens));
+  return prompts;
+}
+
+Json render_response(const Call& call) { return rendered_prompt(call, response_prompt(call)); }
+
+// One object with the fields of both OpenAI and Anthropic. Any name gives it, as in a request.
+Json describe_model(const Call& call) {
+  const Service& service = call.service;
+  return Json::object({{"id", service.name},
+                       {"object", "model"},
+                       {"created", service.started_at},
+                       {"owned_by", "lockstep"},
+                       {"max_model_len", service.engine.context()},
+                       {"system_fingerprint", service.fingerprint},
+                       {"type", "model"},
+                       {"display_name", service.name},
+                       {"created_at", iso_time(service.started_at)},
+                       {"lifecycle", "active"},
+                       {"max_input_tokens", service.engine.context()}});
+}
+
+Json list_models(const Call& call) {
+  return Json::object({{"object", "list"},
+                       {"data", Json::list().push(describe_model(call))},
+                       {"has_more", false},
+                       {"first_id", call.service.name},
+                       {"last_id", call.service.name}});
+}
+
+void report_health(const Call& call, Responder& responder) {
+  const EngineStats stats = call.service.engine.stats();
+  const bool healthy = stats.fatal_error.empty();
+  Json health = Json::object({{"status", healthy ? "ok" : "failed"},
+                              {"running", stats.running},
+                              {"waiting", stats.waiting},
+                              {"lanes", stats.lanes},
+                              {"pages_used", stats.pages_used},
+                              {"pages_total", stats.pages_total}});
+  if (!healthy) health.set("error", valid_utf8(stats.fatal_error));
+  responder.respond(healthy ? 200 : 503, kJsonType, health.text());
+}
+
+void report_metrics(const Call& call, Responder& responder) {
+  responder.respond(200, "text/plain; version=0.0.4; charset=utf-8", metrics_text(call.service));
+}
+
+}  // namespace lockstep

@@ -1,0 +1,132 @@
+#include "server/api/openai.h"
+
+#include <cmath>
+
+namespace lockstep {
+namespace {
+
+Json token_entry(const Tokenizer& tokenizer, Token token, float logprob) {
+  Json bytes = Json::list();
+  for (const char byte : tokenizer.bytes(token)) bytes.push(static_cast<unsigned char>(byte));
+  return Json::object({{"token", token_name(tokenizer, token)}, {"logprob", logprob_json(logprob)}, {"bytes", bytes}});
+}
+
+const char* finish_reason(Ending ending) {
+  if (ending == Ending::kLength) return "length";
+  return ending == Ending::kToolCalls ? "tool_calls" : "stop";
+}
+
+const char* openai_error_type(int status) {
+  if (status == 401) return "authentication_error";
+  if (status == 429) return "rate_limit_error";
+  return status < 500 ? "invalid_request_error" : "server_error";
+}
+
+}  // namespace
+
+std::string token_name(const Tokenizer& tokenizer, Token token) {
+  const std::string_view bytes = tokenizer.bytes(token);
+  if (bytes.empty()) return fmt::format("token_id:{}", token);
+  std::string name = valid_utf8(bytes);
+  if (name == bytes) return name;
+  name = "bytes:";
+  for (const char byte : bytes) name += fmt::format("\\x{:02x}", static_cast<unsigned char>(byte));
+  return name;
+}
+
+Json logprob_json(float logprob) { return std::isfinite(logprob) ? logprob : -9999.0F; }
+
+Json logprob_entries(const Tokenizer& tokenizer, std::span<const Scored> tokens) {
+  Json entries = Json::list();
+  for (const Scored& scored : tokens) {
+    Json top = Json::list();
+    for (const Drawn& other : scored.top) top.push(token_entry(tokenizer, other.token, other.logprob));
+    entries.push(token_entry(tokenizer, scored.token, scored.logprob).set("top_logprobs", top));
+  }
+  return entries;
+}
+
+Json openai_error(const ApiError& error) {
+  return Json::object({{"error", Json::object({{"message", valid_utf8(error.what())},
+                                               {"type", openai_error_type(error.status())},
+                                               {"param", Json::text_or_null(error.field())},
+                                               {"code", Json::text_or_null(error.code())}})}});
+}
+
+int read_choice_count(const Field& body) {
+  const int count = body["n"] ? body["n"].integer(1, kMaxChoices) : 1;
+  if (const Field best_of = body["best_of"]; best_of && best_of.integer(1) != count) {
+    best_of.refuse("is not served, unless it equals n");
+  }
+  return count;
+}
+
+ChoicesDialect::ChoicesDialect(const Call& call, Job job, const Names& names)
+    : Dialect(call.service, std::move(job)),
+      include_usage_(call.body["stream_options"]["include_usage"].boolean_or(false)),
+      sent_(this->job().prompts.size() * static_cast<size_t>(this->job().choices)) {
+  const std::string id = fresh_id(names.id_prefix);
+  const int64_t created = unix_seconds();
+  const auto head = [&](std::string_view object) {
+    return Json::object({{"id", id},
+                         {"object", object},
+                         {"created", created},
+                         {"model", this->job().model},
+                         {"system_fingerprint", call.service.fingerprint}});
+  };
+  whole_head_ = head(names.whole);
+  chunk_head_ = head(names.chunk);
+}
+
+Json ChoicesDialect::whole_reply(const std::vector<Choice>& choices, const Json& entries) const {
+  Json reply = whole_head_;
+  reply.set("choices", entries).set("usage", usage_json(choices));
+  add_report(reply, choices.front());
+  return reply;
+}
+
+Json ChoicesDialect::finished_entry(const Choice& choice, Json entry) const {
+  entry.set("finish_reason", finish_reason(choice.ending));
+  if (choice.ending == Ending::kStopString) entry.set("stop_reason", choice.stop_string);
+  if (job().stream) return entry;
+  if (job().return_token_ids) entry.set("prompt_token_ids", Json::list_of(job().prompts[choice.prompt].tokens));
+  if (sent_.size() > 1) add_report(entry, choice);
+  return entry;
+}
+
+void ChoicesDialect::send_chunk(Json entry) {
+  send_data(Json(chunk_head_).set("choices", Json::list().push(entry.set("finish_reason", Json()))).text());
+}
+
+void ChoicesDialect::send_last_chunk(const Choice& choice, Json entry) {
+  Json chunk = chunk_head_;
+  chunk.set("choices", Json::list().push(finished_entry(choice, std::move(entry))));
+  add_report(chunk, choice);
+  send_data(chunk.text());
+}
+
+size_t ChoicesDialect::take_unsent(const Choice& choice) {
+  return std::exchange(sent_[choice.index], choice.tokens.size());
+}
+
+void ChoicesDialect::close(const std::vector<Choice>& choices) {
+  if (include_usage_)
+    send_data(Json(chunk_head_).set("choices", Json::list()).set("usage", usage_json(choices)).text());
+  send_data("[DONE]");
+}
+
+void ChoicesDialect::abort(const ApiError& error) {
+  send_data(openai_error(error).text());
+  send_data("[DONE]");
+}
+
+Json ChoicesDialect::usage_json(const std::vector<Choice>& choices) const {
+  const Usage usage = usage_of(job(), choices);
+  return Json::object({{"prompt_tokens", usage.prompt_tokens},
+                       {"completion_tokens", usage.reply_tokens},
+                       {"total_tokens", usage.prompt_tokens + usage.reply_tokens},
+                       {"prompt_tokens_details", Json::object({{"cached_tokens", usage.cached_tokens}})},
+                       {"completion_tokens_details", Json::object({{"reasoning_tokens", usage.reasoning_tokens}})}});
+}
+
+}  // namespace lockstep

@@ -1,0 +1,1 @@
+lockstep_tests(checkpoint LINK lockstep_checkpoint)

@@ -1,1 +1,0 @@
-lockstep_tests(contract LINK lockstep_contract)

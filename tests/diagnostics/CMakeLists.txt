@@ -1,0 +1,1 @@
+lockstep_tests(diagnostics LINK lockstep_diagnostics)

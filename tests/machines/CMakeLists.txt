@@ -1,1 +1,0 @@
-lockstep_tests(machines LINK lockstep_engine lockstep_models lockstep_cpu lockstep_cuda lockstep_checkpoint)
