@@ -11,9 +11,9 @@ namespace {
 void add_ablations(const std::string& list, Ablations& ablate) {
   for (const std::string& name : split_list(list)) {
     if (name == "sampled-heads") {
-      ablate.sampled_heads = true;
+      ablate.sampled_mtp = true;
     } else if (name == "batch-heads") {
-      ablate.batch_heads = true;
+      ablate.batch_mtp = true;
     } else if (name == "deltanet-lanes") {
       ablate.deltanet_lanes = true;
     } else {
@@ -23,8 +23,8 @@ void add_ablations(const std::string& list, Ablations& ablate) {
 }
 
 void declare_engine(Options& options, EngineOptions& engine) {
-  engine.ablate = {.sampled_heads = environment_text("TF_FLASHNEXT_SAMPLED_HEADS") == "0",
-                   .batch_heads = environment_text("TF_FLASHNEXT_BATCH_HEADS") == "0",
+  engine.ablate = {.sampled_mtp = environment_text("TF_FLASHNEXT_SAMPLED_HEADS") == "0",
+                   .batch_mtp = environment_text("TF_FLASHNEXT_BATCH_HEADS") == "0",
                    .deltanet_lanes = environment_text("TF_FLASHNEXT_GDN_LANES") == "0"};
 
   options.integer("--context", engine.context, "Most tokens in a prompt and its reply (default: all that fit)");

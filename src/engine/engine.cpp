@@ -31,16 +31,16 @@ class Engine::Loop {
 
   [[nodiscard]] const MemoryPlan& plan() const { return scheduler_.memory_plan(); }
 
-  // Streams are made on the caller's thread, since a long prompt takes a while to check and hash.
+  // Sequences are made on the caller's thread, since a long prompt takes a while to check and hash.
   void submit(std::vector<Request> requests) {
-    std::vector<StreamPtr> streams;
-    streams.reserve(requests.size());
+    std::vector<SequencePtr> sequences;
+    sequences.reserve(requests.size());
     for (Request& request : requests) {
-      streams.push_back(std::make_shared<Stream>(std::move(request), vocabulary_, plan().context));
+      sequences.push_back(std::make_shared<Sequence>(std::move(request), vocabulary_, plan().context));
     }
     {
       const std::lock_guard lock(mutex_);
-      arrivals_.insert(arrivals_.end(), streams.begin(), streams.end());
+      arrivals_.insert(arrivals_.end(), sequences.begin(), sequences.end());
     }
     wake_.notify_one();
   }
@@ -67,14 +67,14 @@ class Engine::Loop {
     constexpr std::chrono::milliseconds kPausedPoll(2);
     std::unique_lock lock(mutex_);
     const auto woken = [&] { return stopping_ || !arrivals_.empty(); };
-    if (!scheduler_.has_streams()) {
+    if (!scheduler_.has_sequences()) {
       wake_.wait(lock, woken);
       await_burst(lock);
     } else if (!busy) {
       wake_.wait_for(lock, kPausedPoll, woken);
     }
     stats_.waiting += static_cast<int>(arrivals_.size());
-    for (StreamPtr& stream : arrivals_) scheduler_.add(std::move(stream));
+    for (SequencePtr& sequence : arrivals_) scheduler_.add(std::move(sequence));
     arrivals_.clear();
     return !stopping_;
   }
@@ -109,25 +109,25 @@ class Engine::Loop {
       stats_ = scheduler_.stats();
       stats_.fatal_error = fatal_error_;
     }
-    for (const StreamPtr& stream : ended_) {
+    for (const SequencePtr& sequence : ended_) {
       try {
-        if (stream->request.watcher) stream->request.watcher->on_finish(stream->outcome);
+        if (sequence->request.watcher) sequence->request.watcher->on_finish(sequence->outcome);
       } catch (const std::exception& error) {
         log_info("a reply could not be finished: {}", error.what());
       }
-      stream->request.watcher.reset();
+      sequence->request.watcher.reset();
     }
     ended_.clear();
   }
 
   const int vocabulary_;
   Scheduler scheduler_;
-  std::vector<StreamPtr> ended_;
+  std::vector<SequencePtr> ended_;
   std::string fatal_error_;
 
   mutable std::mutex mutex_;
   std::condition_variable wake_;
-  std::vector<StreamPtr> arrivals_;
+  std::vector<SequencePtr> arrivals_;
   EngineStats stats_;
   bool stopping_ = false;
 

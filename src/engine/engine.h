@@ -14,8 +14,8 @@ namespace lockstep {
 
 // Each splits a kind of batching by lane, to show what it buys. Replies are equal either way.
 struct Ablations {
-  bool sampled_heads = false;
-  bool batch_heads = false;
+  bool sampled_mtp = false;
+  bool batch_mtp = false;
   bool deltanet_lanes = false;
 };
 

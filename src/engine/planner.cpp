@@ -5,17 +5,17 @@
 namespace lockstep {
 namespace {
 
-int page_room(const Stream& stream) { return static_cast<int>(stream.seat.pages.size()) * kPageTokens; }
+int page_room(const Sequence& sequence) { return static_cast<int>(sequence.seat.pages.size()) * kPageTokens; }
 
-int unread_rows(const Stream& stream) {
-  const int unread = stream.size() - stream.seat.position;
-  return stream.request.prompt_chunk > 0 ? std::min(unread, stream.request.prompt_chunk) : unread;
+int unread_rows(const Sequence& sequence) {
+  const int unread = sequence.size() - sequence.seat.position;
+  return sequence.request.prompt_chunk > 0 ? std::min(unread, sequence.request.prompt_chunk) : unread;
 }
 
 // Until it draws, or until it reaches the prefix that a queued request waits for.
-int rows_until_useful(const Stream* stream) {
-  const Seat& seat = stream->seat;
-  return (seat.awaited > seat.position ? seat.awaited : stream->size()) - seat.position;
+int rows_until_useful(const Sequence* sequence) {
+  const Seat& seat = sequence->seat;
+  return (seat.awaited > seat.position ? seat.awaited : sequence->size()) - seat.position;
 }
 
 }  // namespace
@@ -32,58 +32,58 @@ Planner::Planner(Workspace& workspace, Seating& seating, DraftPolicy& policy, co
 
 const Plan& Planner::plan() {
   plan_.work.clear();
-  plan_.streams.clear();
+  plan_.sequences.clear();
   plan_.rows = plan_.prompt_rows = plan_.lanes_with_rows = 0;
   sort_lanes();
   choose_drafts();
-  for (Stream* stream : decoding_) add_window(*stream);
+  for (Sequence* sequence : decoding_) add_window(*sequence);
   share_prompt_rows(prompt_budget());
-  add_head_work();
+  add_mtp_work();
   return plan_;
 }
 
 void Planner::observe(const Plan& plan, double seconds) {
   if (plan.rows == 0) return;
   pace_.observe(plan.prompt_rows, seconds);
-  if (plan.prompt_rows == 0) policy_.cost().observe(plan.lanes_with_rows, plan.rows, plan.head_depth, seconds);
+  if (plan.prompt_rows == 0) policy_.cost().observe(plan.lanes_with_rows, plan.rows, plan.mtp_depth, seconds);
 }
 
 // A lane that sits the round out must still apply its pending rows, before their log is overwritten.
 void Planner::sort_lanes() {
   decoding_.clear();
   reading_.clear();
-  const std::vector<StreamPtr>& seated = seating_.seated();
+  const std::vector<SequencePtr>& seated = seating_.seated();
   const size_t table = workspace_.round->most_adjustments();
   const auto vocabulary = static_cast<size_t>(workspace_.model.info().vocabulary);
   size_t adjustments = 0;
   bool crowded = false;
   for (size_t index = 0; index < seated.size(); ++index) {
-    Stream& stream = *seated[(index + turn_) % seated.size()];
-    const size_t own = std::min(stream.adjustments.entries().size() + window_drafts_, vocabulary);
-    const bool idle = stream.ended || stream.paused_since;
+    Sequence& sequence = *seated[(index + turn_) % seated.size()];
+    const size_t own = std::min(sequence.adjustments.entries().size() + window_drafts_, vocabulary);
+    const bool idle = sequence.ended || sequence.paused_since;
     if (!idle && adjustments + own <= table) {
       adjustments += own;
-      (stream.seat.decoding ? decoding_ : reading_).push_back(&stream);
+      (sequence.seat.decoding ? decoding_ : reading_).push_back(&sequence);
       continue;
     }
     crowded = crowded || !idle;
-    if (stream.seat.pending_rows > 0) add_work(stream, 0);
+    if (sequence.seat.pending_rows > 0) add_work(sequence, 0);
   }
   turn_ = crowded ? turn_ + 1 : 0;
 }
 
 void Planner::choose_drafts() {
   drafting_.clear();
-  for (Stream* stream : decoding_) {
-    LaneDrafts& drafts = stream->drafts;
+  for (Sequence* sequence : decoding_) {
+    LaneDrafts& drafts = sequence->drafts;
     drafts.window.clear();
-    if (!stream->request.draft || window_drafts_ == 0) continue;
-    drafts.limit =
-        std::min({window_drafts_, stream->final_size - stream->size() - 1, page_room(*stream) - stream->size()});
+    if (!sequence->request.draft || window_drafts_ == 0) continue;
+    drafts.limit = std::min(
+        {window_drafts_, sequence->final_size - sequence->size() - 1, page_room(*sequence) - sequence->size()});
     // All of a window's rows draw under one list of banned tokens.
-    const int banned = stream->request.min_tokens - stream->reply_size();
+    const int banned = sequence->request.min_tokens - sequence->reply_size();
     if (banned > 0) drafts.limit = std::min(drafts.limit, banned - 1);
-    policy_.look_for_copy(drafts, stream->tokens);
+    policy_.look_for_copy(drafts, sequence->tokens);
     drafting_.push_back(&drafts);
   }
   if (drafting_.empty()) return;
@@ -91,33 +91,33 @@ void Planner::choose_drafts() {
   policy_.fill_windows(drafting_, static_cast<int>(decoding_.size() - drafting_.size()));
 
   int spare_rows = workspace_.round->limits().draft_rows;
-  for (Stream* stream : decoding_) {
-    if (stream->request.draft) let_watcher_edit(*stream, spare_rows);
+  for (Sequence* sequence : decoding_) {
+    if (sequence->request.draft) let_watcher_edit(*sequence, spare_rows);
   }
 }
 
-void Planner::let_watcher_edit(Stream& stream, int& spare_rows) const {
-  std::vector<Token>& window = stream.drafts.window;
+void Planner::let_watcher_edit(Sequence& sequence, int& spare_rows) const {
+  std::vector<Token>& window = sequence.drafts.window;
   const auto trim = [&](size_t most) { window.resize(std::min(window.size(), most)); };
-  stream.tell([&](Watcher& watcher) { watcher.replace_drafts(window); });
+  sequence.tell([&](Watcher& watcher) { watcher.replace_drafts(window); });
   const int vocabulary = workspace_.model.info().vocabulary;
   trim(std::ranges::find_if(window, [&](Token token) { return token < 0 || token >= vocabulary; }) - window.begin());
-  trim(std::min(stream.drafts.limit, spare_rows));
-  if (stream.request.constrained && !window.empty()) {
-    stream.tell([&](Watcher& watcher) { trim(watcher.allowed_drafts(window)); });
+  trim(std::min(sequence.drafts.limit, spare_rows));
+  if (sequence.request.constrained && !window.empty()) {
+    sequence.tell([&](Watcher& watcher) { trim(watcher.allowed_drafts(window)); });
   }
   spare_rows -= static_cast<int>(window.size());
 }
 
-void Planner::add_window(Stream& stream) {
-  const std::vector<Token>& window = stream.drafts.window;
-  stream.adjustments.expect(window);
-  stream.tokens.insert(stream.tokens.end(), window.begin(), window.end());
-  LaneWork& work = add_work(stream, static_cast<int>(window.size()) + 1);
+void Planner::add_window(Sequence& sequence) {
+  const std::vector<Token>& window = sequence.drafts.window;
+  sequence.adjustments.expect(window);
+  sequence.tokens.insert(sequence.tokens.end(), window.begin(), window.end());
+  LaneWork& work = add_work(sequence, static_cast<int>(window.size()) + 1);
   work.drafts = work.rows - 1;
 }
 
-// A pass is kept short while someone waits for its end: a live stream, or a short prompt beside a long one.
+// A pass is kept short while someone waits for its end: a live sequence, or a short prompt beside a long one.
 int Planner::prompt_budget() const {
   const int most = std::min(prompt_chunk_, workspace_.round->limits().rows - plan_.rows);
   const auto [shortest, longest] = std::ranges::minmax_element(reading_, {}, rows_until_useful);
@@ -126,34 +126,34 @@ int Planner::prompt_budget() const {
   return decoding_.empty() && !short_beside_long ? most : std::min(most, pace_.rows());
 }
 
-// Of the prompt rows that are not yet planned, how many a pass with live streams would take.
+// Of the prompt rows that are not yet planned, how many a pass with live sequences would take.
 int Planner::paced_prompt_rows() const {
   int64_t unplanned = -plan_.prompt_rows;
-  for (const Stream* stream : reading_) unplanned += stream->size() - stream->seat.position;
+  for (const Sequence* sequence : reading_) unplanned += sequence->size() - sequence->seat.position;
   return static_cast<int>(std::min<int64_t>({unplanned, prompt_chunk_, pace_.rows()}));
 }
 
 // The shortest prompts go first, so none waits behind a long one; the oldest always gets a share, so none starves.
 void Planner::share_prompt_rows(int budget) {
   if (reading_.empty()) return;
-  const Stream* oldest = *std::ranges::min_element(reading_, {}, &Stream::id);
+  const Sequence* oldest = *std::ranges::min_element(reading_, {}, &Sequence::id);
   const int reserved = std::min(ceil_div(budget, 4), unread_rows(*oldest));
   budget -= reserved;
   std::ranges::stable_sort(reading_, {}, rows_until_useful);
-  for (Stream* stream : reading_) {
-    if (stream == oldest) budget += reserved;
-    const int rows = std::min(budget, unread_rows(*stream));
-    if (rows > 0) add_chunk(*stream, rows);
+  for (Sequence* sequence : reading_) {
+    if (sequence == oldest) budget += reserved;
+    const int rows = std::min(budget, unread_rows(*sequence));
+    if (rows > 0) add_chunk(*sequence, rows);
     budget -= rows;
   }
 }
 
-void Planner::add_chunk(Stream& stream, int rows) {
-  Seat& seat = stream.seat;
-  LaneWork& work = add_work(stream, rows);
+void Planner::add_chunk(Sequence& sequence, int rows) {
+  Seat& seat = sequence.seat;
+  LaneWork& work = add_work(sequence, rows);
   const int end = seat.position + rows;
-  if (end < stream.size()) work.next_token = stream.tokens[end];
-  if (stream.is_scoring()) work.scored_rows = std::min(end, stream.prompt_size - 1) - seat.position;
+  if (end < sequence.size()) work.next_token = sequence.tokens[end];
+  if (sequence.is_scoring()) work.scored_rows = std::min(end, sequence.prompt_size - 1) - seat.position;
   work.absorbs = window_drafts_ > 0;
   plan_.prompt_rows += rows;
 
@@ -163,7 +163,7 @@ void Planner::add_chunk(Stream& stream, int rows) {
   PromptCache& cache = seating_.cache();
   const auto beyond = std::ranges::upper_bound(seat.marks, end);
   for (auto mark = std::make_reverse_iterator(beyond); mark != seat.marks.rend(); ++mark) {
-    if (!cache.can_keep(*mark) || cache.has(*stream.key, *mark)) continue;
+    if (!cache.can_keep(*mark) || cache.has(*sequence.key, *mark)) continue;
     const int slot = cache.recurrent() ? cache.take_slot() : kNone;
     if (slot != kNone || !cache.recurrent()) snapshots.insert(snapshots.begin(), {*mark, slot});
   }
@@ -171,48 +171,49 @@ void Planner::add_chunk(Stream& stream, int rows) {
   work.snapshots = snapshots;
 }
 
-void Planner::add_head_work() {
+void Planner::add_mtp_work() {
   // How many drafts could still be used, if the lane gains a single token; and its pages must hold the chain's rows.
   const auto useful_drafts = [&](size_t index) {
     const LaneWork& work = plan_.work[index];
-    const Stream& stream = *plan_.streams[index];
-    if (!work.draws || !stream.request.draft) return 0;
+    const Sequence& sequence = *plan_.sequences[index];
+    if (!work.draws || !sequence.request.draft) return 0;
     const auto rows_end = static_cast<int>(work.tokens.size());
-    return std::max(std::min(stream.final_size - (rows_end - work.drafts) - 2, page_room(stream) - rows_end + 1), 0);
+    return std::max(std::min(sequence.final_size - (rows_end - work.drafts) - 2, page_room(sequence) - rows_end + 1),
+                    0);
   };
   int lanes = 0;
   for (size_t index = 0; index < plan_.work.size(); ++index) lanes += useful_drafts(index) > 0 ? 1 : 0;
   policy_.expect_prompt_rows(paced_prompt_rows());
-  const int depth = policy_.head_depth(lanes, plan_.lanes_with_rows - lanes);
-  const bool wanted = policy_.head_is_wanted(plan_.rows);
-  plan_.head_depth = 0;
+  const int depth = policy_.mtp_depth(lanes, plan_.lanes_with_rows - lanes);
+  const bool wanted = policy_.mtp_is_wanted(plan_.rows);
+  plan_.mtp_depth = 0;
   for (size_t index = 0; index < plan_.work.size(); ++index) {
     LaneWork& work = plan_.work[index];
     work.max_drafts = std::min(depth, useful_drafts(index));
     work.confidence = confidence_;
-    work.absorbs = work.absorbs || (wanted && work.rows > 0 && plan_.streams[index]->request.draft);
-    plan_.head_depth = std::max(plan_.head_depth, work.max_drafts);
+    work.absorbs = work.absorbs || (wanted && work.rows > 0 && plan_.sequences[index]->request.draft);
+    plan_.mtp_depth = std::max(plan_.mtp_depth, work.max_drafts);
   }
 }
 
-LaneWork& Planner::add_work(Stream& stream, int rows) {
-  const Seat& seat = stream.seat;
+LaneWork& Planner::add_work(Sequence& sequence, int rows) {
+  const Seat& seat = sequence.seat;
   const int end = seat.position + rows;
   LaneWork work{.lane = seat.lane,
-                .slot = seating_.slot_of(stream),
-                .tokens = std::span(stream.tokens).first(end),
+                .slot = seating_.slot_of(sequence),
+                .tokens = std::span(sequence.tokens).first(end),
                 .rows = rows,
                 .pending_rows = seat.pending_rows,
-                .draws = rows > 0 && end == stream.size() && stream.final_size > stream.prompt_size,
-                .settings = stream.request.sampling,
-                .top_logprobs = stream.request.top_logprobs};
+                .draws = rows > 0 && end == sequence.size() && sequence.final_size > sequence.prompt_size,
+                .settings = sequence.request.sampling,
+                .top_logprobs = sequence.request.top_logprobs};
   if (work.draws) {
-    work.adjustments = stream.adjustments.entries();
-    work.masked = stream.request.constrained;
+    work.adjustments = sequence.adjustments.entries();
+    work.masked = sequence.request.constrained;
   }
   plan_.rows += rows;
   plan_.lanes_with_rows += rows > 0 ? 1 : 0;
-  plan_.streams.push_back(&stream);
+  plan_.sequences.push_back(&sequence);
   return plan_.work.emplace_back(work);
 }
 

@@ -4,7 +4,7 @@
 
 namespace lockstep {
 
-// How many prompt rows a pass may take while other streams wait for their next token. It follows measured passes.
+// How many prompt rows a pass may take while other sequences wait for their next token. It follows measured passes.
 class PromptPace {
  public:
   static constexpr double kGapSeconds = 0.1;

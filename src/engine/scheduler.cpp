@@ -14,7 +14,7 @@ constexpr int kPromptTokensSeen = 2048;  // of a prompt's end, for the draft voc
 
 // Records the small passes, and runs a large one so that its kernels are loaded before a request needs them.
 void warm_up(Workspace& workspace, const EngineOptions& options) {
-  const int depth = workspace.model.info().has_head ? options.drafts.value_or(DraftPolicy::kMostAutoDepth) : 0;
+  const int depth = workspace.model.info().has_mtp ? options.drafts.value_or(DraftPolicy::kMostAutoDepth) : 0;
   workspace.round->record_all(depth);
   const int rows = std::min({workspace.round->limits().rows, workspace.plan.context - 1, 1024});
   if (rows > 0) Rehearsal(workspace, 1, 0, false).time({.rows = rows, .depth = std::min(depth, 1), .prompt = true});
@@ -22,7 +22,7 @@ void warm_up(Workspace& workspace, const EngineOptions& options) {
 
 DraftPolicy prepare_policy(Workspace& workspace, const EngineOptions& options) {
   if (options.warm_up && !workspace.on_host) warm_up(workspace, options);
-  return {options.drafts, workspace.model.info().has_head, workspace.round->limits().draft_rows,
+  return {options.drafts, workspace.model.info().has_mtp, workspace.round->limits().draft_rows,
           options.drafts ? RoundCost() : RoundCost::measure(workspace)};
 }
 
@@ -50,8 +50,8 @@ Scheduler::Scheduler(Backend& ops, Model& model, const EngineOptions& options)
       seating_(workspace_),
       planner_(workspace_, seating_, policy_, options) {}
 
-bool Scheduler::step(std::vector<StreamPtr>& ended) {
-  poll_streams();
+bool Scheduler::step(std::vector<SequencePtr>& ended) {
+  poll_sequences();
   seating_.retire(ended);
   seating_.admit();
   seating_.grow(planner_.lookahead());
@@ -80,33 +80,34 @@ EngineStats Scheduler::stats() const {
   return stats;
 }
 
-void Scheduler::add(StreamPtr stream) {
-  stream->id = ++next_id_;
-  seating_.enqueue(std::move(stream));
+void Scheduler::add(SequencePtr sequence) {
+  sequence->id = ++next_id_;
+  seating_.enqueue(std::move(sequence));
 }
 
-void Scheduler::end_all(Finish finish, const std::string& error, std::vector<StreamPtr>& ended) {
-  for (StreamPtr& stream : seating_.abandon()) {
-    stream->end(finish, error);
-    if (!std::exchange(stream->told_end, true)) ended.push_back(std::move(stream));
+void Scheduler::end_all(Finish finish, const std::string& error, std::vector<SequencePtr>& ended) {
+  for (SequencePtr& sequence : seating_.abandon()) {
+    sequence->end(finish, error);
+    if (!std::exchange(sequence->told_end, true)) ended.push_back(std::move(sequence));
   }
 }
 
-void Scheduler::poll_streams() {
+void Scheduler::poll_sequences() {
   const Instant instant = now();
-  for (const StreamPtr& stream : seating_.queue()) stream->poll(instant);
-  for (const StreamPtr& stream : seating_.seated()) stream->poll(instant);
+  for (const SequencePtr& sequence : seating_.queue()) sequence->poll(instant);
+  for (const SequencePtr& sequence : seating_.seated()) sequence->poll(instant);
 }
 
 void Scheduler::fill_masks(const Plan& plan) {
   for (int index = 0; index < std::ssize(plan.work); ++index) {
     const LaneWork& work = plan.work[index];
     if (!work.masked) continue;
-    Stream& stream = *plan.streams[index];
+    Sequence& sequence = *plan.sequences[index];
     const std::span<uint32_t> masks = workspace_.round->masks(index);
-    if (!stream.ended) stream.tell([&](Watcher& watcher) { watcher.fill_masks(work.tokens.last(work.drafts), masks); });
-    if (stream.reply_size() - work.drafts < stream.request.min_tokens) {
-      mask_stop_tokens(stream.request.stop_tokens, masks, masks.size() / work.window());
+    if (!sequence.ended)
+      sequence.tell([&](Watcher& watcher) { watcher.fill_masks(work.tokens.last(work.drafts), masks); });
+    if (sequence.reply_size() - work.drafts < sequence.request.min_tokens) {
+      mask_stop_tokens(sequence.request.stop_tokens, masks, masks.size() / work.window());
     }
   }
 }
@@ -117,16 +118,16 @@ void Scheduler::work_ahead(const Plan& plan) {
   int first_row = 0;
   for (size_t index = 0; index < plan.work.size() && plan.prompt_rows > 0; ++index) {
     const LaneWork& work = plan.work[index];
-    Stream& stream = *plan.streams[index];
-    if (stream.seat.decoding || work.rows == 0) continue;
-    const int unread = stream.size() - static_cast<int>(work.tokens.size());
+    Sequence& sequence = *plan.sequences[index];
+    if (sequence.seat.decoding || work.rows == 0) continue;
+    const int unread = sequence.size() - static_cast<int>(work.tokens.size());
     if (const int rows = std::min(unread, plan.prompt_rows - first_row); rows > 0) {
-      upcoming_.push_back({std::span(stream.tokens).first(work.tokens.size() + rows), first_row, rows});
+      upcoming_.push_back({std::span(sequence.tokens).first(work.tokens.size() + rows), first_row, rows});
       first_row += rows;
     }
-    if (!work.draws || !stream.request.draft) continue;
-    stream.drafts.finder.index(work.tokens);
-    workspace_.vocabulary.see(work.tokens.last(std::min(stream.size(), kPromptTokensSeen)));
+    if (!work.draws || !sequence.request.draft) continue;
+    sequence.drafts.finder.index(work.tokens);
+    workspace_.vocabulary.see(work.tokens.last(std::min(sequence.size(), kPromptTokensSeen)));
   }
   if (!upcoming_.empty()) workspace_.model.prepare_ahead(upcoming_);
 }
@@ -136,76 +137,76 @@ void Scheduler::collect(const Plan& plan) {
   if (plan.prompt_rows > 0) seating_.note_progress();
   for (int index = 0; index < std::ssize(plan.work); ++index) {
     const LaneWork& work = plan.work[index];
-    Stream& stream = *plan.streams[index];
-    Seat& seat = stream.seat;
+    Sequence& sequence = *plan.sequences[index];
+    Seat& seat = sequence.seat;
     seat.pending_rows = 0;
     if (work.rows == 0) continue;
 
-    if (plan.lanes_with_rows > 1) ++stream.outcome.shared_rounds;
+    if (plan.lanes_with_rows > 1) ++sequence.outcome.shared_rounds;
     if (seat.decoding) {
-      ++stream.outcome.rounds;
-    } else if (stream.outcome.prompt_passes++ == 0) {
-      totals_.prompt_tokens += stream.prompt_size;
-      totals_.cached_tokens += stream.outcome.cached_tokens;
+      ++sequence.outcome.rounds;
+    } else if (sequence.outcome.prompt_passes++ == 0) {
+      totals_.prompt_tokens += sequence.prompt_size;
+      totals_.cached_tokens += sequence.outcome.cached_tokens;
     }
-    stream.tokens.resize(stream.size() - work.drafts);
+    sequence.tokens.resize(sequence.size() - work.drafts);
     seat.position += work.rows - work.drafts;
     const LaneReport report = workspace_.round->report(index);
-    collect_scores(stream, work, report);
-    if (work.draws) collect_tokens(stream, work, report);
-    if (seat.position == stream.final_size) stream.end(Finish::kLength);
-    if (work.draws || work.scored_rows > 0) stream.tell([](Watcher& watcher) { watcher.on_round(); });
+    collect_scores(sequence, work, report);
+    if (work.draws) collect_tokens(sequence, work, report);
+    if (seat.position == sequence.final_size) sequence.end(Finish::kLength);
+    if (work.draws || work.scored_rows > 0) sequence.tell([](Watcher& watcher) { watcher.on_round(); });
 
-    // If the stream has failed, retiring it takes these out again.
+    // If the sequence has failed, retiring it takes these out again.
     for (const Snapshot& snapshot : work.snapshots) {
-      seating_.cache().insert(stream.key, snapshot.length, snapshot.slot, seat.pages, stream.id);
+      seating_.cache().insert(sequence.key, snapshot.length, snapshot.slot, seat.pages, sequence.id);
     }
   }
 }
 
-void Scheduler::collect_scores(Stream& stream, const LaneWork& work, const LaneReport& report) {
-  // A stream that was set aside reads some rows twice.
-  for (int row = stream.scored - work.position(); row < work.scored_rows && work.scored_rows > 0; ++row) {
+void Scheduler::collect_scores(Sequence& sequence, const LaneWork& work, const LaneReport& report) {
+  // A sequence that was set aside reads some rows twice.
+  for (int row = sequence.scored - work.position(); row < work.scored_rows && work.scored_rows > 0; ++row) {
     if (report.scored[row].token == kNone) {
-      stream.end(Finish::kError, fmt::format("the logits at position {} are not finite", work.position() + row));
+      sequence.end(Finish::kError, fmt::format("the logits at position {} are not finite", work.position() + row));
     }
-    if (stream.ended) return;
-    ++stream.scored;
-    stream.tell(
+    if (sequence.ended) return;
+    ++sequence.scored;
+    sequence.tell(
         [&](Watcher& watcher) { watcher.on_prompt_token(scored_token(work, report, row, report.scored[row])); });
   }
 }
 
-void Scheduler::collect_tokens(Stream& stream, const LaneWork& work, const LaneReport& report) {
+void Scheduler::collect_tokens(Sequence& sequence, const LaneWork& work, const LaneReport& report) {
   int gained = 0;
   int accepted = 0;
-  for (; gained < std::ssize(report.drawn) && !stream.ended; ++gained) {
+  for (; gained < std::ssize(report.drawn) && !sequence.ended; ++gained) {
     if (report.drawn[gained].token == kNone) {
-      stream.end(Finish::kError,
-                 fmt::format("the logits at position {} are not finite, or allow no token", stream.size() - 1));
+      sequence.end(Finish::kError,
+                   fmt::format("the logits at position {} are not finite, or allow no token", sequence.size() - 1));
       break;
     }
     ScoredToken token = scored_token(work, report, work.scored_rows + gained, report.drawn[gained]);
     token.from_draft = gained + 1 < std::ssize(report.drawn);
     accepted += token.from_draft ? 1 : 0;
-    stream.append(token);
+    sequence.append(token);
   }
-  stream.outcome.drafted += work.drafts;
-  stream.outcome.accepted += accepted;
+  sequence.outcome.drafted += work.drafts;
+  sequence.outcome.accepted += accepted;
   totals_.drafted += work.drafts;
   totals_.accepted += accepted;
   totals_.generated_tokens += gained;
 
   // The rows of the tokens before the last stand. A cut inside the window leaves the others unapplied.
-  Seat& seat = stream.seat;
+  Seat& seat = sequence.seat;
   seat.decoding = true;
-  seat.position = stream.size() - 1;
+  seat.position = sequence.size() - 1;
   seat.pending_rows = seating_.cache().recurrent() ? std::max(gained - 1, 0) : 0;
-  if (!stream.request.draft || stream.ended) return;
-  const std::span<const Token> tokens = std::span(stream.tokens).last(gained);
+  if (!sequence.request.draft || sequence.ended) return;
+  const std::span<const Token> tokens = std::span(sequence.tokens).last(gained);
   workspace_.vocabulary.see(tokens);
-  policy_.learn(stream.drafts, tokens);
-  policy_.take_chain(stream.drafts, work.max_drafts, report.drafts, report.draft_leads);
+  policy_.learn(sequence.drafts, tokens);
+  policy_.take_chain(sequence.drafts, work.max_drafts, report.drafts, report.draft_leads);
 }
 
 }  // namespace lockstep

@@ -6,28 +6,28 @@
 
 namespace lockstep {
 
-// Takes streams through rounds, one step at a time, on one thread.
+// Takes sequences through rounds, one step at a time, on one thread.
 class Scheduler {
  public:
   Scheduler(Backend& ops, Model& model, const EngineOptions& options);
 
   [[nodiscard]] const MemoryPlan& memory_plan() const { return workspace_.plan; }
-  [[nodiscard]] bool has_streams() const { return !seating_.seated().empty() || !seating_.queue().empty(); }
+  [[nodiscard]] bool has_sequences() const { return !seating_.seated().empty() || !seating_.queue().empty(); }
   [[nodiscard]] EngineStats stats() const;
 
-  void add(StreamPtr stream);
-  // Runs a round if any lane has work, and says whether one did. Streams that ended are added to `ended`.
-  bool step(std::vector<StreamPtr>& ended);
-  // Ends every stream without touching the device.
-  void end_all(Finish finish, const std::string& error, std::vector<StreamPtr>& ended);
+  void add(SequencePtr sequence);
+  // Runs a round if any lane has work, and says whether one did. Sequences that ended are added to `ended`.
+  bool step(std::vector<SequencePtr>& ended);
+  // Ends every sequence without touching the device.
+  void end_all(Finish finish, const std::string& error, std::vector<SequencePtr>& ended);
 
  private:
-  void poll_streams();
+  void poll_sequences();
   void fill_masks(const Plan& plan);
   void work_ahead(const Plan& plan);
   void collect(const Plan& plan);
-  void collect_scores(Stream& stream, const LaneWork& work, const LaneReport& report);
-  void collect_tokens(Stream& stream, const LaneWork& work, const LaneReport& report);
+  void collect_scores(Sequence& sequence, const LaneWork& work, const LaneReport& report);
+  void collect_tokens(Sequence& sequence, const LaneWork& work, const LaneReport& report);
 
   Workspace workspace_;
   DraftPolicy policy_;

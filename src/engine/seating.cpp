@@ -41,62 +41,62 @@ Seating::Seating(Workspace& workspace)
 
 void Seating::describe(EngineStats& stats) const {
   stats.waiting = static_cast<int>(queue_.size());
-  stats.running = static_cast<int>(std::ranges::count(seated_, false, &Stream::ended));
+  stats.running = static_cast<int>(std::ranges::count(seated_, false, &Sequence::ended));
   stats.pages_used = pool_.pages_of(PageHolder::kLane);
   stats.pages_total = pool_.total();
   stats.cache_bytes = cache_.size_bytes();
   stats.set_aside = set_aside_;
 }
 
-void Seating::enqueue(StreamPtr stream) {
+void Seating::enqueue(SequencePtr sequence) {
   const auto older =
-      std::find_if(queue_.rbegin(), queue_.rend(), [&](const auto& one) { return one->id < stream->id; });
-  queue_.insert(older.base(), std::move(stream));
+      std::find_if(queue_.rbegin(), queue_.rend(), [&](const auto& one) { return one->id < sequence->id; });
+  queue_.insert(older.base(), std::move(sequence));
   admission_due_ = true;
 }
 
-void Seating::retire(std::vector<StreamPtr>& ended) {
-  const auto leaves = [&](const StreamPtr& stream) {
-    if (!stream->ended) return false;
-    if (!std::exchange(stream->told_end, true)) ended.push_back(stream);
+void Seating::retire(std::vector<SequencePtr>& ended) {
+  const auto leaves = [&](const SequencePtr& sequence) {
+    if (!sequence->ended) return false;
+    if (!std::exchange(sequence->told_end, true)) ended.push_back(sequence);
     admission_due_ = true;
-    if (stream->seat.lane == kNone) return true;
-    if (stream->failed()) {
-      cache_.forget(stream->id);
-    } else if (stream->key && cache_.can_keep(stream->seat.position)) {
-      if (stream->key->size() < stream->size()) {
-        stream->key = std::make_shared<PrefixKey>(stream->tokens, stream->request.cache_salt);
+    if (sequence->seat.lane == kNone) return true;
+    if (sequence->failed()) {
+      cache_.forget(sequence->id);
+    } else if (sequence->key && cache_.can_keep(sequence->seat.position)) {
+      if (sequence->key->size() < sequence->size()) {
+        sequence->key = std::make_shared<PrefixKey>(sequence->tokens, sequence->request.cache_salt);
       }
-      if (stream->seat.pending_rows > 0) return false;
-      keep_in_cache(*stream);
+      if (sequence->seat.pending_rows > 0) return false;
+      keep_in_cache(*sequence);
     }
-    unseat(*stream);
+    unseat(*sequence);
     return true;
   };
   queue_.remove_if(leaves);
   std::erase_if(seated_, leaves);
 }
 
-void Seating::keep_in_cache(Stream& stream) {
-  const Seat& seat = stream.seat;
+void Seating::keep_in_cache(Sequence& sequence) {
+  const Seat& seat = sequence.seat;
   // A prompt that was only read is kept up to its last token but one, from where it can be sent again.
-  if (seat.position == stream.size() || cache_.has(*stream.key, seat.position)) return;
+  if (seat.position == sequence.size() || cache_.has(*sequence.key, seat.position)) return;
   int slot = kNone;
   if (cache_.recurrent()) {
     slot = cache_.take_slot();
     if (slot == kNone) return;
     std::swap(slot, slots_[seat.lane]);
   }
-  cache_.insert(stream.key, seat.position, slot, seat.pages, stream.id);
+  cache_.insert(sequence.key, seat.position, slot, seat.pages, sequence.id);
 }
 
 void Seating::admit() {
   if (queue_.empty()) return;
   // Nothing says when a pause ends or grows long, so the queue is looked at during one and just after it.
-  const auto paused = [](const StreamPtr& stream) { return stream->paused_since.has_value(); };
+  const auto paused = [](const SequencePtr& sequence) { return sequence->paused_since.has_value(); };
   const bool any_paused = std::ranges::any_of(seated_, paused) || std::ranges::any_of(queue_, paused);
   if (!std::exchange(admission_due_, any_paused) && !any_paused) return;
-  Stream* wanting = nullptr;  // the first that lacks pages: smaller ones may pass it, but not for ever
+  Sequence* wanting = nullptr;  // the first that lacks pages: smaller ones may pass it, but not for ever
   int looked_at = 0;
   for (auto next = queue_.begin(); next != queue_.end() && !free_lanes_.empty() && looked_at++ < kQueueWindow;) {
     if (wanting != nullptr && wanting->passed_over >= kMostPassedOver) break;
@@ -108,33 +108,33 @@ void Seating::admit() {
   if ((wanting != nullptr || free_lanes_.empty()) && !std::ranges::all_of(queue_, paused)) set_aside_paused();
 }
 
-Seating::Admission Seating::try_to_seat(const StreamPtr& stream) {
-  if (stream->paused_since || stream->ended) return Admission::kWaits;
+Seating::Admission Seating::try_to_seat(const SequencePtr& sequence) {
+  if (sequence->paused_since || sequence->ended) return Admission::kWaits;
   PromptCache::Match match;
-  if (stream->key) {
-    const int limit = stream->is_scoring() ? stream->scored : stream->size() - 1;
-    match = cache_.find(*stream->key, limit);
-    if (waits_for_another(*stream, match.length, limit)) return Admission::kWaits;
+  if (sequence->key) {
+    const int limit = sequence->is_scoring() ? sequence->scored : sequence->size() - 1;
+    match = cache_.find(*sequence->key, limit);
+    if (waits_for_another(*sequence, match.length, limit)) return Admission::kWaits;
   }
   const auto shared = std::ranges::count_if(match.pages.first(match.length / kPageTokens),
                                             [&](int page) { return pool_.in_lane(page); });
-  // A page to spare for each stream, or the newcomer would soon be set aside again.
-  const auto needed = pages_for(stream->size()) - shared + std::ssize(seated_);
+  // A page to spare for each sequence, or the newcomer would soon be set aside again.
+  const auto needed = pages_for(sequence->size()) - shared + std::ssize(seated_);
   if (needed > pool_.total() - pool_.pages_of(PageHolder::kLane)) return Admission::kLacksPages;
-  seat(stream, match);
+  seat(sequence, match);
   return Admission::kSeated;
 }
 
-// Whether a seated stream is about to put a longer prefix of this one in the cache, which it is then asked to do.
-bool Seating::waits_for_another(const Stream& stream, int cached, int limit) {
-  Stream* leader = nullptr;
+// Whether a seated sequence is about to put a longer prefix of this one in the cache, which it is then asked to do.
+bool Seating::waits_for_another(const Sequence& sequence, int cached, int limit) {
+  Sequence* leader = nullptr;
   int longest = cached;
-  for (const StreamPtr& other : seated_) {
+  for (const SequencePtr& other : seated_) {
     if (!other->key || other->failed() || other->paused_since) continue;
     const Seat& seat = other->seat;
-    const int common = std::min({stream.key->likely_common(*other->key), limit, other->key->size() - 1});
+    const int common = std::min({sequence.key->likely_common(*other->key), limit, other->key->size() - 1});
     if (other->ended && common > cached && common >= seat.position) return true;
-    const bool same_prompt = common == stream.size() - 1 && common == other->key->size() - 1;
+    const bool same_prompt = common == sequence.size() - 1 && common == other->key->size() - 1;
     if (other->ended || common <= std::max(longest, seat.position) || !cache_.can_keep(common)) continue;
     if (common < cached + kLeastSharedTokens && !same_prompt) continue;
     leader = other.get();
@@ -150,12 +150,12 @@ bool Seating::waits_for_another(const Stream& stream, int cached, int limit) {
   return true;
 }
 
-void Seating::seat(const StreamPtr& stream, const PromptCache::Match& match) {
+void Seating::seat(const SequencePtr& sequence, const PromptCache::Match& match) {
   LaneStore& store = workspace_.store;
-  Seat& seat = stream->seat;
+  Seat& seat = sequence->seat;
   seat = {.lane = free_lanes_.back(), .position = match.length};
   free_lanes_.pop_back();
-  seated_.insert(std::ranges::upper_bound(seated_, stream->id, {}, &Stream::id), stream);
+  seated_.insert(std::ranges::upper_bound(seated_, sequence->id, {}, &Sequence::id), sequence);
 
   if (match.slot != kNone) store.copy_slot(slots_[seat.lane], match.slot);
   const std::span<const int> whole = match.pages.first(match.length / kPageTokens);
@@ -169,52 +169,52 @@ void Seating::seat(const StreamPtr& stream, const PromptCache::Match& match) {
     store.copy_page(seat.pages.back(), part_full);
   }
   for (int index = 0; index < std::ssize(seat.pages); ++index) store.map_page(seat.lane, index, seat.pages[index]);
-  extend(*stream, stream->size());
-  if (stream->key) place_marks(*stream, match.seen);
+  extend(*sequence, sequence->size());
+  if (sequence->key) place_marks(*sequence, match.seen);
 
-  if (std::exchange(stream->started, true)) return;
-  stream->start = now();
-  stream->outcome.cached_tokens = seat.position;
-  stream->tell([&](Watcher& watcher) { watcher.on_start(seat.position); });
+  if (std::exchange(sequence->started, true)) return;
+  sequence->start = now();
+  sequence->outcome.cached_tokens = seat.position;
+  sequence->tell([&](Watcher& watcher) { watcher.on_start(seat.position); });
 }
 
-void Seating::place_marks(Stream& stream, int branch) {
-  Seat& seat = stream.seat;
-  const int last = stream.size() - 1;
+void Seating::place_marks(Sequence& sequence, int branch) {
+  Seat& seat = sequence.seat;
+  const int last = sequence.size() - 1;
   add_mark(seat, last);
   if (!cache_.recurrent()) return;
   if (branch >= seat.position + kLeastSharedTokens) add_mark(seat, branch);
   for (int length = mark_interval_; length < last - mark_interval_ / 8; length += mark_interval_) {
     add_mark(seat, length);
   }
-  const std::vector<int>& boundaries = stream.request.boundaries;
+  const std::vector<int>& boundaries = sequence.request.boundaries;
   for (int index = 0; index < std::ssize(boundaries); ++index) {
     const int length = boundaries[index];
     if (length <= 0 || length > last) continue;
     if (index >= kFirstBoundaries && index < std::ssize(boundaries) - kLastBoundaries) continue;
     add_mark(seat, length);
-    if (length < seat.position) cache_.has(*stream.key, length);  // a chat in use keeps its boundaries fresh
+    if (length < seat.position) cache_.has(*sequence.key, length);  // a chat in use keeps its boundaries fresh
   }
 }
 
-bool Seating::extend(Stream& stream, int tokens) {
-  std::vector<int>& pages = stream.seat.pages;
+bool Seating::extend(Sequence& sequence, int tokens) {
+  std::vector<int>& pages = sequence.seat.pages;
   while (std::ssize(pages) < pages_for(tokens)) {
     if (!cache_.free_a_page()) return false;
     const auto index = static_cast<int>(pages.size());
     pages.push_back(pool_.take());
-    workspace_.store.map_page(stream.seat.lane, index, pages.back());
-    // The head reads every prompt row but may skip a reply's, and must not find another stream's leavings there.
-    const bool holds_reply = (index + 1) * kPageTokens > stream.size();
-    if (holds_reply && workspace_.model.info().has_head) workspace_.store.clear_page(pages.back());
+    workspace_.store.map_page(sequence.seat.lane, index, pages.back());
+    // The MTP layer reads every prompt row but may skip a reply's, and must not find another sequence's leavings there.
+    const bool holds_reply = (index + 1) * kPageTokens > sequence.size();
+    if (holds_reply && workspace_.model.info().has_mtp) workspace_.store.clear_page(pages.back());
   }
   return true;
 }
 
 void Seating::grow(int lookahead) {
   for (size_t index = 0; index < seated_.size();) {
-    Stream& stream = *seated_[index];
-    if (stream.ended || stream.paused_since || extend(stream, stream.size())) {
+    Sequence& sequence = *seated_[index];
+    if (sequence.ended || sequence.paused_since || extend(sequence, sequence.size())) {
       ++index;
       continue;
     }
@@ -222,45 +222,45 @@ void Seating::grow(int lookahead) {
     set_aside(idle != seated_.end() ? *idle : seated_.back());
     index = 0;
   }
-  for (const StreamPtr& stream : seated_) {
-    if (stream->ended || stream->paused_since || !stream->request.draft) continue;
-    extend(*stream, std::min(stream->size() + lookahead, stream->final_size));
+  for (const SequencePtr& sequence : seated_) {
+    if (sequence->ended || sequence->paused_since || !sequence->request.draft) continue;
+    extend(*sequence, std::min(sequence->size() + lookahead, sequence->final_size));
   }
 }
 
 void Seating::set_aside_paused() {
-  const auto stream = std::ranges::find_if(seated_, [](const StreamPtr& one) {
+  const auto sequence = std::ranges::find_if(seated_, [](const SequencePtr& one) {
     return one->paused_since && seconds_since(*one->paused_since) > kLongPauseSeconds;
   });
-  if (stream != seated_.end()) set_aside(*stream);
+  if (sequence != seated_.end()) set_aside(*sequence);
 }
 
 // Its tokens are all that it needs: reading them again, from whatever is cached by then, gives the same bits.
-void Seating::set_aside(StreamPtr stream) {
-  if (stream->key && !stream->ended) {
-    stream->key = std::make_shared<PrefixKey>(stream->tokens, stream->request.cache_salt);
-    if (stream->seat.pending_rows == 0 && cache_.can_keep(stream->seat.position)) keep_in_cache(*stream);
+void Seating::set_aside(SequencePtr sequence) {
+  if (sequence->key && !sequence->ended) {
+    sequence->key = std::make_shared<PrefixKey>(sequence->tokens, sequence->request.cache_salt);
+    if (sequence->seat.pending_rows == 0 && cache_.can_keep(sequence->seat.position)) keep_in_cache(*sequence);
   }
-  if (stream->failed()) cache_.forget(stream->id);
-  if (!stream->ended) ++set_aside_;
-  unseat(*stream);
-  stream->drafts.head.count = stream->drafts.copy.count = 0;
-  std::erase(seated_, stream);
-  enqueue(std::move(stream));
+  if (sequence->failed()) cache_.forget(sequence->id);
+  if (!sequence->ended) ++set_aside_;
+  unseat(*sequence);
+  sequence->drafts.mtp.count = sequence->drafts.copy.count = 0;
+  std::erase(seated_, sequence);
+  enqueue(std::move(sequence));
 }
 
-void Seating::unseat(Stream& stream) {
-  pool_.release(stream.seat.pages, PageHolder::kLane);
-  free_lanes_.push_back(stream.seat.lane);
-  stream.seat = {};
+void Seating::unseat(Sequence& sequence) {
+  pool_.release(sequence.seat.pages, PageHolder::kLane);
+  free_lanes_.push_back(sequence.seat.lane);
+  sequence.seat = {};
 }
 
-std::vector<StreamPtr> Seating::abandon() {
-  for (const StreamPtr& stream : seated_) unseat(*stream);
-  std::vector<StreamPtr> streams = std::exchange(seated_, {});
-  streams.insert(streams.end(), queue_.begin(), queue_.end());
+std::vector<SequencePtr> Seating::abandon() {
+  for (const SequencePtr& sequence : seated_) unseat(*sequence);
+  std::vector<SequencePtr> sequences = std::exchange(seated_, {});
+  sequences.insert(sequences.end(), queue_.begin(), queue_.end());
   queue_.clear();
-  return streams;
+  return sequences;
 }
 
 }  // namespace lockstep

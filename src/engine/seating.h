@@ -10,52 +10,52 @@
 
 namespace lockstep {
 
-using StreamPtr = std::shared_ptr<Stream>;
+using SequencePtr = std::shared_ptr<Sequence>;
 
-// Who has a lane and pages, and who waits for them. The oldest stream can always go on, since the pool holds one whole
-// context and every other holder can be evicted or set aside. It works between rounds.
+// Who has a lane and pages, and who waits for them. The oldest sequence can always go on, since the pool holds one
+// whole context and every other holder can be evicted or set aside. It works between rounds.
 class Seating {
  public:
   explicit Seating(Workspace& workspace);
 
-  [[nodiscard]] const std::list<StreamPtr>& queue() const { return queue_; }
-  [[nodiscard]] const std::vector<StreamPtr>& seated() const { return seated_; }  // the oldest first
-  [[nodiscard]] int slot_of(const Stream& stream) const { return slots_[stream.seat.lane]; }
+  [[nodiscard]] const std::list<SequencePtr>& queue() const { return queue_; }
+  [[nodiscard]] const std::vector<SequencePtr>& seated() const { return seated_; }  // the oldest first
+  [[nodiscard]] int slot_of(const Sequence& sequence) const { return slots_[sequence.seat.lane]; }
   PromptCache& cache() { return cache_; }
   void describe(EngineStats& stats) const;
 
-  void enqueue(StreamPtr stream);
-  // Frees what ended streams hold, and adds those that have not been told so to `ended`. A stream whose last rows are
-  // pending stays for the round that applies them, so that the cache can keep its reply.
-  void retire(std::vector<StreamPtr>& ended);
+  void enqueue(SequencePtr sequence);
+  // Frees what ended sequences hold, and adds those that have not been told so to `ended`. A sequence whose last rows
+  // are pending stays for the round that applies them, so that the cache can keep its reply.
+  void retire(std::vector<SequencePtr>& ended);
   // Seats what fits, from the longest cached prefix.
   void admit();
-  // Gives each stream the pages for its next row, and if there are any to spare, for `lookahead` more.
+  // Gives each sequence the pages for its next row, and if there are any to spare, for `lookahead` more.
   void grow(int lookahead);
   // After a round that read a prompt: the queue may now find its prefix cached.
   void note_progress() { admission_due_ = true; }
-  // Lets go of every stream, after a failure of the device.
-  std::vector<StreamPtr> abandon();
+  // Lets go of every sequence, after a failure of the device.
+  std::vector<SequencePtr> abandon();
 
  private:
   enum class Admission { kSeated, kWaits, kLacksPages };
 
-  Admission try_to_seat(const StreamPtr& stream);
-  bool waits_for_another(const Stream& stream, int cached, int limit);
-  void seat(const StreamPtr& stream, const PromptCache::Match& match);
-  void place_marks(Stream& stream, int branch);
-  bool extend(Stream& stream, int tokens);
-  void keep_in_cache(Stream& stream);
+  Admission try_to_seat(const SequencePtr& sequence);
+  bool waits_for_another(const Sequence& sequence, int cached, int limit);
+  void seat(const SequencePtr& sequence, const PromptCache::Match& match);
+  void place_marks(Sequence& sequence, int branch);
+  bool extend(Sequence& sequence, int tokens);
+  void keep_in_cache(Sequence& sequence);
   void set_aside_paused();
-  void set_aside(StreamPtr stream);
-  void unseat(Stream& stream);
+  void set_aside(SequencePtr sequence);
+  void unseat(Sequence& sequence);
 
   Workspace& workspace_;
   PagePool pool_;
   PromptCache cache_;
   int mark_interval_;
-  std::list<StreamPtr> queue_;
-  std::vector<StreamPtr> seated_;
+  std::list<SequencePtr> queue_;
+  std::vector<SequencePtr> seated_;
   std::vector<int> free_lanes_;
   std::vector<int> slots_;  // by lane; a lane trades its slot for another when the cache keeps its state
   bool admission_due_ = false;

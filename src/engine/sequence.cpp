@@ -25,7 +25,7 @@ std::string request_fault(const Request& request, int vocabulary, int context) {
 
 }  // namespace
 
-Stream::Stream(Request given, int vocabulary, int context) : request(std::move(given)), adjustments(request) {
+Sequence::Sequence(Request given, int vocabulary, int context) : request(std::move(given)), adjustments(request) {
   if (std::string fault = request_fault(request, vocabulary, context); !fault.empty()) {
     end(Finish::kError, std::move(fault));
     return;
@@ -36,11 +36,11 @@ Stream::Stream(Request given, int vocabulary, int context) : request(std::move(g
   if (request.cache) key = std::make_shared<PrefixKey>(std::move(request.prompt), request.cache_salt);
   prompt_size = size();
   final_size = prompt_size + std::clamp(request.max_tokens, 0, context - prompt_size);
-  // A constrained stream's masks do this instead, since its grammar may allow nothing else.
+  // A constrained sequence's masks do this instead, since its grammar may allow nothing else.
   if (request.min_tokens > 0 && !request.constrained) adjustments.ban(request.stop_tokens);
 }
 
-void Stream::end(Finish finish, std::string error) {
+void Sequence::end(Finish finish, std::string error) {
   if (ended) return;
   ended = true;
   outcome.finish = finish;
@@ -51,20 +51,20 @@ void Stream::end(Finish finish, std::string error) {
   if (first_token) outcome.decode_seconds = seconds_between(*first_token, instant);
 }
 
-void Stream::fail_with(std::string error) {
+void Sequence::fail_with(std::string error) {
   if (failed()) return;
   ended = false;
   end(Finish::kError, std::move(error));
 }
 
-void Stream::poll(Instant instant) {
+void Sequence::poll(Instant instant) {
   if (request.cancelled && request.cancelled->load(std::memory_order_relaxed)) end(Finish::kCancelled);
   bool paused = false;
   if (started && !ended) tell([&](const Watcher& watcher) { paused = watcher.paused(); });
   paused_since = paused ? std::optional(paused_since.value_or(instant)) : std::nullopt;
 }
 
-void Stream::append(const ScoredToken& token) {
+void Sequence::append(const ScoredToken& token) {
   if (!first_token) first_token = now();
   tokens.push_back(token.token);
   adjustments.count(token.token);

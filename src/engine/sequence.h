@@ -12,7 +12,7 @@
 
 namespace lockstep {
 
-// Where a stream sits. It is all lost when the stream is set aside, and read again when it comes back.
+// Where a sequence sits. It is all lost when the sequence is set aside, and read again when it comes back.
 struct Seat {
   int lane = kNone;
   std::vector<int> pages;
@@ -24,9 +24,9 @@ struct Seat {
 };
 
 // A request on its way through the engine.
-struct Stream {
+struct Sequence {
   // A request that cannot be served ends at once, with an error.
-  Stream(Request given, int vocabulary, int context);
+  Sequence(Request given, int vocabulary, int context);
 
   [[nodiscard]] int size() const { return static_cast<int>(tokens.size()); }
   [[nodiscard]] int reply_size() const { return size() - prompt_size; }
@@ -37,10 +37,10 @@ struct Stream {
   void end(Finish finish, std::string error = {});
   // Notices a cancelled request and a reader that has fallen behind.
   void poll(Instant instant);
-  // Adds a token to the reply, and ends the stream if it is the last.
+  // Adds a token to the reply, and ends the sequence if it is the last.
   void append(const ScoredToken& token);
 
-  // Runs `call(watcher)`. If that throws, the stream fails.
+  // Runs `call(watcher)`. If that throws, the sequence fails.
   template <typename Call>
   void tell(const Call& call) {
     try {

@@ -11,7 +11,7 @@ namespace lockstep {
 // Owns a model's activations.
 class ActivationMemory {
  public:
-  Rows rows(Backend& ops, int count, int width) {
+  RowsView rows(Backend& ops, int count, int width) {
     const int stride = round_up(width, kRowAlignment);
     return {values<Bf16>(ops, static_cast<size_t>(count) * stride), count, width, stride};
   }
@@ -36,7 +36,7 @@ class BlockScratch {
   void reserve(Backend& ops, ActivationMemory& memory, int rows) {
     data_ = memory.rows(ops, rows, stride(widest_)).data;
   }
-  [[nodiscard]] Rows view(int count, int width) const { return {data_, count, width, stride(width)}; }
+  [[nodiscard]] RowsView view(int count, int width) const { return {data_, count, width, stride(width)}; }
 
  private:
   // Every row starts a 128-byte line.

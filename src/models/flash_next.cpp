@@ -1,4 +1,5 @@
-// Qwen3.8 Flash Next: several residual streams that hyper-connections read and write, an n-gram embedding, and a head.
+// Qwen3.8 Flash Next: several residual streams that hyper-connections read and write, an n-gram embedding, and an MTP
+// layer.
 #include "base/error.h"
 #include "checkpoint/formats/mlx.h"
 #include "models/architectures.h"
@@ -40,11 +41,11 @@ struct NgramEmbedding {
     core.convolution = loader.vector(prefix + "conv1d.weight", {all, 1, kConvolutionTaps});
     loader.give_lane_memory(core);
     key_value_proj = loader.stack({{prefix + "key_proj", all}, {prefix + "value_proj", core.width}}, rows.width());
-    scratch.fit(key_value_proj->rows());
+    scratch.fit(key_value_proj->outputs());
   }
 
-  void add_to(Backend& ops, const Batch& batch, Streams& streams) const {
-    const Rows projected = scratch.view(batch.row_count, key_value_proj->rows());
+  void add_to(Backend& ops, const Batch& batch, Residuals& streams) const {
+    const RowsView projected = scratch.view(batch.row_count, key_value_proj->outputs());
     ops.hc_write(streams);
     streams.pending = {};
     ops.linear(*key_value_proj, rows.on_backend(batch.row_count), projected);
@@ -66,7 +67,7 @@ struct FlashNextLayer {
         mlp(loader, prefix) {}
 
   // Each read first writes back what is pending. The experts' output is left pending in turn.
-  void forward(Backend& ops, const Batch& batch, Streams& streams, Rows input, Rows output) const {
+  void forward(Backend& ops, const Batch& batch, Residuals& streams, RowsView input, RowsView output) const {
     if (ple) ple->add_to(ops, batch, streams);
     ops.hc_read(attn_hyper_connection, streams, input);
     mixer.forward(ops, batch, input, output);
@@ -82,8 +83,8 @@ struct FlashNextLayer {
   FeedForward mlp;
 };
 
-struct FlashNextHead {
-  FlashNextHead(WeightLoader& loader, int width, MixerScratch& scratch)
+struct FlashNextMtp {
+  FlashNextMtp(WeightLoader& loader, int width, MixerScratch& scratch)
       : pre_fc_norm_embedding(loader.norm("mtp.pre_fc_norm_embedding", width)),
         pre_fc_norm_hidden(loader.norm("mtp.pre_fc_norm_hidden", stream_count(loader.config()) * width)),
         fc_embedding(loader.matrix("mtp.fc_embedding", width, width)),
@@ -114,7 +115,7 @@ class FlashNext : public LayeredModel {
       ngram_rows_.push_back(&layers_[id - 1].ple->rows);
     }
     hyper_connection_mixer_ = load_connection(loader, loader.trunk() + "hyper_connection_mixer", false);
-    if (loader.tensors().has_prefix("mtp.")) mtp_ = std::make_unique<FlashNextHead>(loader, width_, scratch_);
+    if (loader.tensors().has_prefix("mtp.")) mtp_ = std::make_unique<FlashNextMtp>(loader, width_, scratch_);
     scratch_.projected.fit(streams_ * width_);
     info_ = loader.finish(mtp_ != nullptr);
   }
@@ -123,12 +124,12 @@ class FlashNext : public LayeredModel {
     rows = std::max(rows, segments);
     reserve_blocks(ops, rows);
     hidden_ = memory_.rows(ops, rows, width_);
-    trunk_streams_ = memory_.rows(ops, rows, streams_ * width_);
+    trunk_residuals_ = memory_.rows(ops, rows, streams_ * width_);
     gates_ = memory_.values<float>(ops, static_cast<size_t>(rows) * streams_);
     for (NgramRows* ngram : ngram_rows_) ngram->reserve(ops, memory_, rows);
     if (mtp_) {
-      head_streams_ = memory_.rows(ops, rows, streams_ * width_);
-      chain_streams_ = memory_.rows(ops, segments, streams_ * width_);
+      mtp_residuals_ = memory_.rows(ops, rows, streams_ * width_);
+      chain_residuals_ = memory_.rows(ops, segments, streams_ * width_);
       chain_hidden_ = memory_.rows(ops, segments, width_);
     }
     return memory_.size_bytes();
@@ -142,9 +143,9 @@ class FlashNext : public LayeredModel {
     for (NgramRows* ngram : ngram_rows_) ngram->prepare_ahead(segments);
   }
 
-  Rows forward(Backend& ops, const Batch& batch) override {
+  RowsView forward(Backend& ops, const Batch& batch) override {
     const int rows = batch.row_count;
-    Streams streams{trunk_streams_.first(rows), {}, gates_};
+    Residuals streams{trunk_residuals_.first(rows), {}, gates_};
     ops.enter_layer(0);
     ops.embed(vocabulary_.embedding(), batch, TokenField::kToken, streams.values);
     for (int index = 0; index < info_.layers; ++index) {
@@ -155,36 +156,37 @@ class FlashNext : public LayeredModel {
     return hidden_.first(rows);
   }
 
-  Rows absorb(Backend& ops, const Batch& batch, bool cache_only) override {
-    return run_head(ops, batch, trunk_streams_, head_streams_, cache_only ? Rows{} : hidden_.first(batch.row_count));
+  RowsView absorb(Backend& ops, const Batch& batch, bool cache_only) override {
+    return run_mtp(ops, batch, trunk_residuals_, mtp_residuals_,
+                   cache_only ? RowsView{} : hidden_.first(batch.row_count));
   }
 
-  Rows start_chain(Backend& ops, const Batch& batch, const Chain& chain) override {
+  RowsView start_chain(Backend& ops, const Batch& batch, const Chain& chain) override {
     const int chains = chain.batch.row_count;
-    ops.gather(head_streams_.first(batch.row_count), chain.source_rows, 1, chain_streams_.first(chains));
+    ops.gather(mtp_residuals_.first(batch.row_count), chain.source_rows, 1, chain_residuals_.first(chains));
     ops.gather(hidden_.first(batch.row_count), chain.source_rows, 1, chain_hidden_.first(chains));
     return chain_hidden_.first(chains);
   }
 
-  Rows step_chain(Backend& ops, const Chain& chain) override {
-    return run_head(ops, chain.batch, chain_streams_, chain_streams_, chain_hidden_.first(chain.batch.row_count));
+  RowsView step_chain(Backend& ops, const Chain& chain) override {
+    return run_mtp(ops, chain.batch, chain_residuals_, chain_residuals_, chain_hidden_.first(chain.batch.row_count));
   }
 
  private:
-  // `from` and `to` may be the same streams. With `hidden` empty it only writes the head's pages.
-  Rows run_head(Backend& ops, const Batch& batch, Rows from, Rows to, Rows hidden) {
+  // `from` and `to` may be the same streams. With `hidden` empty it only writes the MTP layer's pages.
+  RowsView run_mtp(Backend& ops, const Batch& batch, RowsView from, RowsView to, RowsView hidden) {
     const int rows = batch.row_count;
-    const Rows input = input_.first(rows);
-    const Rows output = output_.first(rows);
-    const Rows normed{scratch_.projected.view(0, 0).data, rows, from.width, from.width};
-    const auto by_stream = [&](Rows all) { return Rows{all.data, rows * streams_, width_, width_}; };
+    const RowsView input = input_.first(rows);
+    const RowsView output = output_.first(rows);
+    const RowsView normed{scratch_.projected.view(0, 0).data, rows, from.width, from.width};
+    const auto by_stream = [&](RowsView all) { return RowsView{all.data, rows * streams_, width_, width_}; };
     ops.enter_layer(info_.layers);
     ops.embed(vocabulary_.embedding(), batch, TokenField::kNextToken, output);
     ops.norm(mtp_->pre_fc_norm_embedding, output, {}, input);
     ops.linear(*mtp_->fc_embedding, input, output);
     ops.norm(mtp_->pre_fc_norm_hidden, from.first(rows), {}, normed);
     ops.linear(*mtp_->fc_hidden, by_stream(normed), by_stream(to));
-    Streams streams{to.first(rows), output, gates_, false};
+    Residuals streams{to.first(rows), output, gates_, false};
     if (hidden.empty()) {
       ops.hc_read(mtp_->layer.attn_hyper_connection, streams, input);
       mtp_->layer.mixer.forward(ops, batch, input, {});
@@ -199,13 +201,13 @@ class FlashNext : public LayeredModel {
   std::vector<FlashNextLayer> layers_;
   std::vector<NgramRows*> ngram_rows_;
   HyperConnection hyper_connection_mixer_;
-  std::unique_ptr<FlashNextHead> mtp_;
+  std::unique_ptr<FlashNextMtp> mtp_;
 
-  Rows hidden_;  // lm_head's input
-  Rows trunk_streams_;
-  Rows head_streams_;
-  Rows chain_streams_;
-  Rows chain_hidden_;
+  RowsView hidden_;  // lm_head's input
+  RowsView trunk_residuals_;
+  RowsView mtp_residuals_;
+  RowsView chain_residuals_;
+  RowsView chain_hidden_;
   float* gates_ = nullptr;
 };
 

@@ -107,8 +107,8 @@ Experts load_experts(WeightLoader& loader, const std::string& prefix) {
 
 Mixer::Mixer(std::variant<DeltaNet, Attention> core, MatrixPtr in_proj, MatrixPtr out_proj, MixerScratch& scratch)
     : core_(std::move(core)), in_proj_(std::move(in_proj)), out_proj_(std::move(out_proj)), scratch_(&scratch) {
-  scratch.projected.fit(in_proj_->rows());
-  scratch.heads.fit(out_proj_->columns());
+  scratch.projected.fit(in_proj_->outputs());
+  scratch.heads.fit(out_proj_->inputs());
 }
 
 Mixer Mixer::deltanet(WeightLoader& loader, const std::string& layer, MixerScratch& scratch) {
@@ -159,9 +159,9 @@ Mixer Mixer::attention(WeightLoader& loader, const std::string& layer, MixerScra
   return {std::move(core), loader.stack(parts, width), loader.matrix(prefix + "o_proj", width, queries), scratch};
 }
 
-void Mixer::forward(Backend& ops, const Batch& batch, Rows in, Rows out) const {
-  const Rows projected = scratch_->projected.view(in.count, in_proj_->rows());
-  const Rows heads = out.empty() ? Rows{} : scratch_->heads.view(in.count, out_proj_->columns());
+void Mixer::forward(Backend& ops, const Batch& batch, RowsView in, RowsView out) const {
+  const RowsView projected = scratch_->projected.view(in.count, in_proj_->outputs());
+  const RowsView heads = out.empty() ? RowsView{} : scratch_->heads.view(in.count, out_proj_->inputs());
   ops.linear(*in_proj_, in, projected);
   if (const auto* core = std::get_if<Attention>(&core_)) {
     ops.attend(*core, batch, projected, heads);
@@ -187,7 +187,7 @@ FeedForward::FeedForward(WeightLoader& loader, const std::string& layer) {
   }
 }
 
-void FeedForward::forward(Backend& ops, const Batch& batch, Rows in, Rows out) const {
+void FeedForward::forward(Backend& ops, const Batch& batch, RowsView in, RowsView out) const {
   if (const auto* experts = std::get_if<Experts>(&block_)) {
     ops.experts(*experts, batch, in, out);
   } else {
@@ -206,7 +206,7 @@ Vocabulary::Vocabulary(WeightLoader& loader) {
 
 void LayeredModel::reserve_blocks(Backend& ops, int rows) {
   memory_ = {};
-  for (Rows* view : {&input_, &output_}) *view = memory_.rows(ops, rows, width_);
+  for (RowsView* view : {&input_, &output_}) *view = memory_.rows(ops, rows, width_);
   scratch_.projected.reserve(ops, memory_, rows);
   scratch_.heads.reserve(ops, memory_, rows);
 }

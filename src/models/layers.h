@@ -31,7 +31,7 @@ class Mixer {
   static Mixer attention(WeightLoader& loader, const std::string& layer, MixerScratch& scratch, AttentionKind kind);
 
   // With `out` empty, an attention block only writes its pages.
-  void forward(Backend& ops, const Batch& batch, Rows in, Rows out) const;
+  void forward(Backend& ops, const Batch& batch, RowsView in, RowsView out) const;
 
  private:
   Mixer(std::variant<DeltaNet, Attention> core, MatrixPtr in_proj, MatrixPtr out_proj, MixerScratch& scratch);
@@ -47,7 +47,7 @@ class FeedForward {
  public:
   FeedForward(WeightLoader& loader, const std::string& layer);
 
-  void forward(Backend& ops, const Batch& batch, Rows in, Rows out) const;
+  void forward(Backend& ops, const Batch& batch, RowsView in, RowsView out) const;
 
  private:
   std::variant<Mlp, Experts> block_;
@@ -84,8 +84,8 @@ class LayeredModel : public Model {
   Vocabulary vocabulary_;
   ModelInfo info_;
   ActivationMemory memory_;
-  Rows input_;   // of a block
-  Rows output_;  // of a block
+  RowsView input_;   // of a block
+  RowsView output_;  // of a block
 };
 
 // For each layer, whether it is attention and not DeltaNet.

@@ -19,8 +19,9 @@ struct ModelInfo {
   int max_positions = 0;
   int layers = 0;
   int index_budget = 0;  // the positions that a query sees under an indexer; 0 for dense attention
-  bool has_head = false;
-  LayerBytes lane_bytes;  // of a slot, a log row and a page, over all layers and the head; slot 0 if none is recurrent
+  bool has_mtp = false;
+  LayerBytes
+      lane_bytes;  // of a slot, a log row and a page, over all layers and the MTP layer; slot 0 if none is recurrent
   size_t weight_bytes = 0;  // in the backend's memory
   size_t host_table_bytes = 0;
 };
@@ -56,15 +57,15 @@ class Model {
   virtual void prepare_ahead(std::span<const SegmentTokens> /*segments*/) {}
 
   // The trunk. Returns each row's input to lm_head, valid until the next call of any pass.
-  virtual Rows forward(Backend& ops, const Batch& batch) = 0;
+  virtual RowsView forward(Backend& ops, const Batch& batch) = 0;
 
-  // The head over the same batch, from the trunk's final state and each row's next_token. With `cache_only` it stops
-  // once its pages are written, and returns nothing; else it returns each row's input to lm_head.
-  virtual Rows absorb(Backend& ops, const Batch& batch, bool cache_only) = 0;
+  // The MTP layer over the same batch, from the trunk's final state and each row's next_token. With `cache_only` it
+  // stops once its pages are written, and returns nothing; else it returns each row's input to lm_head.
+  virtual RowsView absorb(Backend& ops, const Batch& batch, bool cache_only) = 0;
   // Starts the chains from the absorbed rows chain.source_rows. Returns each chain's input to lm_head.
-  virtual Rows start_chain(Backend& ops, const Batch& batch, const Chain& chain) = 0;
-  // One more row of the head for each chain. Returns the same.
-  virtual Rows step_chain(Backend& ops, const Chain& chain) = 0;
+  virtual RowsView start_chain(Backend& ops, const Batch& batch, const Chain& chain) = 0;
+  // One more row of the MTP layer for each chain. Returns the same.
+  virtual RowsView step_chain(Backend& ops, const Chain& chain) = 0;
 };
 
 // What a model would take, found from its checkpoint's headers. `weight_bytes` leaves out a backend's padding.

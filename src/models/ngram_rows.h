@@ -24,7 +24,7 @@ class NgramRows {
 
   [[nodiscard]] int width() const { return static_cast<int>(head_sizes_.size()) * table_.width(); }
   [[nodiscard]] int longest_gram() const { return static_cast<int>(multipliers_.size()); }
-  [[nodiscard]] Rows on_backend(int count) const { return on_backend_.first(count); }
+  [[nodiscard]] RowsView on_backend(int count) const { return on_backend_.first(count); }
 
   void reserve(Backend& ops, ActivationMemory& memory, int rows);
   void prepare(Backend& ops, std::span<const SegmentTokens> segments);
@@ -60,7 +60,7 @@ class NgramRows {
   HostTable table_;
   std::optional<TableReader> reader_;  // from the first gather on
 
-  Rows on_backend_;
+  RowsView on_backend_;
   std::array<Buffer, 2> staging_;  // each has room for a pass's guessed rows and then all of its true ones
   size_t turn_ = 0;
   int staged_rows_ = 0;

@@ -1,5 +1,5 @@
-// The families with one residual stream. Qwen3.5 mixes DeltaNet with gated attention and has a head; Qwen3 and Llama
-// have plain norms and attention throughout.
+// The families with one residual stream. Qwen3.5 mixes DeltaNet with gated attention and has an MTP layer; Qwen3 and
+// Llama have plain norms and attention throughout.
 #include "base/error.h"
 #include "checkpoint/formats/mlx.h"
 #include "models/architectures.h"
@@ -16,7 +16,8 @@ struct DecoderLayer {
         mlp(loader, prefix) {}
 
   // Each norm first adds what is pending to the residual. The MLP's output is left pending in turn.
-  void forward(Backend& ops, const Batch& batch, Rows residual, Rows pending, Rows input, Rows output) const {
+  void forward(Backend& ops, const Batch& batch, RowsView residual, RowsView pending, RowsView input,
+               RowsView output) const {
     ops.norm(input_layernorm, residual, pending, input);
     mixer.forward(ops, batch, input, output);
     ops.norm(post_attention_layernorm, residual, output, input);
@@ -29,14 +30,14 @@ struct DecoderLayer {
   FeedForward mlp;
 };
 
-struct DecoderHead {
-  DecoderHead(WeightLoader& loader, int width, MixerScratch& scratch, AttentionKind kind)
+struct DecoderMtp {
+  DecoderMtp(WeightLoader& loader, int width, MixerScratch& scratch, AttentionKind kind)
       : pre_fc_norm_embedding(loader.norm("mtp.pre_fc_norm_embedding", width)),
         pre_fc_norm_hidden(loader.norm("mtp.pre_fc_norm_hidden", width)),
         fc(loader.matrix("mtp.fc", width, 2 * width)),
         layer(loader, "mtp.layers.0.", width, Mixer::attention(loader, "mtp.layers.0.", scratch, kind)),
         norm(loader.norm("mtp.norm", width)) {
-    scratch.projected.fit(fc->columns());
+    scratch.projected.fit(fc->inputs());
   }
 
   Norm pre_fc_norm_embedding;
@@ -46,9 +47,9 @@ struct DecoderHead {
   Norm norm;
 };
 
-class SingleStream : public LayeredModel {
+class PlainDecoder : public LayeredModel {
  public:
-  SingleStream(WeightLoader& loader, AttentionKind kind, bool has_head) : LayeredModel(loader) {
+  PlainDecoder(WeightLoader& loader, AttentionKind kind, bool has_mtp) : LayeredModel(loader) {
     for (const bool is_attention : attention_layers(loader.config())) {
       const std::string prefix = fmt::format("{}layers.{}.", loader.trunk(), layers_.size());
       layers_.emplace_back(
@@ -56,16 +57,16 @@ class SingleStream : public LayeredModel {
           is_attention ? Mixer::attention(loader, prefix, scratch_, kind) : Mixer::deltanet(loader, prefix, scratch_));
     }
     norm_ = loader.norm(loader.trunk() + "norm", width_);
-    if (has_head) mtp_ = std::make_unique<DecoderHead>(loader, width_, scratch_, kind);
-    info_ = loader.finish(has_head);
+    if (has_mtp) mtp_ = std::make_unique<DecoderMtp>(loader, width_, scratch_, kind);
+    info_ = loader.finish(has_mtp);
   }
 
   size_t reserve(Backend& ops, int rows, int segments) override {
     rows = std::max(rows, segments);
     reserve_blocks(ops, rows);
-    for (Rows* view : {&residual_, &trunk_hidden_}) *view = memory_.rows(ops, rows, width_);
+    for (RowsView* view : {&residual_, &trunk_hidden_}) *view = memory_.rows(ops, rows, width_);
     if (mtp_) {
-      head_hidden_ = memory_.rows(ops, rows, width_);
+      mtp_hidden_ = memory_.rows(ops, rows, width_);
       chain_hidden_ = memory_.rows(ops, segments, width_);
     }
     return memory_.size_bytes();
@@ -73,42 +74,42 @@ class SingleStream : public LayeredModel {
 
   void prepare(Backend& /*ops*/, std::span<const SegmentTokens> /*segments*/) override {}
 
-  Rows forward(Backend& ops, const Batch& batch) override {
+  RowsView forward(Backend& ops, const Batch& batch) override {
     const int rows = batch.row_count;
-    const Rows residual = residual_.first(rows);
-    const Rows output = output_.first(rows);
+    const RowsView residual = residual_.first(rows);
+    const RowsView output = output_.first(rows);
     ops.enter_layer(0);
     ops.embed(vocabulary_.embedding(), batch, TokenField::kToken, residual);
     for (int index = 0; index < info_.layers; ++index) {
       ops.enter_layer(index);
-      layers_[index].forward(ops, batch, residual, index > 0 ? output : Rows{}, input_.first(rows), output);
+      layers_[index].forward(ops, batch, residual, index > 0 ? output : RowsView{}, input_.first(rows), output);
     }
     ops.norm(norm_, residual, output, trunk_hidden_.first(rows));
     return trunk_hidden_.first(rows);
   }
 
-  Rows absorb(Backend& ops, const Batch& batch, bool cache_only) override {
-    return run_head(ops, batch, trunk_hidden_, cache_only ? Rows{} : head_hidden_.first(batch.row_count));
+  RowsView absorb(Backend& ops, const Batch& batch, bool cache_only) override {
+    return run_mtp(ops, batch, trunk_hidden_, cache_only ? RowsView{} : mtp_hidden_.first(batch.row_count));
   }
 
-  Rows start_chain(Backend& ops, const Batch& batch, const Chain& chain) override {
-    const Rows hidden = chain_hidden_.first(chain.batch.row_count);
-    ops.gather(head_hidden_.first(batch.row_count), chain.source_rows, 1, hidden);
+  RowsView start_chain(Backend& ops, const Batch& batch, const Chain& chain) override {
+    const RowsView hidden = chain_hidden_.first(chain.batch.row_count);
+    ops.gather(mtp_hidden_.first(batch.row_count), chain.source_rows, 1, hidden);
     return hidden;
   }
 
-  Rows step_chain(Backend& ops, const Chain& chain) override {
-    return run_head(ops, chain.batch, chain_hidden_, chain_hidden_.first(chain.batch.row_count));
+  RowsView step_chain(Backend& ops, const Chain& chain) override {
+    return run_mtp(ops, chain.batch, chain_hidden_, chain_hidden_.first(chain.batch.row_count));
   }
 
  private:
-  // `from` and `to` may be the same rows. With `to` empty it only writes the head's pages.
-  Rows run_head(Backend& ops, const Batch& batch, Rows from, Rows to) {
+  // `from` and `to` may be the same rows. With `to` empty it only writes the MTP layer's pages.
+  RowsView run_mtp(Backend& ops, const Batch& batch, RowsView from, RowsView to) {
     const int rows = batch.row_count;
-    const Rows residual = residual_.first(rows);
-    const Rows input = input_.first(rows);
-    const Rows output = output_.first(rows);
-    const Rows joined = scratch_.projected.view(rows, 2 * width_);
+    const RowsView residual = residual_.first(rows);
+    const RowsView input = input_.first(rows);
+    const RowsView output = output_.first(rows);
+    const RowsView joined = scratch_.projected.view(rows, 2 * width_);
     ops.enter_layer(info_.layers);
     ops.embed(vocabulary_.embedding(), batch, TokenField::kNextToken, input);
     ops.norm(mtp_->pre_fc_norm_embedding, input, {}, joined.columns(0, width_));
@@ -126,12 +127,12 @@ class SingleStream : public LayeredModel {
 
   std::vector<DecoderLayer> layers_;
   Norm norm_;
-  std::unique_ptr<DecoderHead> mtp_;
+  std::unique_ptr<DecoderMtp> mtp_;
 
-  Rows residual_;
-  Rows trunk_hidden_;
-  Rows head_hidden_;
-  Rows chain_hidden_;
+  RowsView residual_;
+  RowsView trunk_hidden_;
+  RowsView mtp_hidden_;
+  RowsView chain_hidden_;
 };
 
 }  // namespace
@@ -141,17 +142,17 @@ std::unique_ptr<Model> make_qwen3_5(WeightLoader& loader) {
     loader.use_plain_norms();
   }
   const AttentionKind kind{.normed = true, .gated = loader.config().flag("attn_output_gate", true)};
-  return std::make_unique<SingleStream>(loader, kind, loader.tensors().has_prefix("mtp."));
+  return std::make_unique<PlainDecoder>(loader, kind, loader.tensors().has_prefix("mtp."));
 }
 
 std::unique_ptr<Model> make_qwen3(WeightLoader& loader) {
   loader.use_plain_norms();
-  return std::make_unique<SingleStream>(loader, AttentionKind{.normed = true}, false);
+  return std::make_unique<PlainDecoder>(loader, AttentionKind{.normed = true}, false);
 }
 
 std::unique_ptr<Model> make_llama(WeightLoader& loader) {
   loader.use_plain_norms();
-  return std::make_unique<SingleStream>(loader, AttentionKind{}, false);
+  return std::make_unique<PlainDecoder>(loader, AttentionKind{}, false);
 }
 
 }  // namespace lockstep

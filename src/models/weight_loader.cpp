@@ -73,12 +73,12 @@ Norm WeightLoader::norm(const std::string& module, int width, float offset) {
   return {load(weight), static_cast<float>(config_.positive("rms_norm_eps", 1e-6))};
 }
 
-ModelInfo WeightLoader::finish(bool has_head) {
+ModelInfo WeightLoader::finish(bool has_mtp) {
   tensors_.expect_all_used();
   survey_.info.vocabulary = config_.size("vocab_size");
   survey_.info.max_positions = config_.size("max_position_embeddings");
   survey_.info.layers = config_.size("num_hidden_layers");
-  survey_.info.has_head = has_head;
+  survey_.info.has_mtp = has_mtp;
   return survey_.info;
 }
 

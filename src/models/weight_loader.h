@@ -59,7 +59,7 @@ class WeightLoader {
   void count_host_table(size_t size_bytes) { survey_.info.host_table_bytes += size_bytes; }
 
   // Call it last. Throws an Error if a tensor was passed over.
-  ModelInfo finish(bool has_head);
+  ModelInfo finish(bool has_mtp);
   [[nodiscard]] const ModelSurvey& survey() const { return survey_; }
 
  private:

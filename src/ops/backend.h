@@ -98,48 +98,48 @@ class Backend {
   // Bytes a second that this device reads from its memory, measured now.
   virtual double measure_bandwidth() = 0;
 
-  // Tells tracing tools which layer the next ops belong to. The head's layer follows the trunk's last.
+  // Tells tracing tools which layer the next ops belong to. The MTP layer follows the trunk's last.
   virtual void enter_layer(int /*layer*/) {}
 
   // The table's row for each row's token, repeated to fill the width of `out`.
-  void embed(const Matrix& table, const Batch& batch, TokenField field, Rows out);
+  void embed(const Matrix& table, const Batch& batch, TokenField field, RowsView out);
   // out[i] = in[rows[i * step]]. With the step, `rows` may point at a field in an array of structs.
-  void gather(Rows in, const int32_t* rows, int step, Rows out);
+  void gather(RowsView in, const int32_t* rows, int step, RowsView out);
   // residual = bf16(residual + pending), unless `pending` is empty; then out = norm(residual).
-  void norm(const Norm& norm, Rows residual, Rows pending, Rows out);
-  void linear(const Matrix& matrix, Rows in, Rows out);
-  void mlp(const Mlp& mlp, Rows in, Rows out);
+  void norm(const Norm& norm, RowsView residual, RowsView pending, RowsView out);
+  void linear(const Matrix& matrix, RowsView in, RowsView out);
+  void mlp(const Mlp& mlp, RowsView in, RowsView out);
   // Routes on the router's fp32 sums. A row adds its experts in rank order, then the shared one.
-  void experts(const Experts& experts, const Batch& batch, Rows in, Rows out);
+  void experts(const Experts& experts, const Batch& batch, RowsView in, RowsView out);
   // Adds what is pending to the streams.
-  void hc_write(const Streams& streams);
+  void hc_write(const Residuals& streams);
   // Adds what is pending, mixes the streams into `out` and, except in a final mixer, replaces the gates.
-  void hc_read(const HyperConnection& connection, const Streams& streams, Rows out);
+  void hc_read(const HyperConnection& connection, const Residuals& streams, RowsView out);
   // streams += ngram(streams). Nothing may be pending.
-  void ngram(const Ngram& layer, const Batch& batch, Rows projected, Rows streams);
+  void ngram(const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams);
   // `out` is the gated, normed heads: the input of out_proj.
-  void deltanet(const DeltaNet& layer, const Batch& batch, Rows projected, Rows out);
+  void deltanet(const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out);
   // Writes the rows' keys and values to their pages, then attends. `out` is the input of o_proj; if it is empty,
   // only the pages are written.
-  void attend(const Attention& layer, const Batch& batch, Rows projected, Rows out);
-  void sample(const Sampling& sampling, Rows logits);
+  void attend(const Attention& layer, const Batch& batch, RowsView projected, RowsView out);
+  void sample(const Sampling& sampling, RowsView logits);
   // See chain_rule.h.
   void accept(const Batch& batch, const Drawn* drawn, const Chain& chain);
   void extend(const Drawn* drawn, const Chain& chain);
 
  protected:
-  virtual void do_embed(const Matrix& table, const Batch& batch, TokenField field, Rows out) = 0;
-  virtual void do_gather(Rows in, const int32_t* rows, int step, Rows out) = 0;
-  virtual void do_norm(const Norm& norm, Rows residual, Rows pending, Rows out) = 0;
-  virtual void do_linear(const Matrix& matrix, Rows in, Rows out) = 0;
-  virtual void do_mlp(const Mlp& mlp, Rows in, Rows out) = 0;
-  virtual void do_experts(const Experts& experts, const Batch& batch, Rows in, Rows out) = 0;
-  virtual void do_hc_write(const Streams& streams) = 0;
-  virtual void do_hc_read(const HyperConnection& connection, const Streams& streams, Rows out) = 0;
-  virtual void do_ngram(const Ngram& layer, const Batch& batch, Rows projected, Rows streams) = 0;
-  virtual void do_deltanet(const DeltaNet& layer, const Batch& batch, Rows projected, Rows out) = 0;
-  virtual void do_attend(const Attention& layer, const Batch& batch, Rows projected, Rows out) = 0;
-  virtual void do_sample(const Sampling& sampling, Rows logits) = 0;
+  virtual void do_embed(const Matrix& table, const Batch& batch, TokenField field, RowsView out) = 0;
+  virtual void do_gather(RowsView in, const int32_t* rows, int step, RowsView out) = 0;
+  virtual void do_norm(const Norm& norm, RowsView residual, RowsView pending, RowsView out) = 0;
+  virtual void do_linear(const Matrix& matrix, RowsView in, RowsView out) = 0;
+  virtual void do_mlp(const Mlp& mlp, RowsView in, RowsView out) = 0;
+  virtual void do_experts(const Experts& experts, const Batch& batch, RowsView in, RowsView out) = 0;
+  virtual void do_hc_write(const Residuals& streams) = 0;
+  virtual void do_hc_read(const HyperConnection& connection, const Residuals& streams, RowsView out) = 0;
+  virtual void do_ngram(const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams) = 0;
+  virtual void do_deltanet(const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out) = 0;
+  virtual void do_attend(const Attention& layer, const Batch& batch, RowsView projected, RowsView out) = 0;
+  virtual void do_sample(const Sampling& sampling, RowsView logits) = 0;
   virtual void do_accept(const Batch& batch, const Drawn* drawn, const Chain& chain) = 0;
   virtual void do_extend(const Drawn* drawn, const Chain& chain) = 0;
 };

@@ -29,11 +29,11 @@ struct Segment {
   int32_t pending_log_row = 0;  // never in the part of the log that this pass writes
 };
 
-struct Row {
+struct RowInfo {
   int32_t segment = kNone;  // kNone: a dead row. It touches no cache or expert, and its outputs are arbitrary
   int32_t position = 0;
   Token token = 0;
-  Token next_token = 0;           // the head's input; `accept` fills it in for rows that draw
+  Token next_token = 0;           // the MTP layer's input; `accept` fills it in for rows that draw
   int32_t snapshot_slot = kNone;  // a committed row: the state after it is also written to this slot
 };
 
@@ -50,7 +50,7 @@ struct LaneMemory {
 };
 
 struct Batch {
-  Row* rows = nullptr;
+  RowInfo* rows = nullptr;
   Segment* segments = nullptr;  // in the order of their rows
   int32_t row_count = 0;        // padding included
   int32_t segment_count = 0;    // the same

@@ -32,13 +32,13 @@ LOCKSTEP_HOST_DEVICE inline float lead_of(Drawn draft, const Drawn* rivals, cons
 }
 
 LOCKSTEP_HOST_DEVICE inline void end_chain(const Chain& chain, int index) {
-  chain.batch.rows[index] = Row{};
+  chain.batch.rows[index] = RowInfo{};
   chain.batch.segments[index].rows = 0;
   chain.draws[index] = Draw{};
 }
 
-// Keeps drafts while each equals the draw before it. The batch becomes the head's: kept rows learn their next token
-// and the others die. The chain's row stands for the last kept one until `extend_segment` moves it on.
+// Keeps drafts while each equals the draw before it. The batch becomes the MTP layer's: kept rows learn their next
+// token and the others die. The chain's row stands for the last kept one until `extend_segment` moves it on.
 LOCKSTEP_HOST_DEVICE inline void accept_segment(const Batch& batch, const Drawn* drawn, const Chain& chain, int index) {
   const Segment segment = batch.segments[index];
   const LaneRule& rule = chain.rules[index];
@@ -65,12 +65,12 @@ LOCKSTEP_HOST_DEVICE inline void accept_segment(const Batch& batch, const Drawn*
   const int position = batch.rows[window + kept - 1].position;
   chain.source_rows[index] = window + kept - 1;
   chain.batch.segments[index].position = position;
-  chain.batch.rows[index] = Row{index, position};
+  chain.batch.rows[index] = RowInfo{index, position};
   chain.draws[index] = Draw{index, position + 2, index};
   if (chain.rivals != nullptr && !is_greedy(rule.settings)) chain.draws[index].top_logprobs = kDraftRivals;
 }
 
-// Takes the draft that the head just drew, and sets the chain's row up for the next one.
+// Takes the draft that the MTP layer just drew, and sets the chain's row up for the next one.
 LOCKSTEP_HOST_DEVICE inline void extend_segment(const Drawn* drawn, const Chain& chain, int index) {
   if (chain.draws[index].segment == kNone) return;
   const Drawn draft = drawn[index];

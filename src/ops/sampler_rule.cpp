@@ -82,7 +82,7 @@ void adjust_logits(const Sampling& sampling, const Draw& draw, std::span<float> 
   }
 }
 
-void sample_slowly(const Sampling& sampling, Rows logits, int row) {
+void sample_slowly(const Sampling& sampling, RowsView logits, int row) {
   const Draw& draw = sampling.draws[row];
   if (draw.segment == kNone) return;
   const Token* tokens = sampling.column_tokens;

@@ -75,7 +75,8 @@ LOCKSTEP_HOST_DEVICE inline double min_p_line(const SamplingSettings& settings, 
 
 // A logit after its bias and penalties, in fp32. Overflow stops at the largest float, and NaN forbids the token.
 LOCKSTEP_HOST_DEVICE inline float adjusted_logit(float logit, const Adjustment& adjustment,
-                                                 const SamplingSettings& settings, const Draw& draw, const Row* rows) {
+                                                 const SamplingSettings& settings, const Draw& draw,
+                                                 const RowInfo* rows) {
   int count = adjustment.reply_count;
   for (int back = 0; back < draw.drafts_before; ++back)
     count += rows[draw.row - back].token == adjustment.token ? 1 : 0;
@@ -166,6 +167,6 @@ void adjust_logits(const Sampling& sampling, const Draw& draw, std::span<float> 
 
 // One row of Backend::sample, with a full sort and a float64 log-sum-exp. Entries of `top` for which the row has no
 // token are {kNone, -infinity}.
-void sample_slowly(const Sampling& sampling, Rows logits, int row);
+void sample_slowly(const Sampling& sampling, RowsView logits, int row);
 
 }  // namespace lockstep

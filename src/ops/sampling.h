@@ -61,7 +61,7 @@ struct Drawn {
 struct Sampling {
   const Draw* draws = nullptr;      // one a row of logits
   const LaneRule* rules = nullptr;  // one a segment
-  const Row* rows = nullptr;
+  const RowInfo* rows = nullptr;
   const Adjustment* adjustments = nullptr;  // null for drafts, which take no bias, penalty or mask
   const uint32_t* masks = nullptr;          // [..][ceil(columns / 32)]; bit t % 32 of word t / 32 allows token t
   const Token* column_tokens = nullptr;     // a draft vocabulary: each column's token or kNone. Ties go by column
@@ -79,7 +79,7 @@ struct LaneResult {
   float draft_leads[kMaxDrafts] = {};  // see `lead_of`
 };
 
-// The head's chain: one row, one segment and one draw for each segment of the trunk's batch, at the same index.
+// The MTP layer's chain: one row, one segment and one draw for each segment of the trunk's batch, at the same index.
 struct Chain {
   Batch batch;
   Draw* draws = nullptr;

@@ -33,7 +33,7 @@ class Buffer {
 inline constexpr int kRowAlignment = 8;
 
 // bf16 activations in a backend's memory: `count` rows of `width` values, `stride` elements apart.
-struct Rows {
+struct RowsView {
   Bf16* data = nullptr;
   int count = 0;
   int width = 0;
@@ -41,8 +41,8 @@ struct Rows {
 
   [[nodiscard]] LOCKSTEP_HOST_DEVICE Bf16* row(int index) const { return data + int64_t{index} * stride; }
   [[nodiscard]] LOCKSTEP_HOST_DEVICE bool empty() const { return data == nullptr; }
-  [[nodiscard]] Rows first(int rows) const { return {data, rows, width, stride}; }
-  [[nodiscard]] Rows columns(int start, int columns) const { return {data + start, count, columns, stride}; }
+  [[nodiscard]] RowsView first(int rows) const { return {data, rows, width, stride}; }
+  [[nodiscard]] RowsView columns(int start, int columns) const { return {data + start, count, columns, stride}; }
 };
 
 }  // namespace lockstep

@@ -32,18 +32,18 @@ struct MatrixLayout {
 // that is read out, as by embed, is bf16(fma(scale, code, bias)).
 class Matrix {
  public:
-  Matrix(int rows, int columns) : rows_(rows), columns_(columns) {}
+  Matrix(int outputs, int inputs) : outputs_(outputs), inputs_(inputs) {}
   Matrix(const Matrix&) = delete;
   Matrix& operator=(const Matrix&) = delete;
   virtual ~Matrix() = default;
 
-  [[nodiscard]] int rows() const { return rows_; }  // of all parts together; in a bank, of one expert
-  [[nodiscard]] int columns() const { return columns_; }
+  [[nodiscard]] int outputs() const { return outputs_; }  // of all parts together; in a bank, of one expert
+  [[nodiscard]] int inputs() const { return inputs_; }
   [[nodiscard]] virtual size_t size_bytes() const = 0;
 
  private:
-  int rows_;
-  int columns_;
+  int outputs_;
+  int inputs_;
 };
 using MatrixPtr = std::unique_ptr<Matrix>;
 
@@ -78,9 +78,9 @@ struct HyperConnection {
 
 // The residual streams of a pass. A block's output waits in `pending` until the next op that reads the streams adds
 // it: values[s] = bf16(fma(gates[s], pending, values[s])).
-struct Streams {
-  Rows values;             // [rows][streams * width]
-  Rows pending;            // [rows][width]; empty when nothing waits
+struct Residuals {
+  RowsView values;         // [rows][streams * width]
+  RowsView pending;        // [rows][width]; empty when nothing waits
   float* gates = nullptr;  // [rows][streams]
   bool gated = true;       // false: `pending` is added with gates of 1
 };

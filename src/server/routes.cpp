@@ -48,9 +48,9 @@ constexpr std::array kRoutes = std::to_array<Route>({
     {"GET", "/v1/models/*", looking_up<describe_model>},
     {"GET", "/metrics", report_metrics},
     {"GET", "/health", report_health, true},
-    {"GET", "/", send_page_file, true},
-    {"GET", "/page/state", report_page_state},
-    {"GET", "/page/*", send_page_file, true},
+    {"GET", "/", send_web_ui_file, true},
+    {"GET", "/page/state", report_web_ui_state},
+    {"GET", "/page/*", send_web_ui_file, true},
 });
 
 const Route& find_route(const HttpRequest& request) {

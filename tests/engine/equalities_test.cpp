@@ -80,7 +80,7 @@ TEST_F(Equalities, HoldUnderTheAutomaticDepth) {
 
 TEST_F(Equalities, HoldUnderEachAblationWithTheSameDrafts) {
   const Outcome batched = expect_as_alone(ops(), toy(), toy_options());
-  for (const Ablations ablate : {Ablations{.sampled_heads = true}, {.batch_heads = true, .deltanet_lanes = true}}) {
+  for (const Ablations ablate : {Ablations{.sampled_mtp = true}, {.batch_mtp = true, .deltanet_lanes = true}}) {
     EngineOptions options = toy_options();
     options.ablate = ablate;
     EXPECT_NEAR(expect_as_alone(ops(), toy(), options).accepted, batched.accepted, 4);
@@ -105,12 +105,12 @@ class FaultyDeltaNet : public ForwardingBackend {
   using ForwardingBackend::ForwardingBackend;
 
  private:
-  void do_deltanet(const DeltaNet& weights, const Batch& batch, Rows projected, Rows out) override {
+  void do_deltanet(const DeltaNet& weights, const Batch& batch, RowsView projected, RowsView out) override {
     batch_ = batch;
     ForwardingBackend::do_deltanet(weights, batch, projected, out);
   }
 
-  void after_op(std::string_view op, Rows out) override {
+  void after_op(std::string_view op, RowsView out) override {
     if (op != "deltanet" || layer() != 2) return;
     for (const Segment& segment : fetch(batch_.segments, batch_.segment_count)) {
       const int row = 9 - segment.position;
@@ -134,15 +134,15 @@ TEST_F(Equalities, NameThePositionLayerAndOpOfAPlantedFault) {
   EXPECT_EQ(rows[3].verdict, Verdict::kEqual) << "no drafts are involved";
 }
 
-using BatchedHead = ToyTest;
+using BatchedMtp = ToyTest;
 
-TEST_F(BatchedHead, EqualsEachLaneAloneAndCatchesItsControl) {
-  ASSERT_GE(head_shapes().size(), 18);
+TEST_F(BatchedMtp, EqualsEachLaneAloneAndCatchesItsControl) {
+  ASSERT_GE(mtp_shapes().size(), 18);
   for (const char* name : {kFlashToy, kQwenToy}) {
-    HeadCheck check(ops(), toy(name));
+    MtpCheck check(ops(), toy(name));
     int stopped_chains = 0;
-    for (const HeadShape& shape : head_shapes()) {
-      const HeadResult result = check.run(shape);
+    for (const MtpShape& shape : mtp_shapes()) {
+      const MtpResult result = check.run(shape);
       EXPECT_EQ(result.difference, "") << name << ", " << shape.name();
       if (shape.confidence == 0) {
         EXPECT_GE(result.drafts, 2 * shape.lanes) << shape.name();
@@ -150,7 +150,7 @@ TEST_F(BatchedHead, EqualsEachLaneAloneAndCatchesItsControl) {
       stopped_chains += result.stopped_chains;
     }
     EXPECT_GT(stopped_chains, 10) << name;
-    EXPECT_NE(check.run(head_shapes().front(), true).difference, "") << name;
+    EXPECT_NE(check.run(mtp_shapes().front(), true).difference, "") << name;
   }
 }
 

@@ -42,21 +42,21 @@ class PoisonedBackend : public ForwardingBackend {
   std::atomic<bool> broken = false;
 
  private:
-  void do_embed(const Matrix& table, const Batch& batch, TokenField field, Rows out) override {
+  void do_embed(const Matrix& table, const Batch& batch, TokenField field, RowsView out) override {
     rows_ = batch.rows;
     ForwardingBackend::do_embed(table, batch, field, out);
   }
 
-  void after_op(std::string_view op, Rows out) override {
+  void after_op(std::string_view op, RowsView out) override {
     if (op != "embed") return;
-    const std::vector<Row> rows = fetch(rows_, out.count);
+    const std::vector<RowInfo> rows = fetch(rows_, out.count);
     const std::vector<Bf16> nans(out.width, Bf16{0x7FFF});
     for (int row = 0; row < out.count; ++row) {
       if (rows[row].token == poisoned) upload(out.row(row), nans.data(), nans.size() * sizeof(Bf16));
     }
   }
 
-  const Row* rows_ = nullptr;
+  const RowInfo* rows_ = nullptr;
 };
 
 TEST_F(State, WithNanFailsOneRequestWhichIsNotCached) {

@@ -114,7 +114,7 @@ class RandomTraffic : public ToyTest {
     }
     EXPECT_GT(sums.cached_tokens, 0);
     EXPECT_GT(sums.set_aside, 0);
-    EXPECT_TRUE(sums.accepted > 0 || !toy(name).info().has_head);
+    EXPECT_TRUE(sums.accepted > 0 || !toy(name).info().has_mtp);
   }
 };
 

@@ -64,14 +64,14 @@ Request toy_request(std::vector<Token> prompt, int max_tokens, uint64_t seed) {
 std::shared_ptr<Probe> Stepper::add(Request request) {
   if (!request.watcher) request.watcher = std::make_shared<Probe>();
   auto probe = std::static_pointer_cast<Probe>(request.watcher);
-  scheduler_.add(std::make_shared<Stream>(std::move(request), vocabulary_, plan().context));
+  scheduler_.add(std::make_shared<Sequence>(std::move(request), vocabulary_, plan().context));
   return probe;
 }
 
 bool Stepper::step() {
-  std::vector<StreamPtr> ended;
+  std::vector<SequencePtr> ended;
   const bool busy = scheduler_.step(ended);
-  for (const StreamPtr& stream : ended) stream->request.watcher->on_finish(stream->outcome);
+  for (const SequencePtr& sequence : ended) sequence->request.watcher->on_finish(sequence->outcome);
   return busy;
 }
 

@@ -23,9 +23,9 @@ TEST_P(Golden, LogprobsAreWithinTheLimits) {
     const Scores scores = Scorer(toy.path(), *ops_).score(entry["ids"].get<std::vector<Token>>());
     const std::string name = entry["name"];
     expect_within_limit(name + ", trunk", scores.trunk, entry["logprobs"], entry["limit"]);
-    ASSERT_EQ(!scores.head.empty(), entry.contains("draft_logprobs"));
-    if (!scores.head.empty())
-      expect_within_limit(name + ", head", scores.head, entry["draft_logprobs"], entry["draft_limit"]);
+    ASSERT_EQ(!scores.mtp.empty(), entry.contains("draft_logprobs"));
+    if (!scores.mtp.empty())
+      expect_within_limit(name + ", head", scores.mtp, entry["draft_logprobs"], entry["draft_limit"]);
   }
 }
 

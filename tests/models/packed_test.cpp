@@ -26,7 +26,7 @@ class Packed : public BackendTest {
     const Scores packed = score(tensors.packed);
     const Scores twin = score(tensors.twin);
     expect_within_limit("trunk", packed.trunk, twin.trunk, golden["limit"]);
-    expect_within_limit("head", packed.head, twin.head, golden["draft_limit"]);
+    expect_within_limit("head", packed.mtp, twin.mtp, golden["draft_limit"]);
     return tensors;
   }
 

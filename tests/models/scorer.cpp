@@ -22,7 +22,7 @@ Scorer::Scorer(const std::string& model, Backend& ops)
   slots_ = ops.allocate(info.lane_bytes.slot + 1);
   log_ = ops.allocate(info.lane_bytes.log_row + 1);
   pages_ = ops.allocate(kScorerPages * info.lane_bytes.page + 1);
-  rows_ = ops.allocate(kChunkRows * sizeof(Row));
+  rows_ = ops.allocate(kChunkRows * sizeof(RowInfo));
   segment_ = ops.allocate(sizeof(Segment));
   logits_ = ops.allocate(sizeof(Bf16) * kChunkRows * round_up(info.vocabulary, kRowAlignment));
   std::vector<int32_t> table(kScorerPages);
@@ -32,23 +32,23 @@ Scorer::Scorer(const std::string& model, Backend& ops)
 
   const Batch largest = upload_batch(std::vector<Token>(kChunkRows), 0, kChunkRows);
   ops.reserve_scratch([&] {
-    const Rows hidden = model_->forward(ops, largest);
+    const RowsView hidden = model_->forward(ops, largest);
     ops.linear(model_->lm_head(), hidden,
                {logits_.data<Bf16>(), kChunkRows, info.vocabulary, round_up(info.vocabulary, kRowAlignment)});
-    if (info.has_head) model_->absorb(ops, largest, false);
+    if (info.has_mtp) model_->absorb(ops, largest, false);
   });
 }
 
 Batch Scorer::upload_batch(std::span<const Token> tokens, int first, int count) {
-  std::vector<Row> rows;
+  std::vector<RowInfo> rows;
   for (int position = first; position < first + count; ++position) {
     rows.push_back({0, position, tokens[position], position + 1 < std::ssize(tokens) ? tokens[position + 1] : 0});
   }
   const Segment segment{.rows = count, .position = first, .committed_rows = count};
-  ops_.upload(rows_.data(), rows.data(), rows.size() * sizeof(Row));
+  ops_.upload(rows_.data(), rows.data(), rows.size() * sizeof(RowInfo));
   ops_.upload(segment_.data(), &segment, sizeof segment);
   const LayerBytes bytes = model_->info().lane_bytes;
-  return {rows_.data<Row>(),
+  return {rows_.data<RowInfo>(),
           segment_.data<Segment>(),
           count,
           1,
@@ -56,7 +56,7 @@ Batch Scorer::upload_batch(std::span<const Token> tokens, int first, int count) 
            page_table_.data<int32_t>(), kScorerPages}};
 }
 
-Rows Scorer::read(std::span<const Token> tokens, int first, int count, Batch& batch) {
+RowsView Scorer::read(std::span<const Token> tokens, int first, int count, Batch& batch) {
   ops_.wait();
   batch = upload_batch(tokens, first, count);
   const SegmentTokens segment{tokens.first(first + count), 0, count};
@@ -64,9 +64,9 @@ Rows Scorer::read(std::span<const Token> tokens, int first, int count, Batch& ba
   return model_->forward(ops_, batch);
 }
 
-std::vector<std::vector<double>> Scorer::logprobs(Rows hidden) {
+std::vector<std::vector<double>> Scorer::logprobs(RowsView hidden) {
   const int vocabulary = model_->info().vocabulary;
-  const Rows logits{logits_.data<Bf16>(), hidden.count, vocabulary, round_up(vocabulary, kRowAlignment)};
+  const RowsView logits{logits_.data<Bf16>(), hidden.count, vocabulary, round_up(vocabulary, kRowAlignment)};
   ops_.linear(model_->lm_head(), hidden, logits);
   std::vector<Bf16> values(static_cast<size_t>(logits.count) * logits.stride);
   ops_.download(values.data(), logits.data, values.size() * sizeof(Bf16));
@@ -87,7 +87,7 @@ std::vector<std::vector<double>> Scorer::logprobs(Rows hidden) {
 
 Scores Scorer::score(std::span<const Token> tokens, std::span<const Token> guess) {
   const auto length = static_cast<int>(tokens.size());
-  const auto pick = [&](Rows hidden, int position, std::vector<double>& picked) {
+  const auto pick = [&](RowsView hidden, int position, std::vector<double>& picked) {
     for (const std::vector<double>& row : logprobs(hidden)) {
       if (position < length) picked.push_back(row[tokens[position++]]);
     }
@@ -100,7 +100,7 @@ Scores Scorer::score(std::span<const Token> tokens, std::span<const Token> guess
     }
     Batch batch;
     pick(read(tokens, first, std::min(kChunkRows, length - first), batch), first + 1, scores.trunk);
-    if (model_->info().has_head) pick(model_->absorb(ops_, batch, false), first + 2, scores.head);
+    if (model_->info().has_mtp) pick(model_->absorb(ops_, batch, false), first + 2, scores.mtp);
   }
   return scores;
 }
@@ -110,7 +110,7 @@ std::vector<Token> Scorer::greedy_reply(std::vector<Token> prompt, int max_token
   for (int first = 0; std::ssize(reply) < max_tokens;) {
     const int count = std::min(kChunkRows, static_cast<int>(prompt.size()) - first);
     Batch batch;
-    const Rows hidden = read(prompt, first, count, batch);
+    const RowsView hidden = read(prompt, first, count, batch);
     first += count;
     if (first < std::ssize(prompt)) continue;
     const std::vector<double> last = logprobs({hidden.row(count - 1), 1, hidden.width, hidden.stride}).front();

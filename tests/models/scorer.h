@@ -16,7 +16,7 @@ namespace lockstep {
 
 struct Scores {
   std::vector<double> trunk;  // [t]: the log-probability of token t + 1
-  std::vector<double> head;   // [t]: of token t + 2; empty without a head
+  std::vector<double> mtp;    // [t]: of token t + 2; empty without a head
 };
 
 class Scorer {
@@ -39,8 +39,8 @@ class Scorer {
  private:
   // Rows first to first + count of `tokens`, as one committed segment.
   Batch upload_batch(std::span<const Token> tokens, int first, int count);
-  Rows read(std::span<const Token> tokens, int first, int count, Batch& batch);
-  std::vector<std::vector<double>> logprobs(Rows hidden);
+  RowsView read(std::span<const Token> tokens, int first, int count, Batch& batch);
+  std::vector<std::vector<double>> logprobs(RowsView hidden);
 
   Backend& ops_;
   Checkpoint checkpoint_;

@@ -44,14 +44,14 @@ TEST_F(LoadFromFile, AMatrixOfManyUploadChunksKeepsItsRows) {
   Backend& ops = *ops_;
   const MatrixPtr matrix = ops.load({&source, 1}, {});
 
-  std::vector<Row> rows;
+  std::vector<RowInfo> rows;
   for (Token token = 0; token < kRows; token += token < 4070 ? 37 : 1) rows.push_back({.segment = 0, .token = token});
   const auto count = static_cast<int>(rows.size());
-  const Buffer table = ops.allocate(rows.size() * sizeof(Row));
+  const Buffer table = ops.allocate(rows.size() * sizeof(RowInfo));
   std::vector<Bf16> found(rows.size() * kColumns);
   const Buffer out = ops.allocate(found.size() * sizeof(Bf16));
   ops.upload(table.data(), rows.data(), table.size_bytes());
-  ops.embed(*matrix, {.rows = table.data<Row>(), .row_count = count}, TokenField::kToken,
+  ops.embed(*matrix, {.rows = table.data<RowInfo>(), .row_count = count}, TokenField::kToken,
             {out.data<Bf16>(), count, kColumns, kColumns});
   ops.download(found.data(), out.data(), out.size_bytes());
   ops.wait();
@@ -91,12 +91,12 @@ class LoadTogether : public LoadFromFile {
   static float number(int row) { return static_cast<float>(row % 251); }
 
   std::vector<float> read_row(const Matrix& matrix, Token token) {
-    const Row row{.segment = 0, .token = token};
+    const RowInfo row{.segment = 0, .token = token};
     const Buffer table = ops_->allocate(sizeof row);
     std::vector<Bf16> found(kColumns);
     const Buffer out = ops_->allocate(kColumns * sizeof(Bf16));
     ops_->upload(table.data(), &row, sizeof row);
-    ops_->embed(matrix, {.rows = table.data<Row>(), .row_count = 1}, TokenField::kToken,
+    ops_->embed(matrix, {.rows = table.data<RowInfo>(), .row_count = 1}, TokenField::kToken,
                 {out.data<Bf16>(), 1, kColumns, kColumns});
     ops_->download(found.data(), out.data(), out.size_bytes());
     ops_->wait();

@@ -86,8 +86,8 @@ class MatrixBench {
       const int stride = round_up(shape.outputs, kRowAlignment);
       const Buffer input = random_values(static_cast<size_t>(rows) * shape.inputs);
       const Buffer output = ops_->allocate(sizeof(Bf16) * rows * stride);
-      const Rows in{input.data<Bf16>(), rows, shape.inputs, shape.inputs};
-      const Rows out{output.data<Bf16>(), rows, shape.outputs, stride};
+      const RowsView in{input.data<Bf16>(), rows, shape.inputs, shape.inputs};
+      const RowsView out{output.data<Bf16>(), rows, shape.outputs, stride};
       const double bf16 = time_ours(shape, false, in, out);
       const std::array times = {shape.is_mxfp8 ? time_ours(shape, true, in, out) : bf16, bf16, time_cublas(in, out)};
       fmt::print(
@@ -116,7 +116,7 @@ class MatrixBench {
     return values;
   }
 
-  double time_ours(const DenseShape& shape, bool as_mxfp8, Rows in, Rows out) {
+  double time_ours(const DenseShape& shape, bool as_mxfp8, RowsView in, RowsView out) {
     TensorStore store;
     if (as_mxfp8) {
       RecipeWriter(store).mxfp8("matrix", shape.outputs, shape.inputs, 1);
@@ -139,7 +139,7 @@ class MatrixBench {
            static_cast<double>(products);
   }
 
-  double time_cublas(Rows in, Rows out) {
+  double time_cublas(RowsView in, RowsView out) {
     const size_t values = static_cast<size_t>(in.width) * out.width;
     const size_t copies = ceil_div(kCycledBytes, values * sizeof(Bf16));
     const size_t products = round_up<size_t>(kLeastProducts, copies);

@@ -18,10 +18,10 @@ struct Grid {
 };
 
 // The threads and the scratch memory of the op that is running. An op takes all its scratch first, and then returns
-// if the workspace is only `reserving`. Its nth request is served by the nth block, which grows when it must.
-class Workspace {
+// if the context is only `reserving`. Its nth request is served by the nth block, which grows when it must.
+class Context {
  public:
-  explicit Workspace(int threads) : pool(threads) {}
+  explicit Context(int threads) : pool(threads) {}
 
   void begin_op() { taken_ = 0; }
 
@@ -35,7 +35,7 @@ class Workspace {
     return {block.data<T>(), width};
   }
 
-  Rows take_rows(int rows, int width) { return {take<Bf16>(rows, width).data, rows, width, width}; }
+  RowsView take_rows(int rows, int width) { return {take<Bf16>(rows, width).data, rows, width, width}; }
 
   // One row a thread, on cache lines of its own.
   template <typename T>

@@ -7,6 +7,7 @@
 
 #include "backends/cpu/ops/ops.h"
 #include "backends/cpu/ops/sample.h"
+#include "backends/cpu/simd/simd.h"
 #include "backends/cpu/weights/matrix.h"
 #include "base/error.h"
 #include "base/workers.h"
@@ -21,7 +22,7 @@ double seconds_taken(const std::function<void()>& work) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-void cpu_sample_rows(Workspace& work, const Sampling& sampling, Rows logits) {
+void cpu_sample_rows(Context& work, const Sampling& sampling, RowsView logits) {
   if (work.reserving) return;
   work.pool.run(logits.count, int64_t{8} * logits.width,
                 [&](int row, int /*thread*/) { cpu_sample(sampling, logits, row); });
@@ -115,34 +116,38 @@ class CpuBackend final : public Backend {
   }
 
  protected:
-  void do_embed(const Matrix& table, const Batch& batch, TokenField field, Rows out) override {
+  void do_embed(const Matrix& table, const Batch& batch, TokenField field, RowsView out) override {
     run("embed", cpu_embed, table, batch, field, out);
   }
-  void do_gather(Rows in, const int32_t* rows, int step, Rows out) override {
+  void do_gather(RowsView in, const int32_t* rows, int step, RowsView out) override {
     run("gather", cpu_gather, in, rows, step, out);
   }
-  void do_norm(const Norm& norm, Rows residual, Rows pending, Rows out) override {
+  void do_norm(const Norm& norm, RowsView residual, RowsView pending, RowsView out) override {
     run("norm", cpu_norm, norm, residual, pending, out);
   }
-  void do_linear(const Matrix& matrix, Rows in, Rows out) override { run("linear", cpu_linear, matrix, in, out); }
-  void do_mlp(const Mlp& mlp, Rows in, Rows out) override { run("mlp", cpu_mlp, mlp, in, out); }
-  void do_experts(const Experts& experts, const Batch& batch, Rows in, Rows out) override {
+  void do_linear(const Matrix& matrix, RowsView in, RowsView out) override {
+    run("linear", cpu_linear, matrix, in, out);
+  }
+  void do_mlp(const Mlp& mlp, RowsView in, RowsView out) override { run("mlp", cpu_mlp, mlp, in, out); }
+  void do_experts(const Experts& experts, const Batch& batch, RowsView in, RowsView out) override {
     run("experts", cpu_experts, experts, batch, in, out);
   }
-  void do_hc_write(const Streams& streams) override { run("hc_write", cpu_hc_write, streams); }
-  void do_hc_read(const HyperConnection& connection, const Streams& streams, Rows out) override {
+  void do_hc_write(const Residuals& streams) override { run("hc_write", cpu_hc_write, streams); }
+  void do_hc_read(const HyperConnection& connection, const Residuals& streams, RowsView out) override {
     run("hc_read", cpu_hc_read, connection, streams, out);
   }
-  void do_ngram(const Ngram& layer, const Batch& batch, Rows projected, Rows streams) override {
+  void do_ngram(const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams) override {
     run("ngram", cpu_ngram, layer, batch, projected, streams);
   }
-  void do_deltanet(const DeltaNet& layer, const Batch& batch, Rows projected, Rows out) override {
+  void do_deltanet(const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out) override {
     run("deltanet", cpu_deltanet, layer, batch, projected, out);
   }
-  void do_attend(const Attention& layer, const Batch& batch, Rows projected, Rows out) override {
+  void do_attend(const Attention& layer, const Batch& batch, RowsView projected, RowsView out) override {
     run("attend", cpu_attend, layer, batch, projected, out);
   }
-  void do_sample(const Sampling& sampling, Rows logits) override { run("sample", cpu_sample_rows, sampling, logits); }
+  void do_sample(const Sampling& sampling, RowsView logits) override {
+    run("sample", cpu_sample_rows, sampling, logits);
+  }
   void do_accept(const Batch& batch, const Drawn* drawn, const Chain& chain) override {
     run("accept", cpu_accept, batch, drawn, chain);
   }
@@ -164,7 +169,7 @@ class CpuBackend final : public Backend {
     times_.push_back({name, name, static_cast<int>(times_.size()), seconds * 1e6});
   }
 
-  Workspace work_;
+  Context work_;
   WeightArena weights_;
   bool profiling_ = false;
   std::vector<LaunchTime> times_;

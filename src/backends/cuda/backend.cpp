@@ -48,7 +48,7 @@ class CudaBackend final : public Backend {
   void copy(void* to, const void* from, size_t size_bytes) override {
     queue_copy(to, from, size_bytes, cudaMemcpyDeviceToDevice);
   }
-  void wait() override { check(cudaStreamSynchronize(context_.stream()), "running queued work"); }
+  void wait() override { check(cudaStreamSynchronize(context_.queue()), "running queued work"); }
 
   LoadTimes take_load_times() { return loader_.take_times(); }
 
@@ -77,7 +77,7 @@ class CudaBackend final : public Backend {
   void replay(uint64_t key, const std::function<void()>& work) override {
     if (capturing_ || context_.sizing()) return work();
     record(key, work);
-    check(cudaGraphLaunch(graphs_.at(key).get(), context_.stream()), "launching a graph");
+    check(cudaGraphLaunch(graphs_.at(key).get(), context_.queue()), "launching a graph");
   }
 
   std::vector<LaunchTime> profile(const std::function<void()>& work) override {
@@ -87,7 +87,7 @@ class CudaBackend final : public Backend {
         work();
         mark_end(context_);
       });
-      check(cudaGraphLaunch(graph.get(), context_.stream()), "launching a graph");
+      check(cudaGraphLaunch(graph.get(), context_.queue()), "launching a graph");
       wait();
     } catch (...) {
       context_.end_timeline();
@@ -119,18 +119,18 @@ class CudaBackend final : public Backend {
  private:
   void queue_copy(void* to, const void* from, size_t size_bytes, cudaMemcpyKind kind) {
     if (size_bytes == 0 || context_.sizing()) return;
-    check(cudaMemcpyAsync(to, from, size_bytes, kind, context_.stream()), "copying memory");
+    check(cudaMemcpyAsync(to, from, size_bytes, kind, context_.queue()), "copying memory");
   }
 
   Graph end_capture() {
     capturing_ = false;
     cudaGraph_t graph = nullptr;
-    cudaStreamEndCapture(context_.stream(), &graph);
+    cudaStreamEndCapture(context_.queue(), &graph);
     return Graph(graph);
   }
 
   GraphExec capture(const std::function<void()>& work) {
-    check(cudaStreamBeginCapture(context_.stream(), cudaStreamCaptureModeRelaxed), "recording a graph");
+    check(cudaStreamBeginCapture(context_.queue(), cudaStreamCaptureModeRelaxed), "recording a graph");
     capturing_ = true;
     try {
       work();
@@ -144,7 +144,7 @@ class CudaBackend final : public Backend {
     cudaGraphExec_t built = nullptr;
     check(cudaGraphInstantiate(&built, graph.get(), 0), "building a graph");
     GraphExec exec(built);
-    check(cudaGraphUpload(built, context_.stream()), "uploading a graph");
+    check(cudaGraphUpload(built, context_.queue()), "uploading a graph");
     return exec;
   }
 
@@ -153,34 +153,36 @@ class CudaBackend final : public Backend {
     return context_;
   }
 
-  void do_embed(const Matrix& table, const Batch& batch, TokenField field, Rows out) override {
+  void do_embed(const Matrix& table, const Batch& batch, TokenField field, RowsView out) override {
     cuda::embed(op("embed"), table, batch, field, out);
   }
-  void do_gather(Rows in, const int32_t* rows, int step, Rows out) override {
+  void do_gather(RowsView in, const int32_t* rows, int step, RowsView out) override {
     cuda::gather(op("gather"), in, rows, step, out);
   }
-  void do_norm(const Norm& norm, Rows residual, Rows pending, Rows out) override {
+  void do_norm(const Norm& norm, RowsView residual, RowsView pending, RowsView out) override {
     cuda::norm(op("norm"), norm, residual, pending, out);
   }
-  void do_linear(const Matrix& matrix, Rows in, Rows out) override { cuda::linear(op("linear"), matrix, in, out); }
-  void do_mlp(const Mlp& mlp, Rows in, Rows out) override { cuda::mlp(op("mlp"), mlp, in, out); }
-  void do_experts(const Experts& experts, const Batch& batch, Rows in, Rows out) override {
+  void do_linear(const Matrix& matrix, RowsView in, RowsView out) override {
+    cuda::linear(op("linear"), matrix, in, out);
+  }
+  void do_mlp(const Mlp& mlp, RowsView in, RowsView out) override { cuda::mlp(op("mlp"), mlp, in, out); }
+  void do_experts(const Experts& experts, const Batch& batch, RowsView in, RowsView out) override {
     cuda::experts(op("experts"), experts, batch, in, out);
   }
-  void do_hc_write(const Streams& streams) override { cuda::hc_write(op("hc_write"), streams); }
-  void do_hc_read(const HyperConnection& connection, const Streams& streams, Rows out) override {
+  void do_hc_write(const Residuals& streams) override { cuda::hc_write(op("hc_write"), streams); }
+  void do_hc_read(const HyperConnection& connection, const Residuals& streams, RowsView out) override {
     cuda::hc_read(op("hc_read"), connection, streams, out);
   }
-  void do_ngram(const Ngram& layer, const Batch& batch, Rows projected, Rows streams) override {
+  void do_ngram(const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams) override {
     cuda::ngram(op("ngram"), layer, batch, projected, streams);
   }
-  void do_deltanet(const DeltaNet& layer, const Batch& batch, Rows projected, Rows out) override {
+  void do_deltanet(const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out) override {
     cuda::deltanet(op("deltanet"), layer, batch, projected, out);
   }
-  void do_attend(const Attention& layer, const Batch& batch, Rows projected, Rows out) override {
+  void do_attend(const Attention& layer, const Batch& batch, RowsView projected, RowsView out) override {
     cuda::attend(op("attend"), layer, batch, projected, out);
   }
-  void do_sample(const Sampling& sampling, Rows logits) override { cuda::sample(op("sample"), sampling, logits); }
+  void do_sample(const Sampling& sampling, RowsView logits) override { cuda::sample(op("sample"), sampling, logits); }
   void do_accept(const Batch& batch, const Drawn* drawn, const Chain& chain) override {
     cuda::accept(op("accept"), batch, drawn, chain);
   }

@@ -24,8 +24,8 @@ Context::Context(const cudaDeviceProp& properties)
       counters_(allocate_device(kCounters * sizeof(int32_t))) {
   cudaStream_t created = nullptr;
   check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
-  stream_.reset(created);
-  check(cudaMemsetAsync(counters_.data(), 0, counters_.size_bytes(), stream()), "clearing counters");
+  queue_.reset(created);
+  check(cudaMemsetAsync(counters_.data(), 0, counters_.size_bytes(), queue()), "clearing counters");
   scratch_.push_back(allocate_device(kGpuLeastScratchBytes));
   for (const KernelEntry& kernel : registered_kernels()) {
     if (kernel.hopper_only && !hopper_) continue;
@@ -53,7 +53,7 @@ std::byte* Context::take_scratch(size_t size_bytes) {
   return scratch_.back().data() + offset;
 }
 
-Rows Context::scratch_rows(int count, int width) {
+RowsView Context::scratch_rows(int count, int width) {
   const int stride = round_up(width, kRowAlignment);
   return {scratch<Bf16>(static_cast<size_t>(count) * stride), count, width, stride};
 }
@@ -92,9 +92,9 @@ std::vector<LaunchTime> Context::end_timeline() {
   if (launches.empty()) return launches;
   std::vector<uint64_t> nanoseconds(launches.size());
   check(cudaMemcpyAsync(nanoseconds.data(), stamps.data(), nanoseconds.size() * sizeof(uint64_t),
-                        cudaMemcpyDeviceToHost, stream()),
+                        cudaMemcpyDeviceToHost, queue()),
         "reading a profile");
-  check(cudaStreamSynchronize(stream()), "reading a profile");
+  check(cudaStreamSynchronize(queue()), "reading a profile");
   launches.pop_back();  // the last launch only marks the end
   for (size_t i = 0; i < launches.size(); ++i) {
     launches[i].microseconds = static_cast<double>(nanoseconds[i + 1] - nanoseconds[i]) / 1000;

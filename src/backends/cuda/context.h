@@ -24,7 +24,7 @@ class Context {
  public:
   explicit Context(const cudaDeviceProp& properties);
 
-  [[nodiscard]] cudaStream_t stream() const { return stream_.get(); }
+  [[nodiscard]] cudaStream_t queue() const { return queue_.get(); }
   // These may choose a grid or a variant, never the order of a sum.
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
   [[nodiscard]] bool hopper() const { return hopper_; }
@@ -38,7 +38,7 @@ class Context {
   T* scratch(size_t count) {
     return reinterpret_cast<T*>(take_scratch(count * sizeof(T)));
   }
-  Rows scratch_rows(int count, int width);
+  RowsView scratch_rows(int count, int width);
   // kCounters zeros, for finding the block that ends last. A kernel leaves them zero.
   [[nodiscard]] int32_t* counters() const { return counters_.data<int32_t>(); }
 
@@ -55,7 +55,7 @@ class Context {
  private:
   std::byte* take_scratch(size_t size_bytes);
 
-  Stream stream_;
+  Queue queue_;
   int multiprocessors_;
   bool hopper_;
   bool overlaps_launches_;

@@ -89,7 +89,7 @@ void launch(Context& context, const K& kernel, dim3 grid, size_t shared_bytes = 
   config.gridDim = grid;
   config.blockDim = dim3(threads);
   config.dynamicSmemBytes = shared_bytes;
-  config.stream = context.stream();
+  config.stream = context.queue();
   config.attrs = attributes;
   config.numAttrs = count;
   check(cudaLaunchKernelEx(&config, entry<K>, kernel, Turn{context.stamp_for(registered)}), registered.name);

@@ -30,7 +30,7 @@ class InfoCommand : public Command {
     const ModelInfo& model = survey.info;
     line("model", checkpoint.name());
     line("architecture", fmt::format("{}, {} layers, {}", model.architecture, model.layers,
-                                     model.has_head ? "with an MTP head" : "no MTP head"));
+                                     model.has_mtp ? "with an MTP head" : "no MTP head"));
     line("vocabulary", std::to_string(model.vocabulary));
     line("positions", std::to_string(model.max_positions));
     line("weights", format_bytes(model.weight_bytes));

@@ -11,7 +11,7 @@ namespace {
 // `share` of the weights is read, and each of `rows` rows is multiplied by one matrix.
 void add_product(OpCost& cost, const Matrix& matrix, int rows, double share = 1) {
   cost.bytes += share * static_cast<double>(matrix.size_bytes());
-  cost.flops += 2.0 * rows * matrix.rows() * matrix.columns();
+  cost.flops += 2.0 * rows * matrix.outputs() * matrix.inputs();
 }
 
 void add_mlp(OpCost& cost, const Mlp& mlp, int rows, double share = 1) {
@@ -19,8 +19,8 @@ void add_mlp(OpCost& cost, const Mlp& mlp, int rows, double share = 1) {
   add_product(cost, *mlp.down, rows, share);
 }
 
-Rows router_logits(const Experts& experts, Bf16* data, int rows) {
-  return {data, rows, experts.router->rows(), round_up(experts.router->rows(), kRowAlignment)};
+RowsView router_logits(const Experts& experts, Bf16* data, int rows) {
+  return {data, rows, experts.router->outputs(), round_up(experts.router->outputs(), kRowAlignment)};
 }
 
 }  // namespace
@@ -46,10 +46,10 @@ size_t Meter::reserve_scratch(const std::function<void()>& largest) {
   return size_bytes;
 }
 
-OpCost& Meter::note(std::string label, std::initializer_list<Rows> activations) {
+OpCost& Meter::note(std::string label, std::initializer_list<RowsView> activations) {
   if (!counting_) costs_.clear();
   OpCost& cost = costs_.emplace_back(OpCost{std::move(label), layer() == trunk_layers_});
-  for (const Rows rows : activations) cost.bytes += static_cast<double>(sizeof(Bf16)) * rows.count * rows.width;
+  for (const RowsView rows : activations) cost.bytes += static_cast<double>(sizeof(Bf16)) * rows.count * rows.width;
   return cost;
 }
 
@@ -62,7 +62,7 @@ std::vector<Segment> Meter::live_segments(const Batch& batch) {
 
 // The op keeps its routing to itself, so the router runs once more. Its logits come back as bf16, which may settle a
 // near tie the other way but does not bias the count.
-int Meter::count_chosen(const Experts& experts, const Batch& batch, Rows in) {
+int Meter::count_chosen(const Experts& experts, const Batch& batch, RowsView in) {
   const auto stride = static_cast<size_t>(router_logits(experts, nullptr, 0).stride);
   const Buffer memory = allocate(sizeof(Bf16) * in.count * stride);
   device_.linear(*experts.router, in, router_logits(experts, memory.data<Bf16>(), in.count));
@@ -85,32 +85,32 @@ int Meter::count_chosen(const Experts& experts, const Batch& batch, Rows in) {
   return count;
 }
 
-void Meter::do_embed(const Matrix& table, const Batch& batch, TokenField field, Rows out) {
-  note("embed", {out.columns(0, table.columns()), out});
+void Meter::do_embed(const Matrix& table, const Batch& batch, TokenField field, RowsView out) {
+  note("embed", {out.columns(0, table.inputs()), out});
   device_.embed(table, batch, field, out);
 }
 
-void Meter::do_gather(Rows in, const int32_t* rows, int step, Rows out) {
+void Meter::do_gather(RowsView in, const int32_t* rows, int step, RowsView out) {
   note("gather", {out, out});
   device_.gather(in, rows, step, out);
 }
 
-void Meter::do_norm(const Norm& norm, Rows residual, Rows pending, Rows out) {
+void Meter::do_norm(const Norm& norm, RowsView residual, RowsView pending, RowsView out) {
   note("norm", {residual, pending, pending, out}).bytes += static_cast<double>(norm.weight.size_bytes());
   device_.norm(norm, residual, pending, out);
 }
 
-void Meter::do_linear(const Matrix& matrix, Rows in, Rows out) {
-  add_product(note(fmt::format("linear [{}, {}]", matrix.rows(), matrix.columns()), {in, out}), matrix, in.count);
+void Meter::do_linear(const Matrix& matrix, RowsView in, RowsView out) {
+  add_product(note(fmt::format("linear [{}, {}]", matrix.outputs(), matrix.inputs()), {in, out}), matrix, in.count);
   device_.linear(matrix, in, out);
 }
 
-void Meter::do_mlp(const Mlp& mlp, Rows in, Rows out) {
+void Meter::do_mlp(const Mlp& mlp, RowsView in, RowsView out) {
   add_mlp(note("mlp", {in, out}), mlp, in.count);
   device_.mlp(mlp, in, out);
 }
 
-void Meter::do_experts(const Experts& experts, const Batch& batch, Rows in, Rows out) {
+void Meter::do_experts(const Experts& experts, const Batch& batch, RowsView in, RowsView out) {
   // While room is reserved, no pointer is followed.
   if (reserving_) device_.linear(*experts.router, in, router_logits(experts, out.data, in.count));
   OpCost& cost = note("experts", {in, out});
@@ -123,13 +123,13 @@ void Meter::do_experts(const Experts& experts, const Batch& batch, Rows in, Rows
   device_.experts(experts, batch, in, out);
 }
 
-void Meter::do_hc_write(const Streams& streams) {
+void Meter::do_hc_write(const Residuals& streams) {
   note("hc_write", {streams.values, streams.values, streams.pending});
   device_.hc_write(streams);
 }
 
-void Meter::do_hc_read(const HyperConnection& connection, const Streams& streams, Rows out) {
-  const Rows written_back = streams.pending.empty() ? Rows{} : streams.values;
+void Meter::do_hc_read(const HyperConnection& connection, const Residuals& streams, RowsView out) {
+  const RowsView written_back = streams.pending.empty() ? RowsView{} : streams.values;
   OpCost& cost = note("hc_read", {streams.values, streams.pending, written_back, out});
   add_product(cost, *connection.down, out.count);
   add_product(cost, *connection.up, out.count);
@@ -137,14 +137,14 @@ void Meter::do_hc_read(const HyperConnection& connection, const Streams& streams
   device_.hc_read(connection, streams, out);
 }
 
-void Meter::do_ngram(const Ngram& layer, const Batch& batch, Rows projected, Rows streams) {
+void Meter::do_ngram(const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams) {
   const size_t state_bytes = live_segments(batch).size() * layer_bytes(layer).slot;
   note("ngram", {projected, streams, streams}).bytes +=
       static_cast<double>(state_bytes + layer.convolution.size_bytes());
   device_.ngram(layer, batch, projected, streams);
 }
 
-void Meter::do_deltanet(const DeltaNet& layer, const Batch& batch, Rows projected, Rows out) {
+void Meter::do_deltanet(const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out) {
   OpCost& cost = note("deltanet", {});
   for (const Segment& segment : live_segments(batch)) {
     cost.bytes +=
@@ -155,7 +155,7 @@ void Meter::do_deltanet(const DeltaNet& layer, const Batch& batch, Rows projecte
   device_.deltanet(layer, batch, projected, out);
 }
 
-void Meter::do_attend(const Attention& layer, const Batch& batch, Rows projected, Rows out) {
+void Meter::do_attend(const Attention& layer, const Batch& batch, RowsView projected, RowsView out) {
   OpCost& cost = note("attend", {projected, out});
   for (const Segment& segment : out.empty() ? std::vector<Segment>() : live_segments(batch)) {
     const double length = segment.position + segment.rows;
@@ -173,7 +173,7 @@ void Meter::do_attend(const Attention& layer, const Batch& batch, Rows projected
   device_.attend(layer, batch, projected, out);
 }
 
-void Meter::do_sample(const Sampling& sampling, Rows logits) {
+void Meter::do_sample(const Sampling& sampling, RowsView logits) {
   note("sample", {logits});
   device_.sample(sampling, logits);
 }

@@ -10,7 +10,7 @@ namespace lockstep {
 // The least that one op call must move and compute.
 struct OpCost {
   std::string label;  // the op, with the shape that tells its uses apart
-  bool in_head = false;
+  bool in_mtp = false;
   double bytes = 0;
   double flops = 0;
   int experts = 0;  // routed experts that some row chose
@@ -31,26 +31,26 @@ class Meter : public ForwardingBackend {
   size_t reserve_scratch(const std::function<void()>& largest) override;
 
  private:
-  void do_embed(const Matrix& table, const Batch& batch, TokenField field, Rows out) override;
-  void do_gather(Rows in, const int32_t* rows, int step, Rows out) override;
-  void do_norm(const Norm& norm, Rows residual, Rows pending, Rows out) override;
-  void do_linear(const Matrix& matrix, Rows in, Rows out) override;
-  void do_mlp(const Mlp& mlp, Rows in, Rows out) override;
-  void do_experts(const Experts& experts, const Batch& batch, Rows in, Rows out) override;
-  void do_hc_write(const Streams& streams) override;
-  void do_hc_read(const HyperConnection& connection, const Streams& streams, Rows out) override;
-  void do_ngram(const Ngram& layer, const Batch& batch, Rows projected, Rows streams) override;
-  void do_deltanet(const DeltaNet& layer, const Batch& batch, Rows projected, Rows out) override;
-  void do_attend(const Attention& layer, const Batch& batch, Rows projected, Rows out) override;
-  void do_sample(const Sampling& sampling, Rows logits) override;
+  void do_embed(const Matrix& table, const Batch& batch, TokenField field, RowsView out) override;
+  void do_gather(RowsView in, const int32_t* rows, int step, RowsView out) override;
+  void do_norm(const Norm& norm, RowsView residual, RowsView pending, RowsView out) override;
+  void do_linear(const Matrix& matrix, RowsView in, RowsView out) override;
+  void do_mlp(const Mlp& mlp, RowsView in, RowsView out) override;
+  void do_experts(const Experts& experts, const Batch& batch, RowsView in, RowsView out) override;
+  void do_hc_write(const Residuals& streams) override;
+  void do_hc_read(const HyperConnection& connection, const Residuals& streams, RowsView out) override;
+  void do_ngram(const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams) override;
+  void do_deltanet(const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out) override;
+  void do_attend(const Attention& layer, const Batch& batch, RowsView projected, RowsView out) override;
+  void do_sample(const Sampling& sampling, RowsView logits) override;
   void do_accept(const Batch& batch, const Drawn* drawn, const Chain& chain) override;
   void do_extend(const Drawn* drawn, const Chain& chain) override;
 
   // Starts a call's entry with the bytes of its activations. Outside `count`, the entry is thrown away.
-  OpCost& note(std::string label, std::initializer_list<Rows> activations);
+  OpCost& note(std::string label, std::initializer_list<RowsView> activations);
   // Those that have rows; none outside `count`.
   std::vector<Segment> live_segments(const Batch& batch);
-  int count_chosen(const Experts& experts, const Batch& batch, Rows in);
+  int count_chosen(const Experts& experts, const Batch& batch, RowsView in);
 
   Backend& device_;
   int trunk_layers_;

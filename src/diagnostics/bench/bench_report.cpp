@@ -36,7 +36,7 @@ BenchLine& line_named(std::vector<BenchLine>& lines, const std::string& label) {
 std::vector<BenchLine> lines_by_op(const MeasuredRound& round) {
   std::vector<BenchLine> lines;
   const auto line_of = [&](const OpCost& cost) -> BenchLine& {
-    return line_named(lines, (cost.in_head ? "head " : "") + cost.label);
+    return line_named(lines, (cost.in_mtp ? "head " : "") + cost.label);
   };
   for (const OpCost& cost : round.costs) line_of(cost).add(cost);
   for (const LaunchTime& launch : round.launches) {
@@ -62,7 +62,7 @@ std::string experts_a_layer(const MeasuredRound& round) {
   double experts = 0;
   int layers = 0;
   for (const OpCost& cost : round.costs) {
-    if (cost.in_head || cost.experts == 0) continue;
+    if (cost.in_mtp || cost.experts == 0) continue;
     experts += cost.experts;
     ++layers;
   }

@@ -75,7 +75,7 @@ void check_attend(Trial& trial, const AttentionShape& shape, int budget_error = 
       std::copy_n(&row[first_index], index.width, &row[first_index + head * index.width]);
     }
   };
-  op.launch = [&](const Batch& batch, Rows in, Rows out) { trial.backend.attend(layer, batch, in, out); };
+  op.launch = [&](const Batch& batch, RowsView in, RowsView out) { trial.backend.attend(layer, batch, in, out); };
   op.reference = [&](const Reading& reading) {
     return attention_reference(trial.pool, describe(index.budget), weights, reading);
   };

@@ -37,7 +37,7 @@ void add_ngram_cases(Cases& cases);
 void add_deltanet_cases(Cases& cases);
 void add_attend_cases(Cases& cases);
 void add_chain_cases(Cases& cases);
-void add_head_cases(Cases& cases);
+void add_mtp_cases(Cases& cases);
 void add_sample_cases(Cases& cases);
 void add_limit_controls(Cases& cases);
 

@@ -1,4 +1,4 @@
-// accept and extend. Each lane is scripted: how many of its drafts are right, and what the head draws next.
+// accept and extend. Each lane is scripted: how many of its drafts are right, and what the MTP layer draws next.
 #include <cmath>
 
 #include "diagnostics/cases/cases.h"
@@ -58,7 +58,7 @@ class ChainCheck {
     const GuardedBytes segments = guarded(trial_, "the batch's segments", segments_);
     const GuardedBytes rules = guarded(trial_, "the rules", rules_);
     const GuardedBytes drawn = guarded(trial_, "the draws", drawn_);
-    const GuardedBytes chain_rows(trial_, "the chain's rows", lanes_ * sizeof(Row));
+    const GuardedBytes chain_rows(trial_, "the chain's rows", lanes_ * sizeof(RowInfo));
     const GuardedBytes chain_segments(trial_, "the chain's segments", lanes_ * sizeof(Segment));
     const GuardedBytes chain_draws(trial_, "the chain's draws", lanes_ * sizeof(Draw));
     const GuardedBytes sources(trial_, "the chain's sources", lanes_ * sizeof(int32_t));
@@ -66,8 +66,8 @@ class ChainCheck {
     std::vector<Drawn> ranks(static_cast<size_t>(lanes_) * kMaxTopLogprobs);
     for (int at = 0; at < std::ssize(ranks); ++at) ranks[at] = rival_of(at / kMaxTopLogprobs, at % kMaxTopLogprobs);
     const GuardedBytes rivals = guarded(trial_, "the rivals", ranks);
-    const Batch batch{rows.data<Row>(), segments.data<Segment>(), static_cast<int>(rows_.size()), lanes_};
-    const Chain chain{{chain_rows.data<Row>(), chain_segments.data<Segment>(), lanes_, lanes_},
+    const Batch batch{rows.data<RowInfo>(), segments.data<Segment>(), static_cast<int>(rows_.size()), lanes_};
+    const Chain chain{{chain_rows.data<RowInfo>(), chain_segments.data<Segment>(), lanes_, lanes_},
                       chain_draws.data<Draw>(),
                       sources.data<int32_t>(),
                       rules.data<LaneRule>(),
@@ -75,14 +75,14 @@ class ChainCheck {
                       rivals.data<Drawn>()};
 
     trial_.launch([&] { trial_.backend.accept(batch, drawn.data<Drawn>(), chain); });
-    check_accepted(rows.read<Row>(), segments.read<Segment>(), sources.read<int32_t>());
+    check_accepted(rows.read<RowInfo>(), segments.read<Segment>(), sources.read<int32_t>());
     for (int steps = 0; steps <= kChainSteps; ++steps) {
       if (steps > 0) {
-        const GuardedBytes drafts = guarded(trial_, "the head's draws", head_draws(steps - 1));
+        const GuardedBytes drafts = guarded(trial_, "the head's draws", mtp_draws(steps - 1));
         trial_.launch([&] { trial_.backend.extend(drafts.data<Drawn>(), chain); });
         drafts.expect_unchanged();
       }
-      check_chain(steps, chain_rows.read<Row>(), chain_segments.read<Segment>(), chain_draws.read<Draw>());
+      check_chain(steps, chain_rows.read<RowInfo>(), chain_segments.read<Segment>(), chain_draws.read<Draw>());
     }
     check_results(results.read<LaneResult>());
     rules.expect_unchanged();
@@ -109,7 +109,7 @@ class ChainCheck {
     scripts_.push_back(script);
   }
 
-  [[nodiscard]] std::vector<Drawn> head_draws(int step) const {
+  [[nodiscard]] std::vector<Drawn> mtp_draws(int step) const {
     std::vector<Drawn> draws(lanes_);
     for (int lane = 0; lane < lanes_; ++lane) {
       draws[lane] = {draft_of(lane, step), step < scripts_[lane].likely_drafts ? -0.125F : -0.75F};
@@ -122,7 +122,7 @@ class ChainCheck {
       trial_.breach(Gate::kReference, "lane {}, {}: got {}, expected {}", lane, what, found, expected);
   }
 
-  void check_accepted(const std::vector<Row>& rows, const std::vector<Segment>& segments,
+  void check_accepted(const std::vector<RowInfo>& rows, const std::vector<Segment>& segments,
                       const std::vector<int32_t>& sources) {
     for (int lane = 0; lane < lanes_; ++lane) {
       const LaneScript& script = scripts_[lane];
@@ -137,7 +137,7 @@ class ChainCheck {
     }
   }
 
-  void check_chain(int steps, const std::vector<Row>& rows, const std::vector<Segment>& segments,
+  void check_chain(int steps, const std::vector<RowInfo>& rows, const std::vector<Segment>& segments,
                    const std::vector<Draw>& draws) {
     for (int lane = 0; lane < lanes_; ++lane) {
       const LaneScript& script = scripts_[lane];
@@ -159,7 +159,7 @@ class ChainCheck {
   [[nodiscard]] double expected_lead(int lane, int step) const {
     const LaneScript& script = scripts_[lane];
     const SamplingSettings& settings = rules_[lane].settings;
-    const Drawn draft = head_draws(step)[lane];
+    const Drawn draft = mtp_draws(step)[lane];
     const uint64_t key =
         position_key(settings.seed, script.position + script.last_kept_row() - script.first_row + step + 2);
     const auto weight = [&](Drawn drawn) {
@@ -194,7 +194,7 @@ class ChainCheck {
   Trial& trial_;
   int lanes_;
   std::vector<LaneScript> scripts_;
-  std::vector<Row> rows_;
+  std::vector<RowInfo> rows_;
   std::vector<Segment> segments_;
   std::vector<LaneRule> rules_;
   std::vector<Drawn> drawn_;

@@ -170,7 +170,7 @@ class HostDeltaNet {
   std::vector<float> dt_bias_;
 };
 
-using DeltaNetFault = void (*)(Backend&, const DeltaNetShape&, const Batch&, Rows in);
+using DeltaNetFault = void (*)(Backend&, const DeltaNetShape&, const Batch&, RowsView in);
 
 void check_deltanet(Trial& trial, const DeltaNetShape& shape, DeltaNetFault fault = nullptr) {
   const HostDeltaNet host(trial, shape, Dice(shape.channels()));
@@ -187,8 +187,10 @@ void check_deltanet(Trial& trial, const DeltaNetShape& shape, DeltaNetFault faul
     Bf16& strength = row[row.size() - shape.value_heads];
     if (position > 30) strength = to_bf16(to_float(strength) - 7);
   };
-  op.launch = [&](const Batch& batch, Rows in, Rows out) { trial.backend.deltanet(host.layer, batch, in, out); };
-  op.variant = [&](const Batch& batch, Rows in, Rows out) {
+  op.launch = [&](const Batch& batch, RowsView in, RowsView out) {
+    trial.backend.deltanet(host.layer, batch, in, out);
+  };
+  op.variant = [&](const Batch& batch, RowsView in, RowsView out) {
     for (int segment = 0; segment < batch.segment_count; ++segment) {
       op.launch({batch.rows, batch.segments + segment, batch.row_count, 1, batch.memory}, in, out);
     }
@@ -196,17 +198,17 @@ void check_deltanet(Trial& trial, const DeltaNetShape& shape, DeltaNetFault faul
   op.reference = [&](const Reading& reading) { return host.reference(trial.pool, reading); };
   if (fault != nullptr) {
     op.most_lanes = 2;
-    op.tamper = [&](const Batch& batch, Rows in) { fault(trial.backend, shape, batch, in); };
+    op.tamper = [&](const Batch& batch, RowsView in) { fault(trial.backend, shape, batch, in); };
   }
   check_lane_op(trial, op);
 }
 
-void shift_convolution(Backend& backend, const DeltaNetShape& shape, const Batch& /*batch*/, Rows in) {
+void shift_convolution(Backend& backend, const DeltaNetShape& shape, const Batch& /*batch*/, RowsView in) {
   for (int row = in.count - 1; row > 0; --row)
     backend.copy(in.row(row), in.row(row - 1), shape.channels() * sizeof(Bf16));
 }
 
-void drop_kept_draft(Backend& backend, const DeltaNetShape& /*shape*/, const Batch& batch, Rows /*in*/) {
+void drop_kept_draft(Backend& backend, const DeltaNetShape& /*shape*/, const Batch& batch, RowsView /*in*/) {
   Segment segment;
   backend.download(&segment, batch.segments, sizeof segment);
   backend.wait();

@@ -27,8 +27,8 @@ RowOp streams_op(const HcShape& shape) {
   return op;
 }
 
-Streams streams_of(const HcShape& shape, const RowPass& pass) {
-  return {pass.views[0], shape.pending == Pending::kNothing ? Rows{} : pass.views[2],
+Residuals streams_of(const HcShape& shape, const RowPass& pass) {
+  return {pass.views[0], shape.pending == Pending::kNothing ? RowsView{} : pass.views[2],
           reinterpret_cast<float*>(pass.views[1].data), shape.pending != Pending::kUngated};
 }
 
@@ -77,7 +77,7 @@ void check_hc_read(Trial& trial, const HcShape& shape) {
   };
   if (shape.pending != Pending::kNothing) {
     op.variant = [&](const RowPass& pass) {
-      Streams streams = streams_of(shape, pass);
+      Residuals streams = streams_of(shape, pass);
       trial.backend.hc_write(streams);
       streams.pending = {};
       trial.backend.hc_read(connection, streams, pass.views.back());

@@ -18,17 +18,17 @@ struct LinearShape {
   int most_rows = 4218;
 };
 
-using LinearFault = void (*)(Backend&, const HostMatrix&, Rows in, Rows out);
+using LinearFault = void (*)(Backend&, const HostMatrix&, RowsView in, RowsView out);
 
 // Gate 1 takes every output of a small matrix. Of a large one it takes both edges and a seeded sample.
 Approxes sampled_products(const HostMatrix& part, const Approxes& in, uint64_t seed) {
   constexpr int kSampled = 512;
   constexpr int kEdge = 32;
-  if (part.rows() <= kSampled) return part.times(in);
-  Approxes products(part.rows(), kUnchecked);
+  if (part.outputs() <= kSampled) return part.times(in);
+  Approxes products(part.outputs(), kUnchecked);
   Dice dice(seed);
   for (int at = 0; at < kSampled; ++at) {
-    const int row = at < 2 * kEdge ? (part.rows() - kEdge + at) % part.rows() : dice.below(part.rows());
+    const int row = at < 2 * kEdge ? (part.outputs() - kEdge + at) % part.outputs() : dice.below(part.outputs());
     products[row] = part.times(row, in);
   }
   return products;
@@ -49,7 +49,7 @@ void check_linear(Trial& trial, const LinearShape& shape, LinearFault fault = nu
   for (const LinearPart& part : shape.parts)
     parts.emplace_back(dice, part.stored, part.rows, shape.columns, shape.options);
   const MatrixPtr matrix = load_parts(trial.backend, parts);
-  RowOp op = matrix_op(shape.columns, matrix->rows(), std::ranges::all_of(parts, &HostMatrix::cancels));
+  RowOp op = matrix_op(shape.columns, matrix->outputs(), std::ranges::all_of(parts, &HostMatrix::cancels));
   op.most_rows = shape.most_rows;
   op.launch = [&](const RowPass& pass) { trial.backend.linear(*matrix, pass.views[0], pass.views[1]); };
   op.reference = [&](const RowInputs& in) {
@@ -67,7 +67,7 @@ void check_linear(Trial& trial, const LinearShape& shape, LinearFault fault = nu
     };
   }
   MatrixPtr twin;
-  if (int64_t{matrix->rows()} * shape.columns < (1 << 20) && fault == nullptr) {
+  if (int64_t{matrix->outputs()} * shape.columns < (1 << 20) && fault == nullptr) {
     std::vector<HostMatrix> twins;
     std::ranges::transform(parts, std::back_inserter(twins), &HostMatrix::plain_twin);
     twin = load_parts(trial.backend, twins);
@@ -136,7 +136,7 @@ void check_mlp(Trial& trial, const MlpShape& shape, bool swapped = false) {
 float unrounded(float value) { return value; }
 
 // Computes the product again on the host, in `slices` interleaved sums that `keep` rounds after each term.
-void recompute(Backend& backend, const HostMatrix& matrix, Rows in, Rows out, int slices, float (*keep)(float),
+void recompute(Backend& backend, const HostMatrix& matrix, RowsView in, RowsView out, int slices, float (*keep)(float),
                float (*keep_weight)(float) = unrounded) {
   for (int row = 0; row < in.count; ++row) {
     const std::vector<float> inputs = read_row(backend, in, row);
@@ -159,21 +159,21 @@ void add_matrix_controls(Cases& cases) {
   });
   cases.add_control("linear/a sum in bf16", Gate::kReference, [](Trial& trial) {
     check_linear(trial, {128, {{Stored::kBf16, 32}}, {.coarse = true}, kControlRows},
-                 [](Backend& backend, const HostMatrix& matrix, Rows in, Rows out) {
+                 [](Backend& backend, const HostMatrix& matrix, RowsView in, RowsView out) {
                    recompute(backend, matrix, in, out, 1, round_to_bf16);
                  });
   });
   for (const auto& [name, stored] : {std::pair{"affine", Stored::kAffine4}, {"block-fp8", Stored::kBlockFp8}}) {
     const LinearShape shape{128, {{stored, 32}}, {}, kControlRows};
     cases.add_control(fmt::format("linear/{} weights rounded to bf16", name), Gate::kReference, [=](Trial& trial) {
-      check_linear(trial, shape, [](Backend& backend, const HostMatrix& matrix, Rows in, Rows out) {
+      check_linear(trial, shape, [](Backend& backend, const HostMatrix& matrix, RowsView in, RowsView out) {
         recompute(backend, matrix, in, out, 1, unrounded, round_to_bf16);
       });
     });
   }
   cases.add_control("linear/a sum whose order follows the batch size", Gate::kInvariance, [](Trial& trial) {
     check_linear(trial, {256, {{Stored::kBf16, 64}}, {}, kControlRows},
-                 [](Backend& backend, const HostMatrix& matrix, Rows in, Rows out) {
+                 [](Backend& backend, const HostMatrix& matrix, RowsView in, RowsView out) {
                    recompute(backend, matrix, in, out, in.count > 1 ? 1 : 2, unrounded);
                  });
   });

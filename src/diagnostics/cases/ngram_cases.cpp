@@ -69,7 +69,7 @@ void check_ngram(Trial& trial, int streams, int width, int dilation) {
   LaneOp op{{"projected", (streams + 1) * width},
             {"streams", streams * width, Field::Role::kUpdated},
             trial.backend.layer_bytes(layer)};
-  op.launch = [&](const Batch& batch, Rows in, Rows out) { trial.backend.ngram(layer, batch, in, out); };
+  op.launch = [&](const Batch& batch, RowsView in, RowsView out) { trial.backend.ngram(layer, batch, in, out); };
   op.reference = [&](const Reading& reading) {
     std::vector<Approxes> expected(reading.positions.size());
     trial.pool.run(std::ssize(expected), 1 << 20,

@@ -30,8 +30,8 @@ void check_gather(Trial& trial, int width) {
   GuardedRows source(trial, {"in", width}, kSourceRows, true, fill_with_noise);
   RowOp op{.fields = {{"out", width, Field::Role::kOutput}}, .vocabulary = kSourceRows};
   op.launch = [&](const RowPass& pass) {
-    const auto* tokens = reinterpret_cast<const int32_t*>(pass.batch.rows) + offsetof(Row, token) / sizeof(int32_t);
-    trial.backend.gather(source.view(), tokens, sizeof(Row) / sizeof(int32_t), pass.views[0]);
+    const auto* tokens = reinterpret_cast<const int32_t*>(pass.batch.rows) + offsetof(RowInfo, token) / sizeof(int32_t);
+    trial.backend.gather(source.view(), tokens, sizeof(RowInfo) / sizeof(int32_t), pass.views[0]);
   };
   op.reference = [&](const RowInputs& in) {
     std::vector<Bf16> row(width);
@@ -55,7 +55,7 @@ void check_norm(Trial& trial, int width, bool pending, const std::function<void(
     for (Bf16& value : values) value = to_bf16(to_float(value) * (row == 1 ? 0x1p-10F : 0x1p12F));
   };
   op.launch = [&](const RowPass& pass) {
-    trial.backend.norm(norm, pass.views[0], pending ? pass.views[2] : Rows{}, pass.views[1]);
+    trial.backend.norm(norm, pass.views[0], pending ? pass.views[2] : RowsView{}, pass.views[1]);
   };
   op.reference = [&](const RowInputs& in) {
     Approxes residual = in.fields[0];
@@ -71,7 +71,7 @@ void check_norm(Trial& trial, int width, bool pending, const std::function<void(
   check_row_op(trial, op);
 }
 
-void add_norm_control(Cases& cases, const char* name, Gate gate, void (*tamper)(Backend&, Rows in, Rows out)) {
+void add_norm_control(Cases& cases, const char* name, Gate gate, void (*tamper)(Backend&, RowsView in, RowsView out)) {
   cases.add_control(name, gate, [=](Trial& trial) {
     check_norm(trial, 64, false, [&](RowOp& op) {
       op.tamper = [&](const RowPass& pass) { tamper(trial.backend, pass.views[0], pass.views[1]); };
@@ -80,13 +80,14 @@ void add_norm_control(Cases& cases, const char* name, Gate gate, void (*tamper)(
 }
 
 void add_norm_controls(Cases& cases) {
-  add_norm_control(cases, "norm/a write past the end", Gate::kBounds, [](Backend& backend, Rows /*in*/, Rows out) {
-    write_row(backend, out, out.count, std::vector{1.0F});
-  });
-  add_norm_control(cases, "norm/a write to the input", Gate::kBounds,
-                   [](Backend& backend, Rows in, Rows /*out*/) { write_row(backend, in, 0, std::vector{1e9F}); });
+  add_norm_control(
+      cases, "norm/a write past the end", Gate::kBounds,
+      [](Backend& backend, RowsView /*in*/, RowsView out) { write_row(backend, out, out.count, std::vector{1.0F}); });
+  add_norm_control(
+      cases, "norm/a write to the input", Gate::kBounds,
+      [](Backend& backend, RowsView in, RowsView /*out*/) { write_row(backend, in, 0, std::vector{1e9F}); });
   add_norm_control(cases, "norm/the next row weighted by zero", Gate::kContainment,
-                   [](Backend& backend, Rows in, Rows out) {
+                   [](Backend& backend, RowsView in, RowsView out) {
                      const float next = read_row(backend, in, std::min(1, in.count - 1))[0];
                      write_row(backend, out, 0, std::vector{read_row(backend, out, 0)[0] + 0 * next});
                    });
@@ -94,7 +95,7 @@ void add_norm_controls(Cases& cases) {
   cases.add_control("norm/a sum that starts from the old output", Gate::kRepeat, [](Trial& trial) {
     check_norm(trial, 64, false, [&](RowOp& op) {
       op.tamper = [&](const RowPass& pass) {
-        const Rows out = pass.views[1];
+        const RowsView out = pass.views[1];
         const float old = to_float({static_cast<uint16_t>(trial.dirt * 0x101)});
         if (!std::isnan(old)) write_row(trial.backend, out, 0, std::vector{read_row(trial.backend, out, 0)[0] + old});
       };

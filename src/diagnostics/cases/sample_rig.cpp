@@ -26,7 +26,7 @@ struct SampleTables {
   int width;
   int stride;
   std::vector<Bf16> logits;
-  std::vector<Row> rows;
+  std::vector<RowInfo> rows;
   std::vector<Draw> draws;
   std::vector<LaneRule> rules;
   std::vector<Adjustment> adjustments;
@@ -64,13 +64,13 @@ std::vector<SampleResult> sample_on_backend(Trial& trial, std::span<const Sample
   const GuardedBytes top(trial, "top", rows.size() * kMaxTopLogprobs * sizeof(Drawn));
   const Sampling sampling{draws.data<Draw>(),
                           rules.data<LaneRule>(),
-                          batch_rows.data<Row>(),
+                          batch_rows.data<RowInfo>(),
                           tables.adjustments.empty() ? nullptr : adjustments.data<Adjustment>(),
                           tables.masks.empty() ? nullptr : masks.data<uint32_t>(),
                           column_tokens.empty() ? nullptr : tokens.data<Token>(),
                           drawn.data<Drawn>(),
                           top.data<Drawn>()};
-  const Rows view{logits.data<Bf16>(), static_cast<int>(rows.size()), tables.width, tables.stride};
+  const RowsView view{logits.data<Bf16>(), static_cast<int>(rows.size()), tables.width, tables.stride};
   trial.launch([&] { trial.backend.sample(sampling, view); });
   for (const GuardedBytes& input : inputs) input.expect_unchanged();
 
@@ -98,7 +98,7 @@ std::vector<SampleResult> sample_by_rule(ThreadPool& pool, std::span<const Sampl
                           tables.rows.data(),  tables.adjustments.data(),
                           tables.masks.data(), column_tokens.empty() ? nullptr : column_tokens.data(),
                           drawn.data(),        top.data()};
-  const Rows view{tables.logits.data(), static_cast<int>(rows.size()), tables.width, tables.stride};
+  const RowsView view{tables.logits.data(), static_cast<int>(rows.size()), tables.width, tables.stride};
   pool.run(view.count, int64_t{500} * view.width, [&](int row, int /*thread*/) { sample_slowly(sampling, view, row); });
   return asked_results(rows, drawn, top);
 }

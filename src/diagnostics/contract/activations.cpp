@@ -116,7 +116,8 @@ void SameBits::report(Trial& trial, Gate gate, const std::string& note) const {
                compared_, rows_, largest_, note);
 }
 
-void expect_misalignment_refused(Trial& trial, const Field& field, Rows view, const std::function<void(Rows)>& launch) {
+void expect_misalignment_refused(Trial& trial, const Field& field, RowsView view,
+                                 const std::function<void(RowsView)>& launch) {
   ++view.data;
   try {
     launch(view);
@@ -126,14 +127,14 @@ void expect_misalignment_refused(Trial& trial, const Field& field, Rows view, co
   trial.breach(Gate::kBounds, "the op took a misaligned pointer to {}", field.name);
 }
 
-std::vector<float> read_row(Backend& backend, Rows rows, int row) {
+std::vector<float> read_row(Backend& backend, RowsView rows, int row) {
   std::vector<Bf16> values(rows.width);
   backend.download(values.data(), rows.row(row), values.size() * sizeof(Bf16));
   backend.wait();
   return to_floats(values);
 }
 
-void write_row(Backend& backend, Rows rows, int row, std::span<const float> values) {
+void write_row(Backend& backend, RowsView rows, int row, std::span<const float> values) {
   std::vector<Bf16> narrowed(values.size());
   std::ranges::transform(values, narrowed.begin(), to_bf16);
   backend.upload(rows.row(row), narrowed.data(), narrowed.size() * sizeof(Bf16));

@@ -29,7 +29,7 @@ class GuardedRows {
   GuardedRows(Trial& trial, const Field& field, int count, bool spaced,
               const std::function<void(int row, std::span<Bf16>)>& fill);
 
-  [[nodiscard]] Rows view() const { return {memory_.data<Bf16>(), count_, field_.width, stride_}; }
+  [[nodiscard]] RowsView view() const { return {memory_.data<Bf16>(), count_, field_.width, stride_}; }
 
   // Checks all that must not have changed (gate 4). After it, `row` gives what the op wrote.
   void collect();
@@ -73,10 +73,11 @@ class SameBits {
 };
 
 // Gate 4. No backend handles a view that starts between two vectors, so `launch` must throw when given one.
-void expect_misalignment_refused(Trial& trial, const Field& field, Rows view, const std::function<void(Rows)>& launch);
+void expect_misalignment_refused(Trial& trial, const Field& field, RowsView view,
+                                 const std::function<void(RowsView)>& launch);
 
 // For controls, which plant their faults from the host.
-std::vector<float> read_row(Backend& backend, Rows rows, int row);
-void write_row(Backend& backend, Rows rows, int row, std::span<const float> values);
+std::vector<float> read_row(Backend& backend, RowsView rows, int row);
+void write_row(Backend& backend, RowsView rows, int row, std::span<const float> values);
 
 }  // namespace lockstep::contract

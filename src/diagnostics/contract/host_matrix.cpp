@@ -177,8 +177,8 @@ void HostMatrix::choose_group_recipes(Dice& dice, float deviation) {
   const size_t groups = ceil_div(shape_.columns, group_columns());
   if (shape_.format == WeightFormat::kBlockFp8) {
     shape_.codes = random_bytes(dice, weights, 0, dice.below(2) == 0 ? 0xFE : 0xFD);  // as for MXFP8
-    shape_.scales = random_scales(dice.next(), shape_.scale_type, groups * ceil_div(rows(), kFp8Block), deviation / 100,
-                                  deviation / 400);
+    shape_.scales = random_scales(dice.next(), shape_.scale_type, groups * ceil_div(outputs(), kFp8Block),
+                                  deviation / 100, deviation / 400);
     return;
   }
   // As in real files, scales have either sign and a bias nearly cancels the middle code. The shared seed sees to that.
@@ -186,8 +186,9 @@ void HostMatrix::choose_group_recipes(Dice& dice, float deviation) {
   const float step = 2.4F * deviation / levels;
   const uint64_t seed = dice.next();
   shape_.codes = random_bytes(dice, weights * shape_.bits / 8, 0, 0xFF);
-  shape_.scales = random_scales(seed, shape_.scale_type, groups * rows(), step, step);
-  shape_.biases = random_scales(seed, shape_.scale_type, groups * rows(), -0.5F * levels * step, -0.4F * levels * step);
+  shape_.scales = random_scales(seed, shape_.scale_type, groups * outputs(), step, step);
+  shape_.biases =
+      random_scales(seed, shape_.scale_type, groups * outputs(), -0.5F * levels * step, -0.4F * levels * step);
 }
 
 // The last group of each row takes the first one's scale and bias.
@@ -222,16 +223,16 @@ void HostMatrix::hold_bytes(Dice& dice) {
   biases_ = at_odd_address(bytes_of(shape_.biases, 0, shape_.biases.size_bytes));
   if (has_groups() && cancels()) mirror_groups();
   const int columns = shape_.columns;
-  const size_t row_bytes = shape_.codes.size_bytes / rows();
-  size_t scale_bytes = shape_.compressed_scales ? columns / 32 : shape_.scales.size_bytes / rows();
+  const size_t row_bytes = shape_.codes.size_bytes / outputs();
+  size_t scale_bytes = shape_.compressed_scales ? columns / 32 : shape_.scales.size_bytes / outputs();
   if (has_groups()) scale_bytes = 0;
-  for (int index = 0; index < rows(); ++index) {
+  for (int index = 0; index < outputs(); ++index) {
     uint8_t* scales = scales_.data() + 1 + index * scale_bytes;
     if (shape_.compressed_scales) {
       uint8_t* slab = scales_.data() + 1 + index / 16 * (16 + 16 * scale_bytes);
       slab[index % 16] = 0x24 + dice.below(9);
       scales = slab + 16 + index % 16 * scale_bytes;
-      if (index % 3 == 0 || index + 1 == rows()) {
+      if (index % 3 == 0 || index + 1 == outputs()) {
         const int column = columns > 64 ? 2 + dice.below(columns / 16 - 4) : dice.below(columns / 16);
         exceptions_.push_back((dice.below(0x40) << 24) | (index * (columns / 16) + column));
       }
@@ -269,7 +270,7 @@ HostMatrix HostMatrix::plain_twin() const {
   } else {
     twin.shape_.format = WeightFormat::kBf16;
   }
-  for (int index = 0; index < rows(); ++index) {
+  for (int index = 0; index < outputs(); ++index) {
     std::ranges::copy(row_scales(index), std::back_inserter(twin.scales_));
     if (scaled) continue;
     for (const float weight : row(index)) {
@@ -289,7 +290,7 @@ void HostMatrix::copy_bf16_row(int to, int from, uint8_t flipped_bits) {
 std::vector<uint8_t> HostMatrix::row_scales(int index) const {
   const ByteSource stored = codes_.empty() ? shape_.scales : held_source(scales_);
   if (!shape_.compressed_scales) {
-    const size_t count = stored.size_bytes / rows();
+    const size_t count = stored.size_bytes / outputs();
     return bytes_of(stored, index * count, count);
   }
   const size_t count = shape_.columns / 16;
@@ -309,7 +310,7 @@ std::vector<uint8_t> HostMatrix::row_scales(int index) const {
 
 std::vector<float> HostMatrix::row(int index) const {
   const ByteSource stored = codes_.empty() ? shape_.codes : held_source(codes_);
-  const size_t row_bytes = stored.size_bytes / rows();
+  const size_t row_bytes = stored.size_bytes / outputs();
   const std::vector<uint8_t> codes = bytes_of(stored, index * row_bytes, row_bytes);
   std::vector<float> weights(shape_.columns);
   const auto decode = [&](const auto& weight_at) {
@@ -358,8 +359,8 @@ Approx HostMatrix::times(int index, std::span<const Approx> in) const {
 }
 
 Approxes HostMatrix::times(std::span<const Approx> in) const {
-  Approxes products(rows());
-  for (int index = 0; index < rows(); ++index) products[index] = times(index, in);
+  Approxes products(outputs());
+  for (int index = 0; index < outputs(); ++index) products[index] = times(index, in);
   return products;
 }
 
@@ -379,8 +380,8 @@ void add_cancelling_terms(std::span<Bf16> row) {
 }
 
 Approxes gated_mlp(const HostMatrix& gate, const HostMatrix& up, const HostMatrix& down, std::span<const Approx> in) {
-  Approxes hidden(gate.rows());
-  for (int at = 0; at < gate.rows(); ++at) {
+  Approxes hidden(gate.outputs());
+  for (int at = 0; at < gate.outputs(); ++at) {
     hidden[at] = rounded(silu_of(rounded(gate.times(at, in))) * rounded(up.times(at, in)));
   }
   return down.times(hidden);

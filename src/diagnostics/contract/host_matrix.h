@@ -42,7 +42,7 @@ class HostMatrix {
   HostMatrix(Dice& dice, Stored stored, int rows, int columns, Options options);
   HostMatrix(Dice& dice, Stored stored, int rows, int columns) : HostMatrix(dice, stored, rows, columns, Options{}) {}
 
-  [[nodiscard]] int rows() const { return shape_.rows; }
+  [[nodiscard]] int outputs() const { return shape_.rows; }
   [[nodiscard]] bool cancels() const { return !codes_.empty() && shape_.columns >= 64; }
   [[nodiscard]] MatrixSource source() const;  // valid while this lives
 

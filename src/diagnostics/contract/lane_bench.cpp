@@ -121,7 +121,7 @@ void LaneBench::add_piece(const Piece& piece, int& log_row, Tables& tables) {
   }
   for (int own = 0; own < piece.rows; ++own) {
     const int position = lane.position + own;
-    Row& row = tables.rows.emplace_back(Row{segment, position});
+    RowInfo& row = tables.rows.emplace_back(RowInfo{segment, position});
     if (own < piece.kept && lane.wanders_from == kNone) {
       tables.origins.push_back(
           {lane.text, position, lane.poison, lane.poison == kNone && position < text_lengths_[lane.text]});
@@ -180,19 +180,22 @@ void LaneBench::run(std::vector<Piece> pieces, const PassStyle& style) {
   };
   GuardedRows in = make_rows(op_.in, 0);
   GuardedRows out = make_rows(op_.out, 1);
-  const Batch batch{rows.data<Row>(),
+  const Batch batch{rows.data<RowInfo>(),
                     segments.data<Segment>(),
                     count,
                     static_cast<int>(tables.segments.size()),
                     {slots_.part(0), slots_.part_bytes, log_.part(0), log_.part_bytes, pages_.part(0),
                      pages_.part_bytes, table.data<int32_t>(), pages_per_lane}};
   if (passes_ == 1) {
-    expect_misalignment_refused(trial_, op_.in, in.view(), [&](Rows moved) { op_.launch(batch, moved, out.view()); });
-    expect_misalignment_refused(trial_, op_.out, out.view(), [&](Rows moved) { op_.launch(batch, in.view(), moved); });
+    expect_misalignment_refused(trial_, op_.in, in.view(),
+                                [&](RowsView moved) { op_.launch(batch, moved, out.view()); });
+    expect_misalignment_refused(trial_, op_.out, out.view(),
+                                [&](RowsView moved) { op_.launch(batch, in.view(), moved); });
   }
   if (op_.tamper) op_.tamper(batch, in.view());
   const auto& launch = style.variant ? op_.variant : op_.launch;
-  trial_.launch([&] { launch(batch, in.view(), style.pages_only ? Rows{} : out.view()); }, style.gate != Gate::kRepeat);
+  trial_.launch([&] { launch(batch, in.view(), style.pages_only ? RowsView{} : out.view()); },
+                style.gate != Gate::kRepeat);
   for (const GuardedBytes* input : {&rows, &segments, &table}) input->expect_unchanged();
   in.collect();
   out.collect();

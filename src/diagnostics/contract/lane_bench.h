@@ -73,7 +73,7 @@ class LaneBench {
   };
   struct Tables {
     std::vector<Segment> segments;
-    std::vector<Row> rows;
+    std::vector<RowInfo> rows;
     std::vector<Origin> origins;
   };
   // Equal parts, of which part 0 is never handed out and stays dirt.

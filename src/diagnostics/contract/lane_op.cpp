@@ -117,7 +117,7 @@ class LaneCheck {
   }
 
   // The head reads kept rows between dead ones, then drafts row by row, and the next round overwrites those.
-  void check_head_passes() {
+  void check_mtp_passes() {
     const int lanes = std::min(5, most_lanes_);
     open_lanes(lanes);
     for (int round = 0; round < 2; ++round) {
@@ -244,7 +244,7 @@ void check_lane_op(Trial& trial, const LaneOp& op) {
   check.check_crowds();
   check.check_mixed_passes();
   if (op.variant) check.check_variant();
-  if (op.paged) check.check_head_passes();
+  if (op.paged) check.check_mtp_passes();
   check.check_repeat();
   check.check_containment();
 }

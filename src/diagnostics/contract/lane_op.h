@@ -28,15 +28,15 @@ struct LaneOp {
   Field in;
   Field out;
   LayerBytes bytes;
-  std::function<void(const Batch&, Rows in, Rows out)> launch;
+  std::function<void(const Batch&, RowsView in, RowsView out)> launch;
   std::function<std::vector<Approxes>(const Reading&)> reference;  // one entry for each of the positions
 
   // Changes a row's input, which starts as standard normal noise.
   std::function<void(int position, std::span<Bf16>)> shape_input;
   // Another way to the same bits.
-  std::function<void(const Batch&, Rows in, Rows out)> variant;
+  std::function<void(const Batch&, RowsView in, RowsView out)> variant;
   // A control's fault: runs on the host before each launch.
-  std::function<void(const Batch&, Rows in)> tamper;
+  std::function<void(const Batch&, RowsView in)> tamper;
 
   int longest_text = 4400;
   int most_lanes = 64;

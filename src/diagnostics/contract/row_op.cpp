@@ -99,8 +99,8 @@ class RowCheck {
       trial_.shape = "1 row";
       std::vector<GuardedRows> fields = make_fields({{0}});
       const GuardedBytes rows = guarded(trial_, "the batch's rows", std::vector{row_of({0}, 0)});
-      RowPass pass{views_of(fields), {rows.data<Row>(), nullptr, 1}};
-      expect_misalignment_refused(trial_, op_.fields[field], pass.views[field], [&](Rows moved) {
+      RowPass pass{views_of(fields), {rows.data<RowInfo>(), nullptr, 1}};
+      expect_misalignment_refused(trial_, op_.fields[field], pass.views[field], [&](RowsView moved) {
         pass.views[field] = moved;
         op_.launch(pass);
       });
@@ -118,7 +118,7 @@ class RowCheck {
     return values;
   }
 
-  [[nodiscard]] Row row_of(Place place, int position) const {
+  [[nodiscard]] RowInfo row_of(Place place, int position) const {
     if (place.dead) return {};
     Dice dice(place.distinct_row);
     const Token edges[] = {op_.vocabulary - 1, 0};
@@ -170,8 +170,8 @@ class RowCheck {
     return fields;
   }
 
-  static std::vector<Rows> views_of(const std::vector<GuardedRows>& fields) {
-    std::vector<Rows> views(fields.size());
+  static std::vector<RowsView> views_of(const std::vector<GuardedRows>& fields) {
+    std::vector<RowsView> views(fields.size());
     std::ranges::transform(fields, views.begin(), &GuardedRows::view);
     return views;
   }
@@ -179,12 +179,12 @@ class RowCheck {
   std::vector<GuardedRows> run(const std::vector<Place>& places, const std::function<void(const RowPass&)>& launch,
                                bool profiled) {
     const auto count = static_cast<int>(places.size());
-    std::vector<Row> rows(count);
+    std::vector<RowInfo> rows(count);
     for (int row = 0; row < count; ++row) rows[row] = row_of(places[row], row);
     const GuardedBytes row_table = guarded(trial_, "the batch's rows", rows);
     const GuardedBytes segment = guarded(trial_, "the batch's segment", std::vector{Segment{.rows = count}});
     std::vector<GuardedRows> fields = make_fields(places);
-    const RowPass pass{views_of(fields), {row_table.data<Row>(), segment.data<Segment>(), count, 1}};
+    const RowPass pass{views_of(fields), {row_table.data<RowInfo>(), segment.data<Segment>(), count, 1}};
     trial_.launch([&] { launch(pass); }, profiled);
     if (op_.tamper) op_.tamper(pass);
     for (GuardedRows& field : fields) field.collect();

@@ -12,12 +12,12 @@
 namespace lockstep::contract {
 
 struct RowPass {
-  std::vector<Rows> views;  // one a field
-  Batch batch;              // one segment, and no lane memory
+  std::vector<RowsView> views;  // one a field
+  Batch batch;                  // one segment, and no lane memory
 };
 
 struct RowInputs {
-  Row row;
+  RowInfo row;
   std::vector<Approxes> fields;  // exact; empty for an output
 };
 

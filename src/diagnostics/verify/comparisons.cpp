@@ -46,7 +46,7 @@ Request continued_request(const Specimen& specimen, int tokens) {
   return request;
 }
 
-// A head may be never right or never wrong, so the plain reply is fed back as drafts too.
+// An MTP layer may be never right or never wrong, so the plain reply is fed back as drafts too.
 Finding compare_drafted(Engine& engine, const EngineOptions& options, std::span<const Specimen> specimens) {
   Finding finding;
   Outcome own;

@@ -61,33 +61,33 @@ class ForwardingBackend : public Backend {
     return values;
   }
   // A hash of each row's bits. It waits too.
-  std::vector<uint64_t> hash_rows(Rows rows);
+  std::vector<uint64_t> hash_rows(RowsView rows);
 
  protected:
   // Each is called once its op is queued.
-  virtual void after_op(std::string_view /*op*/, Rows /*out*/) {}
-  virtual void after_sample(const Sampling& /*sampling*/, Rows /*logits*/) {}
+  virtual void after_op(std::string_view /*op*/, RowsView /*out*/) {}
+  virtual void after_sample(const Sampling& /*sampling*/, RowsView /*logits*/) {}
   virtual void after_accept(const Chain& /*chain*/) {}
 
   [[nodiscard]] int layer() const { return layer_; }
 
-  void do_embed(const Matrix& table, const Batch& batch, TokenField field, Rows out) override;
-  void do_gather(Rows in, const int32_t* rows, int step, Rows out) override;
-  void do_norm(const Norm& norm, Rows residual, Rows pending, Rows out) override;
-  void do_linear(const Matrix& matrix, Rows in, Rows out) override;
-  void do_mlp(const Mlp& mlp, Rows in, Rows out) override;
-  void do_experts(const Experts& experts, const Batch& batch, Rows in, Rows out) override;
-  void do_hc_write(const Streams& streams) override;
-  void do_hc_read(const HyperConnection& connection, const Streams& streams, Rows out) override;
-  void do_ngram(const Ngram& layer, const Batch& batch, Rows projected, Rows streams) override;
-  void do_deltanet(const DeltaNet& layer, const Batch& batch, Rows projected, Rows out) override;
-  void do_attend(const Attention& layer, const Batch& batch, Rows projected, Rows out) override;
-  void do_sample(const Sampling& sampling, Rows logits) override;
+  void do_embed(const Matrix& table, const Batch& batch, TokenField field, RowsView out) override;
+  void do_gather(RowsView in, const int32_t* rows, int step, RowsView out) override;
+  void do_norm(const Norm& norm, RowsView residual, RowsView pending, RowsView out) override;
+  void do_linear(const Matrix& matrix, RowsView in, RowsView out) override;
+  void do_mlp(const Mlp& mlp, RowsView in, RowsView out) override;
+  void do_experts(const Experts& experts, const Batch& batch, RowsView in, RowsView out) override;
+  void do_hc_write(const Residuals& streams) override;
+  void do_hc_read(const HyperConnection& connection, const Residuals& streams, RowsView out) override;
+  void do_ngram(const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams) override;
+  void do_deltanet(const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out) override;
+  void do_attend(const Attention& layer, const Batch& batch, RowsView projected, RowsView out) override;
+  void do_sample(const Sampling& sampling, RowsView logits) override;
   void do_accept(const Batch& batch, const Drawn* drawn, const Chain& chain) override;
   void do_extend(const Drawn* drawn, const Chain& chain) override;
 
  private:
-  void wrote(std::string_view op, Rows out);
+  void wrote(std::string_view op, RowsView out);
 
   Backend& inner_;
   bool runs_ops_ = true;

@@ -12,43 +12,43 @@
 namespace lockstep {
 namespace {
 
-constexpr int kMostHeadLanes = 17;
-constexpr int kMostHeadDepth = 5;
+constexpr int kMostMtpLanes = 17;
+constexpr int kMostMtpDepth = 5;
 
 // All that one lane's head did.
-struct HeadRecord {
+struct MtpRecord {
   std::vector<uint64_t> logits;  // a hash of each row
   std::vector<Token> drafts;
   std::vector<uint32_t> probabilities;
   std::vector<size_t> chain_lengths;
 };
 
-const char* differing_part(const HeadRecord& one, const HeadRecord& other) {
+const char* differing_part(const MtpRecord& one, const MtpRecord& other) {
   if (one.logits != other.logits) return "logits";
   if (one.chain_lengths != other.chain_lengths) return "confidence stops";
   if (one.drafts != other.drafts) return "drafts";
   return one.probabilities != other.probabilities ? "probabilities" : nullptr;
 }
 
-EngineOptions head_check_options(const Model& model) {
-  if (!model.info().has_head) fail("the {} model has no head to check", model.info().architecture);
+EngineOptions mtp_check_options(const Model& model) {
+  if (!model.info().has_mtp) fail("the {} model has no head to check", model.info().architecture);
   return {.context = kPageTokens,
-          .parallel = kMostHeadLanes,
-          .drafts = kMostHeadDepth,
+          .parallel = kMostMtpLanes,
+          .drafts = kMostMtpDepth,
           .prompt_cache_gib = 0,
           .draft_low_ids = std::min(EngineOptions().draft_low_ids, model.info().vocabulary / 2)};
 }
 
 }  // namespace
 
-class HeadCheck::Rig : public ForwardingBackend {
+class MtpCheck::Rig : public ForwardingBackend {
  public:
-  Rig(Backend& ops, Model& model) : ForwardingBackend(ops), workspace_(*this, model, head_check_options(model)) {
-    for (int lane = 0; lane < kMostHeadLanes; ++lane) workspace_.store.map_page(lane, 0, lane);
+  Rig(Backend& ops, Model& model) : ForwardingBackend(ops), workspace_(*this, model, mtp_check_options(model)) {
+    for (int lane = 0; lane < kMostMtpLanes; ++lane) workspace_.store.map_page(lane, 0, lane);
   }
 
   // Lanes `first` and on, together.
-  std::vector<HeadRecord> draft(const HeadShape& shape, int first, int count, bool planted) {
+  std::vector<MtpRecord> draft(const MtpShape& shape, int first, int count, bool planted) {
     planted_ = planted;
     records_.assign(count, {});
     std::vector<std::vector<Token>> tokens(count);
@@ -56,9 +56,9 @@ class HeadCheck::Rig : public ForwardingBackend {
     for (int index = 0; index < count; ++index) {
       const int lane = first + index;
       const bool sampled =
-          shape.draws == HeadShape::Draws::kSampled || (shape.draws == HeadShape::Draws::kMixed && lane % 2 == 1);
+          shape.draws == MtpShape::Draws::kSampled || (shape.draws == MtpShape::Draws::kMixed && lane % 2 == 1);
       tokens[index] = random_tokens(1 + (3 * lane + shape.depth) % 7, workspace_.model.info().vocabulary,
-                                    lane + shape.lanes * kMostHeadLanes);
+                                    lane + shape.lanes * kMostMtpLanes);
       work[index] = {.lane = lane,
                      .slot = lane,
                      .tokens = tokens[index],
@@ -95,7 +95,7 @@ class HeadCheck::Rig : public ForwardingBackend {
     for (int index = 0; index < std::ssize(work); ++index) {
       const LaneReport report = workspace_.round->report(index);
       if (report.drawn.back().token == kNone) fail("the head check met logits that are not finite");
-      HeadRecord& record = records_[index];
+      MtpRecord& record = records_[index];
       record.drafts.insert(record.drafts.end(), report.drafts.begin(), report.drafts.end());
       for (const float logprob : report.draft_logprobs) record.probabilities.push_back(bits_of(logprob));
       for (const float lead : report.draft_leads) record.probabilities.push_back(bits_of(lead));
@@ -104,7 +104,7 @@ class HeadCheck::Rig : public ForwardingBackend {
     }
   }
 
-  void after_sample(const Sampling& sampling, Rows logits) override {
+  void after_sample(const Sampling& sampling, RowsView logits) override {
     if (sampling.adjustments != nullptr) return;  // the trunk's
     const std::vector<Draw> draws = fetch(sampling.draws, logits.count);
     const std::vector<uint64_t> hashes = hash_rows(logits);
@@ -118,39 +118,39 @@ class HeadCheck::Rig : public ForwardingBackend {
   }
 
   Workspace workspace_;
-  std::vector<HeadRecord> records_;  // by segment
+  std::vector<MtpRecord> records_;  // by segment
   bool planted_ = false;
   int stopped_chains_ = 0;
 };
 
-std::string HeadShape::name() const {
+std::string MtpShape::name() const {
   constexpr std::array kNames = {"greedy", "sampled", "mixed"};
   return fmt::format("{} {} lanes, depth {}, confidence {}", lanes, kNames[static_cast<int>(draws)], depth, confidence);
 }
 
-std::vector<HeadShape> head_shapes() {
-  std::vector<HeadShape> shapes;
-  for (const auto draws : {HeadShape::Draws::kGreedy, HeadShape::Draws::kSampled, HeadShape::Draws::kMixed}) {
+std::vector<MtpShape> mtp_shapes() {
+  std::vector<MtpShape> shapes;
+  for (const auto draws : {MtpShape::Draws::kGreedy, MtpShape::Draws::kSampled, MtpShape::Draws::kMixed}) {
     shapes.insert(shapes.end(), {{2, draws, 1, 0},
-                                 {2, draws, kMostHeadDepth, 0.05F},
+                                 {2, draws, kMostMtpDepth, 0.05F},
                                  {3, draws, 3, 0},
                                  {4, draws, 4, 0.5F},
                                  {5, draws, 3, 0.2F},
                                  {8, draws, 2, 0}});
   }
-  shapes.push_back({kMostHeadLanes - 1, HeadShape::Draws::kSampled, 2, 0.1F});
-  shapes.push_back({kMostHeadLanes, HeadShape::Draws::kMixed, 3, 0.1F});
+  shapes.push_back({kMostMtpLanes - 1, MtpShape::Draws::kSampled, 2, 0.1F});
+  shapes.push_back({kMostMtpLanes, MtpShape::Draws::kMixed, 3, 0.1F});
   return shapes;
 }
 
-HeadCheck::HeadCheck(Backend& ops, Model& model) : rig_(std::make_unique<Rig>(ops, model)) {}
+MtpCheck::MtpCheck(Backend& ops, Model& model) : rig_(std::make_unique<Rig>(ops, model)) {}
 
-HeadCheck::~HeadCheck() = default;
+MtpCheck::~MtpCheck() = default;
 
-HeadResult HeadCheck::run(const HeadShape& shape, bool planted) {
+MtpResult MtpCheck::run(const MtpShape& shape, bool planted) {
   rig_->take_stopped_chains();
-  const std::vector<HeadRecord> together = rig_->draft(shape, 0, shape.lanes, planted);
-  HeadResult result{.stopped_chains = rig_->take_stopped_chains()};
+  const std::vector<MtpRecord> together = rig_->draft(shape, 0, shape.lanes, planted);
+  MtpResult result{.stopped_chains = rig_->take_stopped_chains()};
   for (int lane = 0; lane < shape.lanes && result.difference.empty(); ++lane) {
     result.drafts += static_cast<int>(together[lane].drafts.size());
     if (const char* part = differing_part(together[lane], rig_->draft(shape, lane, 1, planted).front())) {

@@ -1,4 +1,4 @@
-// The head's batched passes, against each lane drafting alone.
+// The MTP layer's batched passes, against each lane drafting alone.
 #pragma once
 
 #include <memory>
@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-struct HeadShape {
+struct MtpShape {
   enum class Draws { kGreedy, kSampled, kMixed };
 
   int lanes = 0;
@@ -20,25 +20,25 @@ struct HeadShape {
   [[nodiscard]] std::string name() const;
 };
 
-std::vector<HeadShape> head_shapes();
+std::vector<MtpShape> mtp_shapes();
 
-struct HeadResult {
+struct MtpResult {
   std::string difference;  // empty if logits, drafts, probabilities and the confidence stop are all equal
   int drafts = 0;
   int stopped_chains = 0;  // by the confidence stop
 };
 
 // Each lane has its own prompt length, seed and window, and drafts twice: after its prompt and after that window.
-class HeadCheck {
+class MtpCheck {
  public:
-  // The model must have a head.
-  HeadCheck(Backend& ops, Model& model);
-  HeadCheck(const HeadCheck&) = delete;
-  HeadCheck& operator=(const HeadCheck&) = delete;
-  ~HeadCheck();
+  // The model must have an MTP layer.
+  MtpCheck(Backend& ops, Model& model);
+  MtpCheck(const MtpCheck&) = delete;
+  MtpCheck& operator=(const MtpCheck&) = delete;
+  ~MtpCheck();
 
   // `planted` is the control: in a batch, the second lane's chain starts from the first lane's row.
-  HeadResult run(const HeadShape& shape, bool planted = false);
+  MtpResult run(const MtpShape& shape, bool planted = false);
 
  private:
   class Rig;

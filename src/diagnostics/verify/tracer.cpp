@@ -23,21 +23,21 @@ class Tracer::TracedModel : public Model {
   }
   void prepare_ahead(std::span<const SegmentTokens> segments) override { inner_.prepare_ahead(segments); }
 
-  Rows forward(Backend& ops, const Batch& batch) override {
+  RowsView forward(Backend& ops, const Batch& batch) override {
     tracer_.in_trunk_ = true;
     tracer_.call_ = 0;
-    const Rows hidden = inner_.forward(ops, batch);
+    const RowsView hidden = inner_.forward(ops, batch);
     tracer_.in_trunk_ = false;
     return hidden;
   }
 
-  Rows absorb(Backend& ops, const Batch& batch, bool cache_only) override {
+  RowsView absorb(Backend& ops, const Batch& batch, bool cache_only) override {
     return inner_.absorb(ops, batch, cache_only);
   }
-  Rows start_chain(Backend& ops, const Batch& batch, const Chain& chain) override {
+  RowsView start_chain(Backend& ops, const Batch& batch, const Chain& chain) override {
     return inner_.start_chain(ops, batch, chain);
   }
-  Rows step_chain(Backend& ops, const Chain& chain) override { return inner_.step_chain(ops, chain); }
+  RowsView step_chain(Backend& ops, const Chain& chain) override { return inner_.step_chain(ops, chain); }
 
  private:
   Tracer& tracer_;
@@ -62,15 +62,15 @@ void Tracer::name_rows(std::span<const SegmentTokens> segments) {
   }
 }
 
-void Tracer::after_op(std::string_view op, Rows out) {
+void Tracer::after_op(std::string_view op, RowsView out) {
   if (!in_trunk_ || std::ranges::all_of(rows_, [](const TracedRow& row) { return row.hashes == nullptr; })) return;
   const std::vector<uint64_t> hashes = hash_rows(out.first(static_cast<int>(rows_.size())));
   for (size_t row = 0; row < rows_.size(); ++row) compare(rows_[row], hashes[row], layer(), op);
   ++call_;
 }
 
-void Tracer::after_sample(const Sampling& sampling, Rows logits) {
-  if (sampling.adjustments == nullptr) return;  // the head's
+void Tracer::after_sample(const Sampling& sampling, RowsView logits) {
+  if (sampling.adjustments == nullptr) return;  // the MTP layer's
   const std::vector<Draw> draws = fetch(sampling.draws, logits.count);
   const std::vector<uint64_t> hashes = hash_rows(logits);
   for (int index = 0; index < logits.count; ++index) {

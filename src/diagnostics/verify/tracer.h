@@ -35,8 +35,8 @@ class Tracer : public ForwardingBackend {
   };
 
   void name_rows(std::span<const SegmentTokens> segments);
-  void after_op(std::string_view op, Rows out) override;
-  void after_sample(const Sampling& sampling, Rows logits) override;
+  void after_op(std::string_view op, RowsView out) override;
+  void after_sample(const Sampling& sampling, RowsView logits) override;
   void compare(const TracedRow& row, uint64_t hash, int at_layer, std::string_view op);
 
   std::unique_ptr<Model> model_;

@@ -7,9 +7,9 @@
 namespace lockstep {
 namespace {
 
-// The head's grades go by the draft's lead.
-constexpr std::array kHeadGradeEdges = {0.3F, 0.45F, 0.6F, 0.75F, 0.87F, 0.95F, 0.985F};
-constexpr Acceptance::Priors kHeadPriors = {0.35F, 0.45F, 0.55F, 0.65F, 0.75F, 0.85F, 0.9F, 0.95F};
+// The MTP layer's grades go by the draft's lead.
+constexpr std::array kMtpGradeEdges = {0.3F, 0.45F, 0.6F, 0.75F, 0.87F, 0.95F, 0.985F};
+constexpr Acceptance::Priors kMtpPriors = {0.35F, 0.45F, 0.55F, 0.65F, 0.75F, 0.85F, 0.9F, 0.95F};
 // A copy's go by the length of the match before the token.
 constexpr std::array kCopyGradeEdges = {4, 6, 8, 12, 20, 32, CopyFinder::kLongestMatch};
 constexpr Acceptance::Priors kCopyPriors = {0.3F, 0.4F, 0.5F, 0.65F, 0.75F, 0.85F, 0.9F, 0.95F};
@@ -21,7 +21,7 @@ constexpr float kLaneMemory = 128;
 constexpr int kMostMemoryLanes = 16;
 
 constexpr double kLeastDraftGain = 1.02;  // under this, the estimate may well be wrong and plain is as good
-constexpr double kTrialShare = 0.005;     // of the time, for passes of the head that only keep the estimates fresh
+constexpr double kTrialShare = 0.005;     // of the time, for passes of the MTP layer that only keep the estimates fresh
 // A depth is judged at its mean width, which flatters a deep chain where few lanes leave the width to chance.
 constexpr double kLonePassGain = 0.015;
 
@@ -63,12 +63,12 @@ void DraftPolicy::DepthRecord::add(float chance, float memory) {
   chains += 1;
 }
 
-DraftPolicy::DraftPolicy(std::optional<int> fixed_depth, bool has_head, int draft_rows, RoundCost cost)
+DraftPolicy::DraftPolicy(std::optional<int> fixed_depth, bool has_mtp, int draft_rows, RoundCost cost)
     : fixed_depth_(fixed_depth),
-      has_head_(has_head),
+      has_mtp_(has_mtp),
       draft_rows_(draft_rows),
       cost_(std::move(cost)),
-      heads_(kHeadPriors),
+      mtp_acceptance_(kMtpPriors),
       copies_(kCopyPriors),
       memory_(kLaneMemory) {
   recent_steps_.fill(kFirstChance);
@@ -89,13 +89,13 @@ void DraftPolicy::look_for_copy(LaneDrafts& lane, std::span<const Token> tokens)
 }
 
 const Guess& DraftPolicy::better_guess(const LaneDrafts& lane) const {
-  if (lane.copy.count == 0 || (fixed_depth_ && lane.copy.grades[0] < kLeastFixedCopyGrade)) return lane.head;
+  if (lane.copy.count == 0 || (fixed_depth_ && lane.copy.grades[0] < kLeastFixedCopyGrade)) return lane.mtp;
   // Unlikely drafts will not be verified, so they do not speak for their source.
   const auto worth = [&](const Guess& guess) {
     return std::accumulate(guess.chances.begin(), guess.chances.begin() + std::min(guess.count, lane.limit), 0.0F,
                            [](float sum, float chance) { return sum + std::max(chance - 0.2F, chance / 8); });
   };
-  return worth(lane.copy) > worth(lane.head) ? lane.copy : lane.head;
+  return worth(lane.copy) > worth(lane.mtp) ? lane.copy : lane.mtp;
 }
 
 void DraftPolicy::fill_windows(std::span<LaneDrafts* const> lanes, int other_lanes) {
@@ -115,8 +115,8 @@ void DraftPolicy::fill_windows(std::span<LaneDrafts* const> lanes, int other_lan
 }
 
 // Near its best the rate hardly depends on a round's width, so a free choice would swing with every small change in
-// acceptance, and every stream's pace with it. So only a few widths are tried: that of all offers, and those that fill
-// their tiles and, while the head runs, have room for a draft a lane.
+// acceptance, and every sequence's pace with it. So only a few widths are tried: that of all offers, and those that
+// fill their tiles and, while the MTP layer runs, have room for a draft a lane.
 size_t DraftPolicy::offers_worth_taking(int drafting_lanes, int other_lanes) const {
   const int lanes = drafting_lanes + other_lanes;
   const int least = depth_ > 0 ? drafting_lanes : 1;
@@ -135,8 +135,8 @@ size_t DraftPolicy::offers_worth_taking(int drafting_lanes, int other_lanes) con
   return best;
 }
 
-int DraftPolicy::head_depth(int lanes, int other_lanes) {
-  if (!has_head_ || lanes == 0) return depth_ = 0;
+int DraftPolicy::mtp_depth(int lanes, int other_lanes) {
+  if (!has_mtp_ || lanes == 0) return depth_ = 0;
   if (fixed_depth_) return *fixed_depth_;
   depth_ = best_depth(lanes, other_lanes);
   if (depth_ > 0) return depth_;
@@ -181,34 +181,34 @@ int DraftPolicy::best_depth(int lanes, int other_lanes) const {
   return best;
 }
 
-// Rows that the head skips stay zeros in its pages, which makes later drafts worse. So it skips only where it is
+// Rows that the MTP layer skips stay zeros in its pages, which makes later drafts worse. So it skips only where it is
 // seldom right anyway, and the round is so narrow that its few launches count.
-bool DraftPolicy::head_is_wanted(int rows) const {
+bool DraftPolicy::mtp_is_wanted(int rows) const {
   const DepthRecord& first = depths_[0];
-  return has_head_ && fixed_depth_ != 0 &&
+  return has_mtp_ && fixed_depth_ != 0 &&
          (rows >= 16 || std::accumulate(first.kept.begin(), first.kept.end(), 0.0F) > 0.3F * first.chains);
 }
 
 void DraftPolicy::learn(LaneDrafts& lane, std::span<const Token> gained) {
-  score_guess(lane.head, heads_, gained, memory_);
+  score_guess(lane.mtp, mtp_acceptance_, gained, memory_);
   score_guess(lane.copy, copies_, gained, memory_);
 }
 
 void DraftPolicy::take_chain(LaneDrafts& lane, int depth, std::span<const Token> tokens, std::span<const float> leads) {
-  Guess& head = lane.head;
-  head.count = static_cast<int>(tokens.size());
-  for (int index = 0; index < head.count; ++index) {
-    head.tokens[index] = tokens[index];
-    head.grades[index] = grade_of(kHeadGradeEdges, leads[index]);
+  Guess& mtp = lane.mtp;
+  mtp.count = static_cast<int>(tokens.size());
+  for (int index = 0; index < mtp.count; ++index) {
+    mtp.tokens[index] = tokens[index];
+    mtp.grades[index] = grade_of(kMtpGradeEdges, leads[index]);
   }
-  rate_guess(head, heads_);
+  rate_guess(mtp, mtp_acceptance_);
   if (depth == 0) return;
   // Past the depth, the chain is taken to go on as recent ones did. So no record grows stale, and a depth that only
   // seems to pay is tried and found out.
   float chance = 1;
   for (int index = 0; index < kMostAutoDepth; ++index) {
     float& recent = recent_steps_[next_step_++ % recent_steps_.size()];
-    if (index < depth) recent = index < head.count && chance > 0 ? head.chances[index] / chance : 0;
+    if (index < depth) recent = index < mtp.count && chance > 0 ? mtp.chances[index] / chance : 0;
     chance *= recent;
     depths_[index].add(chance, memory_);
   }

@@ -7,7 +7,7 @@ namespace lockstep {
 DraftVocabulary::DraftVocabulary(Backend& ops, const Matrix& lm_head, int low_ids, std::span<const Token> added_tokens)
     : ops_(ops), lm_head_(lm_head) {
   constexpr int kColumnStep = 128;
-  const int vocabulary = lm_head.rows();
+  const int vocabulary = lm_head.outputs();
   if (low_ids >= vocabulary) return;
   present_.resize(vocabulary);
   const auto pin = [&](Token token) {
@@ -35,8 +35,8 @@ void DraftVocabulary::see(std::span<const Token> tokens) {
     if (tokens_[next_column_] != kNone) present_[tokens_[next_column_]] = false;
     present_[token] = true;
     tokens_[next_column_] = token;
-    if (++next_column_ == subset_->rows()) next_column_ = ring_start_;
-    unsent_ = std::min(unsent_ + 1, subset_->rows() - ring_start_);
+    if (++next_column_ == subset_->outputs()) next_column_ = ring_start_;
+    unsent_ = std::min(unsent_ + 1, subset_->outputs() - ring_start_);
   }
 }
 
@@ -44,7 +44,7 @@ void DraftVocabulary::flush() {
   if (unsent_ == 0) return;
   const int unwrapped = std::min(unsent_, next_column_ - ring_start_);
   fill(next_column_ - unwrapped, unwrapped);
-  fill(subset_->rows() - (unsent_ - unwrapped), unsent_ - unwrapped);
+  fill(subset_->outputs() - (unsent_ - unwrapped), unsent_ - unwrapped);
   unsent_ = 0;
 }
 

@@ -82,22 +82,22 @@ RoundCost RoundCost::measure(Workspace& workspace) {
     parts.rows.add({rows, least});
   }
 
-  for (int lanes = 1; workspace.model.info().has_head; lanes = std::min(4 * lanes, most_lanes)) {
+  for (int lanes = 1; workspace.model.info().has_mtp; lanes = std::min(4 * lanes, most_lanes)) {
     const double without = lanes == most_lanes ? plain : time(lanes, lanes, 0);
     const double pass = (time(lanes, lanes, kPasses) - without) / kPasses;
-    parts.head_pass.add({static_cast<double>(lanes), std::max({pass, without / 100, parts.head_pass.at(lanes / 4.0)})});
+    parts.mtp_pass.add({static_cast<double>(lanes), std::max({pass, without / 100, parts.mtp_pass.at(lanes / 4.0)})});
     if (lanes == most_lanes) break;
   }
   return RoundCost(std::move(parts));
 }
 
-RoundCost::Terms RoundCost::terms(int lanes, double rows, int head_passes) const {
+RoundCost::Terms RoundCost::terms(int lanes, double rows, int mtp_passes) const {
   return {factors_[0] * first_row_, factors_[1] * (parts_.rows.at(rows) - first_row_),
-          factors_[2] * parts_.lane * lanes, factors_[3] * parts_.head_pass.at(lanes) * head_passes};
+          factors_[2] * parts_.lane * lanes, factors_[3] * parts_.mtp_pass.at(lanes) * mtp_passes};
 }
 
-double RoundCost::seconds(int lanes, double rows, int head_passes) const {
-  const Terms each = terms(lanes, rows, head_passes);
+double RoundCost::seconds(int lanes, double rows, int mtp_passes) const {
+  const Terms each = terms(lanes, rows, mtp_passes);
   return std::accumulate(each.begin(), each.end(), 0.0);
 }
 
@@ -109,12 +109,12 @@ int RoundCost::tiled(int rows) const {
 
 // A Kalman filter on the factors' logarithms. What slows all rounds alike may change quickly, and each part slowly. The
 // factors drift toward each other, so that a part that was made to look dear, and is then avoided, does not stay so.
-void RoundCost::observe(int lanes, int rows, int head_passes, double took_seconds) {
+void RoundCost::observe(int lanes, int rows, int mtp_passes, double took_seconds) {
   constexpr double kNoise = 0.04 * 0.04;
   constexpr double kCommonChange = 0.01 * 0.01;
   constexpr double kReturnRate = 0.0002;
   constexpr double kLargestError = 0.25;
-  Terms shares = terms(lanes, rows, head_passes);
+  Terms shares = terms(lanes, rows, mtp_passes);
   const double expected = std::accumulate(shares.begin(), shares.end(), 0.0);
   for (double& share : shares) share /= expected;
   const double error = std::clamp(std::log(took_seconds / expected), -kLargestError, kLargestError);

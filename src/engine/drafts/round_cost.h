@@ -36,7 +36,7 @@ class RoundCost {
   struct Parts {
     CostCurve rows = {{1, 1}, {2, 2}};
     double lane = 0;
-    CostCurve head_pass;  // by lanes
+    CostCurve mtp_pass;  // by lanes
     bool has_tiles = false;
   };
 
@@ -45,16 +45,16 @@ class RoundCost {
   // Rehearses a few rounds.
   static RoundCost measure(Workspace& workspace);
 
-  [[nodiscard]] double seconds(int lanes, double rows, int head_passes) const;
+  [[nodiscard]] double seconds(int lanes, double rows, int mtp_passes) const;
   // The rows that fill the matrix kernels' tiles, from `rows` up.
   [[nodiscard]] int tiled(int rows) const;
-  void observe(int lanes, int rows, int head_passes, double took_seconds);
+  void observe(int lanes, int rows, int mtp_passes, double took_seconds);
 
  private:
-  static constexpr int kTerms = 4;  // the first row, the other rows, the lanes, the head
+  static constexpr int kTerms = 4;  // the first row, the other rows, the lanes, the MTP layer
   using Terms = std::array<double, kTerms>;
 
-  [[nodiscard]] Terms terms(int lanes, double rows, int head_passes) const;
+  [[nodiscard]] Terms terms(int lanes, double rows, int mtp_passes) const;
 
   Parts parts_;
   double first_row_;

@@ -95,7 +95,7 @@ std::vector<std::string> describe_plan(const MemoryPlan& plan, const ModelInfo& 
 int window_drafts(const EngineOptions& options) { return options.drafts.value_or(kAutoWindowDrafts); }
 
 int draft_low_ids(const Model& model, const EngineOptions& options) {
-  return model.info().has_head && window_drafts(options) > 0 ? options.draft_low_ids : model.lm_head().rows();
+  return model.info().has_mtp && window_drafts(options) > 0 ? options.draft_low_ids : model.lm_head().outputs();
 }
 
 RoundLimits round_limits(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device) {

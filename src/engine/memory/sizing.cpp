@@ -14,7 +14,7 @@ constexpr size_t kGpuLeastSpanKeys = 128;  // that share a partial sum
 class SizedSubset : public Matrix {
  public:
   SizedSubset(int rows, int columns, size_t row_bytes) : Matrix(rows, columns), row_bytes_(row_bytes) {}
-  [[nodiscard]] size_t size_bytes() const override { return row_bytes_ * rows(); }
+  [[nodiscard]] size_t size_bytes() const override { return row_bytes_ * outputs(); }
 
  private:
   size_t row_bytes_;
@@ -36,11 +36,11 @@ class SizingBackend final : public Backend {
   Buffer allocate_staging(size_t size_bytes) override { return allocate(size_bytes); }
 
   MatrixPtr make_subset(const Matrix& full, int rows, Fidelity fidelity) override {
-    size_t row_bytes = full.size_bytes() / full.rows();
-    if (!device_.is_host && fidelity == Fidelity::kCoarse && row_bytes >= full.columns() * sizeof(Bf16)) {
-      row_bytes = full.columns() + full.columns() / 32;  // MXFP8
+    size_t row_bytes = full.size_bytes() / full.outputs();
+    if (!device_.is_host && fidelity == Fidelity::kCoarse && row_bytes >= full.inputs() * sizeof(Bf16)) {
+      row_bytes = full.inputs() + full.inputs() / 32;  // MXFP8
     }
-    return std::make_unique<SizedSubset>(rows, full.columns(), row_bytes);
+    return std::make_unique<SizedSubset>(rows, full.inputs(), row_bytes);
   }
 
   size_t reserve_scratch(const std::function<void()>& largest) override {
@@ -72,31 +72,33 @@ class SizingBackend final : public Backend {
   // On the host, gate and up are both kept; a GPU multiplies them as it goes.
   [[nodiscard]] size_t mlp_row_bytes(const Mlp& mlp) const {
     if (!mlp.down) return 0;
-    return value_bytes_ * (device_.is_host ? mlp.gate_up->rows() : mlp.down->columns()) +
-           sizeof(Bf16) * mlp.down->rows();
+    return value_bytes_ * (device_.is_host ? mlp.gate_up->outputs() : mlp.down->inputs()) +
+           sizeof(Bf16) * mlp.down->outputs();
   }
 
-  void do_linear(const Matrix& /*matrix*/, Rows in, Rows /*out*/) override { hold(in.count, value_bytes_ * in.width); }
-  void do_mlp(const Mlp& mlp, Rows in, Rows /*out*/) override { hold(in.count, mlp_row_bytes(mlp)); }
+  void do_linear(const Matrix& /*matrix*/, RowsView in, RowsView /*out*/) override {
+    hold(in.count, value_bytes_ * in.width);
+  }
+  void do_mlp(const Mlp& mlp, RowsView in, RowsView /*out*/) override { hold(in.count, mlp_row_bytes(mlp)); }
 
-  void do_experts(const Experts& experts, const Batch& /*batch*/, Rows in, Rows /*out*/) override {
+  void do_experts(const Experts& experts, const Batch& /*batch*/, RowsView in, RowsView /*out*/) override {
     hold(in.count, experts.chosen * mlp_row_bytes(experts.routed) + mlp_row_bytes(experts.shared) +
                        experts.count * (sizeof(float) + sizeof(int32_t)));
   }
 
-  void do_hc_read(const HyperConnection& /*connection*/, const Streams& streams, Rows out) override {
+  void do_hc_read(const HyperConnection& /*connection*/, const Residuals& streams, RowsView out) override {
     hold(out.count, 2 * value_bytes_ * streams.values.width);
   }
 
-  void do_ngram(const Ngram& /*layer*/, const Batch& /*batch*/, Rows /*projected*/, Rows streams) override {
+  void do_ngram(const Ngram& /*layer*/, const Batch& /*batch*/, RowsView /*projected*/, RowsView streams) override {
     hold(streams.count, (value_bytes_ + sizeof(Bf16)) * streams.width);
   }
 
-  void do_deltanet(const DeltaNet& /*layer*/, const Batch& /*batch*/, Rows projected, Rows /*out*/) override {
+  void do_deltanet(const DeltaNet& /*layer*/, const Batch& /*batch*/, RowsView projected, RowsView /*out*/) override {
     hold(projected.count, sizeof(float) * projected.width);
   }
 
-  void do_attend(const Attention& layer, const Batch& batch, Rows projected, Rows out) override {
+  void do_attend(const Attention& layer, const Batch& batch, RowsView projected, RowsView out) override {
     const bool indexed = layer.index_heads > 0;
     const size_t chosen_bytes = indexed ? sizeof(int32_t) * (layer.index_budget / layer.index_block) : 0;
     if (device_.is_host) return hold(projected.count, chosen_bytes);
@@ -109,11 +111,11 @@ class SizingBackend final : public Backend {
          score_bytes + partial_bytes);
   }
 
-  void do_embed(const Matrix&, const Batch&, TokenField, Rows) override {}
-  void do_gather(Rows, const int32_t*, int, Rows) override {}
-  void do_norm(const Norm&, Rows, Rows, Rows) override {}
-  void do_hc_write(const Streams&) override {}
-  void do_sample(const Sampling&, Rows) override {}
+  void do_embed(const Matrix&, const Batch&, TokenField, RowsView) override {}
+  void do_gather(RowsView, const int32_t*, int, RowsView) override {}
+  void do_norm(const Norm&, RowsView, RowsView, RowsView) override {}
+  void do_hc_write(const Residuals&) override {}
+  void do_sample(const Sampling&, RowsView) override {}
   void do_accept(const Batch&, const Drawn*, const Chain&) override {}
   void do_extend(const Drawn*, const Chain&) override {}
 

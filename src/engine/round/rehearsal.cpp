@@ -35,7 +35,7 @@ std::span<const LaneWork> Rehearsal::next(const RehearsalShape& shape) {
     fail("expected up to {} lanes with a row each, found {} lanes and {} rows", tokens_.size(), shape.lanes,
          shape.rows);
   }
-  const int depth = workspace_.model.info().has_head ? shape.depth : 0;
+  const int depth = workspace_.model.info().has_mtp ? shape.depth : 0;
   work_.resize(shape.lanes);
   for (int lane = 0; lane < shape.lanes; ++lane) {
     const int rows = (shape.rows + lane) / shape.lanes;

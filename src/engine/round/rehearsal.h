@@ -10,7 +10,7 @@ namespace lockstep {
 struct RehearsalShape {
   int lanes = 1;
   int rows = 1;         // of all lanes together, shared evenly
-  int depth = 0;        // drafts for the head to make
+  int depth = 0;        // drafts for the MTP layer to make
   bool prompt = false;  // the rows are prompt chunks, each of which draws once; else windows
   SamplingSettings settings = {.temperature = 0};
 };

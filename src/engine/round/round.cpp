@@ -35,9 +35,9 @@ Round::Round(Backend& ops, Model& model, DraftVocabulary& vocabulary, const Roun
       identity_(next_round_identity()),
       padded_(!ops.info().is_host),
       logit_rows_(std::max(row_bucket(limits.lanes + limits.draft_rows), kLeastLogitRows)),
-      mask_words_(ceil_div(model.lm_head().rows(), 32)),
-      most_adjustments_(std::clamp<size_t>(kRoundAdjustments, model.lm_head().rows(),
-                                           static_cast<size_t>(model.lm_head().rows()) * limits.lanes)),
+      mask_words_(ceil_div(model.lm_head().outputs(), 32)),
+      most_adjustments_(std::clamp<size_t>(kRoundAdjustments, model.lm_head().outputs(),
+                                           static_cast<size_t>(model.lm_head().outputs()) * limits.lanes)),
       log_rows_(limits.lanes) {
   limits_.rows = row_bucket(std::max(limits.rows, limits.lanes + limits.draft_rows));
   logit_rows_ = std::min(logit_rows_, limits_.rows);
@@ -57,7 +57,7 @@ Round::Round(Backend& ops, Model& model, DraftVocabulary& vocabulary, const Roun
   source_rows_ = allocate(sizeof(int32_t) * limits.lanes);
   chain_drawn_ = allocate(sizeof(Drawn) * limits.lanes);
   chain_rivals_ = allocate(sizeof(Drawn) * kMaxTopLogprobs * limits.lanes);
-  gathered_ = allocate(sizeof(Bf16) * model.lm_head().columns() * logit_rows_);
+  gathered_ = allocate(sizeof(Bf16) * model.lm_head().inputs() * logit_rows_);
   logits_ = allocate(sizeof(Bf16) * logits_of(model.lm_head(), 1).stride * logit_rows_);
 
   const LayerBytes& bytes = model.info().lane_bytes;
@@ -67,8 +67,8 @@ Round::Round(Backend& ops, Model& model, DraftVocabulary& vocabulary, const Roun
   launch_ = Launch::kDirect;
   size_bytes_ += ops.reserve_scratch([&] {
     launch_trunk(largest);
-    launch_draws(largest, model.info().has_head ? HeadWork::kDraft : HeadWork::kSkip);
-    if (model.info().has_head) launch_chain(largest, {0, limits.lanes}, 1);
+    launch_draws(largest, model.info().has_mtp ? MtpWork::kDraft : MtpWork::kSkip);
+    if (model.info().has_mtp) launch_chain(largest, {0, limits.lanes}, 1);
   });
   launch_ = Launch::kReplay;
 }
@@ -84,10 +84,10 @@ void Round::record_all(int depth) {
   for (const PassShape& shape : recorded_shapes(limits_.rows, limits_.lanes)) {
     launch_trunk(shape);
     if (shape.rows > row_bucket(shape.segments + limits_.draft_rows)) continue;  // only prompts make such a pass
-    launch_draws(shape, HeadWork::kSkip);
+    launch_draws(shape, MtpWork::kSkip);
     if (depth == 0) continue;
-    launch_draws(shape, HeadWork::kAbsorb);
-    launch_draws(shape, HeadWork::kDraft);
+    launch_draws(shape, MtpWork::kAbsorb);
+    launch_draws(shape, MtpWork::kDraft);
     if (shape.rows != row_bucket(shape.segments)) continue;
     for (int steps = 1; steps < depth; ++steps) launch_chain(shape, {0, shape.segments}, steps);
   }
@@ -187,10 +187,10 @@ PassShape Round::shape_of(std::span<const LaneWork> lanes) const {
 
 void Round::split_groups() {
   groups_.clear();
-  if (!ablate_.batch_heads && !ablate_.sampled_heads) return;
+  if (!ablate_.batch_mtp && !ablate_.sampled_mtp) return;
   bool joinable = false;
   for (int index = 0; index < std::ssize(lanes_); ++index) {
-    const bool shares = !ablate_.batch_heads && is_greedy(lanes_[index].settings);
+    const bool shares = !ablate_.batch_mtp && is_greedy(lanes_[index].settings);
     if (!shares || !joinable) groups_.push_back({index, 0});
     ++groups_.back().count;
     joinable = shares;
@@ -224,13 +224,13 @@ void Round::launch_trunk(const PassShape& shape) {
 void Round::launch_tail() {
   const int depth = most_drafts(lanes_);
   if (depth == 0) {
-    const bool absorbs = model_.info().has_head && std::ranges::any_of(lanes_, &LaneWork::absorbs);
-    return launch_draws(shape_, absorbs ? HeadWork::kAbsorb : HeadWork::kSkip);
+    const bool absorbs = model_.info().has_mtp && std::ranges::any_of(lanes_, &LaneWork::absorbs);
+    return launch_draws(shape_, absorbs ? MtpWork::kAbsorb : MtpWork::kSkip);
   }
   vocabulary_.flush();
   split_groups();
   if (groups_.size() < 2) {
-    launch_draws(shape_, HeadWork::kDraft);
+    launch_draws(shape_, MtpWork::kDraft);
     return launch_chain(shape_, {0, shape_.segments}, depth - 1);
   }
   draw(shape_);
@@ -246,13 +246,13 @@ void Round::launch_tail() {
 }
 
 // A pass with prompt rows launches these few ops one by one: the host is far ahead of the trunk by then.
-void Round::launch_draws(const PassShape& shape, HeadWork head) {
-  launch(Stage::kDraws, shape.draws == shape.rows, shape, static_cast<int>(head), [this, shape, head] {
+void Round::launch_draws(const PassShape& shape, MtpWork mtp) {
+  launch(Stage::kDraws, shape.draws == shape.rows, shape, static_cast<int>(mtp), [this, shape, mtp] {
     const Group all{0, shape.segments};
     draw(shape);
     accept(shape, all);
-    if (head != HeadWork::kSkip) model_.absorb(ops_, batch_of(shape), head == HeadWork::kAbsorb);
-    if (head != HeadWork::kDraft) return;
+    if (mtp != MtpWork::kSkip) model_.absorb(ops_, batch_of(shape), mtp == MtpWork::kAbsorb);
+    if (mtp != MtpWork::kDraft) return;
     const Chain chain = chain_of(shape, all);
     draft(chain, model_.start_chain(ops_, batch_of(shape), chain));
   });
@@ -283,23 +283,23 @@ Chain Round::chain_of(const PassShape& shape, Group group) const {
           .rivals = chain_rivals_.data<Drawn>()};
 }
 
-Rows Round::logits_of(const Matrix& matrix, int rows) const {
-  return {logits_.data<Bf16>(), rows, matrix.rows(), round_up(matrix.rows(), kRowAlignment)};
+RowsView Round::logits_of(const Matrix& matrix, int rows) const {
+  return {logits_.data<Bf16>(), rows, matrix.outputs(), round_up(matrix.outputs(), kRowAlignment)};
 }
 
 void Round::draw(const PassShape& shape) {
   const InputTables input(input_.data(), shape);
   const OutputTables output(output_.data(), shape);
-  const Rows hidden = trunk_outputs_[shape.rows];
+  const RowsView hidden = trunk_outputs_[shape.rows];
   for (int first = 0; first < shape.draws; first += logit_rows_) {
     const int count = std::min(logit_rows_, shape.draws - first);
-    Rows block{gathered_.data<Bf16>(), count, hidden.width, hidden.width};
+    RowsView block{gathered_.data<Bf16>(), count, hidden.width, hidden.width};
     if (shape.draws == shape.rows) {
       block = {hidden.row(first), count, hidden.width, hidden.stride};
     } else {
       ops_.gather(hidden, &input.draws[first].row, sizeof(Draw) / sizeof(int32_t), block);
     }
-    const Rows logits = logits_of(model_.lm_head(), count);
+    const RowsView logits = logits_of(model_.lm_head(), count);
     ops_.linear(model_.lm_head(), block, logits);
     ops_.sample({.draws = input.draws + first,
                  .rules = input.rules,
@@ -319,8 +319,8 @@ void Round::accept(const PassShape& shape, Group group) {
   ops_.accept(batch, OutputTables(output_.data(), shape).drawn, chain_of(shape, group));
 }
 
-void Round::draft(const Chain& chain, Rows input) {
-  const Rows logits = logits_of(vocabulary_.matrix(), input.count);
+void Round::draft(const Chain& chain, RowsView input) {
+  const RowsView logits = logits_of(vocabulary_.matrix(), input.count);
   ops_.linear(vocabulary_.matrix(), input, logits);
   ops_.sample({.draws = chain.draws,
                .rules = chain.rules,

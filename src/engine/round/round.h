@@ -29,8 +29,8 @@ struct LaneReport {
   std::span<const float> draft_leads;
 };
 
-// One pass of every token's only path: an upload, the trunk, the draws, the head and its chain, a download, a wait.
-// A lane with pending rows must be in the very next round, since the one after that overwrites their log.
+// One pass of every token's only path: an upload, the trunk, the draws, the MTP layer and its chain, a download, a
+// wait. A lane with pending rows must be in the very next round, since the one after that overwrites their log.
 class Round {
  public:
   // Reserves the model's activations and the backend's scratch, so a model serves one Round at a time.
@@ -60,9 +60,9 @@ class Round {
 
  private:
   enum class Stage { kTrunk, kDraws, kChain };
-  enum class HeadWork { kSkip, kAbsorb, kDraft };
+  enum class MtpWork { kSkip, kAbsorb, kDraft };
   enum class Launch { kReplay, kRecord, kDirect };
-  // Segments that share the head's passes: all of them, unless an ablation splits them.
+  // Segments that share the MTP layer's passes: all of them, unless an ablation splits them.
   struct Group {
     int first = 0;
     int count = 0;
@@ -78,15 +78,15 @@ class Round {
   void launch(Stage stage, bool recordable, const PassShape& shape, int variant, const Work& work);
   void launch_trunk(const PassShape& shape);
   void launch_tail();
-  void launch_draws(const PassShape& shape, HeadWork head);
+  void launch_draws(const PassShape& shape, MtpWork mtp);
   void launch_chain(const PassShape& shape, Group group, int steps);
 
   [[nodiscard]] Batch batch_of(const PassShape& shape) const;
   [[nodiscard]] Chain chain_of(const PassShape& shape, Group group) const;
-  [[nodiscard]] Rows logits_of(const Matrix& matrix, int rows) const;
+  [[nodiscard]] RowsView logits_of(const Matrix& matrix, int rows) const;
   void draw(const PassShape& shape);
   void accept(const PassShape& shape, Group group);
-  void draft(const Chain& chain, Rows input);
+  void draft(const Chain& chain, RowsView input);
 
   Backend& ops_;
   Model& model_;
@@ -107,8 +107,8 @@ class Round {
   Buffer gathered_, logits_;
   LaneStore* store_ = nullptr;
   LaneMemory memory_;
-  std::vector<Rows> trunk_outputs_;  // by row count: a replay does not call the model, which would return it
-  std::vector<int> log_rows_;        // by lane
+  std::vector<RowsView> trunk_outputs_;  // by row count: a replay does not call the model, which would return it
+  std::vector<int> log_rows_;            // by lane
   int log_part_ = 0;
   Launch launch_ = Launch::kReplay;
 

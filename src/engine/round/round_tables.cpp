@@ -45,13 +45,13 @@ std::vector<PassShape> recorded_shapes(int rows, int lanes) {
 InputTables::InputTables(std::byte* block, const PassShape& shape)
     : rules(take_table<LaneRule>(block, shape.segments)),
       segments(take_table<Segment>(block, shape.segments)),
-      rows(take_table<Row>(block, shape.rows)),
+      rows(take_table<RowInfo>(block, shape.rows)),
       draws(take_table<Draw>(block, shape.draws)),
       adjustments(take_table<Adjustment>(block, 0)) {}
 
 size_t InputTables::size_bytes(const PassShape& shape, size_t adjustments) {
-  return table_bytes<LaneRule>(shape.segments) + table_bytes<Segment>(shape.segments) + table_bytes<Row>(shape.rows) +
-         table_bytes<Draw>(shape.draws) + table_bytes<Adjustment>(adjustments);
+  return table_bytes<LaneRule>(shape.segments) + table_bytes<Segment>(shape.segments) +
+         table_bytes<RowInfo>(shape.rows) + table_bytes<Draw>(shape.draws) + table_bytes<Adjustment>(adjustments);
 }
 
 OutputTables::OutputTables(std::byte* block, const PassShape& shape)
@@ -95,7 +95,7 @@ void TableWriter::add(const LaneWork& work, int& log_row) {
 }
 
 void TableWriter::add_rows(const LaneWork& work) {
-  Row* rows = tables_.rows + rows_;
+  RowInfo* rows = tables_.rows + rows_;
   for (int row = 0; row < work.rows; ++row) {
     const int position = work.position() + row;
     const Token next = row + 1 < work.rows ? work.tokens[position + 1] : work.next_token;
@@ -124,7 +124,7 @@ void TableWriter::add_draws(const LaneWork& work) {
 size_t TableWriter::finish() {
   std::fill(tables_.rules + segments_, tables_.rules + shape_.segments, LaneRule{});
   std::fill(tables_.segments + segments_, tables_.segments + shape_.segments, Segment{.first_row = rows_});
-  std::fill(tables_.rows + rows_, tables_.rows + shape_.rows, Row{});
+  std::fill(tables_.rows + rows_, tables_.rows + shape_.rows, RowInfo{});
   std::fill(tables_.draws + draws_, tables_.draws + shape_.draws, Draw{});
   return InputTables::size_bytes(shape_, adjustments_);
 }

@@ -31,8 +31,8 @@ struct LaneWork {
   bool masked = false;
   int top_logprobs = 0;
 
-  bool absorbs = false;  // the head must write these rows to its pages
-  int max_drafts = 0;    // for the head to make; its rows reach max_drafts - 1 positions past the last
+  bool absorbs = false;  // the MTP layer must write these rows to its pages
+  int max_drafts = 0;    // for the MTP layer to make; its rows reach max_drafts - 1 positions past the last
   float confidence = 0;
 
   [[nodiscard]] int position() const { return static_cast<int>(tokens.size()) - rows; }
@@ -59,7 +59,7 @@ struct InputTables {
 
   LaneRule* rules;
   Segment* segments;
-  Row* rows;
+  RowInfo* rows;
   Draw* draws;
   Adjustment* adjustments;
 };

@@ -13,7 +13,7 @@ constexpr std::string_view kPagePolicy =
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
     "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
-std::string_view page_file_type(std::string_view name) {
+std::string_view web_ui_file_type(std::string_view name) {
   if (name.ends_with(".js")) return "text/javascript; charset=utf-8";
   if (name.ends_with(".css")) return "text/css; charset=utf-8";
   return name.ends_with(".svg") ? "image/svg+xml" : "text/html; charset=utf-8";
@@ -21,21 +21,21 @@ std::string_view page_file_type(std::string_view name) {
 
 }  // namespace
 
-void send_page_file(const Call& call, Responder& responder) {
+void send_web_ui_file(const Call& call, Responder& responder) {
   constexpr std::string_view kFolder = "/page/";
   const std::string_view path = call.request.path;
   const std::string_view name = path.starts_with(kFolder) ? path.substr(kFolder.size()) : "index.html";
-  const auto files = page_files();
-  const auto file = std::ranges::find(files, name, &PageFile::name);
+  const auto files = web_ui_files();
+  const auto file = std::ranges::find(files, name, &WebUiFile::name);
   if (file == files.end()) throw ApiError(404, fmt::format("the page has no file {}", name.substr(0, 200)));
   responder.add_header("Content-Security-Policy", kPagePolicy);
   responder.add_header("X-Content-Type-Options", "nosniff");
   responder.add_header("Referrer-Policy", "no-referrer");
   responder.add_header("Cache-Control", "no-cache");
-  responder.respond(200, page_file_type(name), file->text);
+  responder.respond(200, web_ui_file_type(name), file->text);
 }
 
-void report_page_state(const Call& call, Responder& responder) {
+void report_web_ui_state(const Call& call, Responder& responder) {
   const Service& service = call.service;
   const SamplingSettings& sampling = service.sampling;
   const EngineStats stats = service.engine.stats();

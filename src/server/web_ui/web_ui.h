@@ -6,8 +6,8 @@
 namespace lockstep {
 
 // / or /page/NAME
-void send_page_file(const Call& call, Responder& responder);
+void send_web_ui_file(const Call& call, Responder& responder);
 // What the page shows of the server. It ships with its only reader, so its fields may change.
-void report_page_state(const Call& call, Responder& responder);
+void report_web_ui_state(const Call& call, Responder& responder);
 
 }  // namespace lockstep

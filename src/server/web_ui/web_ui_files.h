@@ -1,4 +1,4 @@
-// The files of page/, and the Markdown lexer, as cmake/embed.cmake builds them into the program.
+// The files of this folder, and the Markdown lexer, as cmake/embed.cmake builds them into the program.
 #pragma once
 
 #include <span>
@@ -6,11 +6,11 @@
 
 namespace lockstep {
 
-struct PageFile {
+struct WebUiFile {
   std::string_view name;
   std::string_view text;
 };
 
-std::span<const PageFile> page_files();
+std::span<const WebUiFile> web_ui_files();
 
 }  // namespace lockstep

@@ -138,7 +138,7 @@ TEST_F(Drafts, ComeFromLowIdsAddedTokensAndTokensInUse) {
   DraftVocabulary vocabulary(ops(), toy().lm_head(), 100, added);
   const auto columns = [&] {
     vocabulary.flush();
-    const auto tokens = ForwardingBackend(ops()).fetch(vocabulary.column_tokens(), vocabulary.matrix().rows());
+    const auto tokens = ForwardingBackend(ops()).fetch(vocabulary.column_tokens(), vocabulary.matrix().outputs());
     return std::multiset(tokens.begin(), tokens.end());
   };
   EXPECT_EQ(columns().count(3) + columns().count(99) + columns().count(1001), 3);

@@ -16,11 +16,11 @@ RoundCost expert_cost() {
   return RoundCost(
       {.rows = {{1, 2.2}, {2, 2.5}, {4, 3.0}, {8, 4.0}, {16, 5.9}, {32, 8.8}, {64, 12.6}, {128, 16.4}, {256, 20.5}},
        .lane = 0.05,
-       .head_pass = {{1, 0.16}, {64, 0.5}}});
+       .mtp_pass = {{1, 0.16}, {64, 0.5}}});
 }
 
 // Time that grows with the rows, as where arithmetic is the limit.
-RoundCost linear_cost() { return RoundCost({.head_pass = {{1, 0.2}, {64, 6}}}); }
+RoundCost linear_cost() { return RoundCost({.mtp_pass = {{1, 0.2}, {64, 6}}}); }
 
 // As measured on an H200, where tiles put steps in the curve.
 RoundCost stepped_cost() {
@@ -40,7 +40,7 @@ RoundCost stepped_cost() {
                              {257, 37},
                              {320, 40}},
                     .lane = 0.07,
-                    .head_pass = {{1, 0.15}, {4, 0.21}, {16, 0.35}, {64, 0.7}},
+                    .mtp_pass = {{1, 0.15}, {4, 0.21}, {16, 0.35}, {64, 0.7}},
                     .has_tiles = true});
 }
 
@@ -65,7 +65,7 @@ Served serve(const RoundCost& cost, std::optional<int> fixed_depth, int lanes, d
   }
   while (tokens < 256 * lanes * streams) {
     policy.fill_windows(pointers, 0);
-    const int depth = policy.head_depth(lanes, 0);
+    const int depth = policy.mtp_depth(lanes, 0);
     int rows = lanes;
     for (LaneDrafts& state : states) {
       // Every true token is 1.
@@ -123,9 +123,9 @@ TEST(DraftPolicy, KeepsItsPaceWhenDraftsGetALittleBetter) {
 
 TEST(DraftPolicy, DraftsDeeperBesideAPromptChunk) {
   DraftPolicy policy({}, true, 256, expert_cost());
-  const int alone = policy.head_depth(1, 0);
+  const int alone = policy.mtp_depth(1, 0);
   policy.expect_prompt_rows(1500);
-  EXPECT_GT(policy.head_depth(1, 0), alone + 1);
+  EXPECT_GT(policy.mtp_depth(1, 0), alone + 1);
 }
 
 TEST(RoundCost, FollowsServedRounds) {

@@ -28,7 +28,7 @@ struct RowRun {
 
 class AttendPass {
  public:
-  AttendPass(Workspace& work, const Attention& layer, const Batch& batch, Rows projected)
+  AttendPass(Context& work, const Attention& layer, const Batch& batch, RowsView projected)
       : layer_(layer),
         batch_(batch),
         projected_(projected),
@@ -52,7 +52,7 @@ class AttendPass {
   [[nodiscard]] std::span<const RowRun> list_runs() const {
     size_t count = 0;
     for (int row = 0; row < batch_.row_count; ++row) {
-      const Row& own = batch_.rows[row];
+      const RowInfo& own = batch_.rows[row];
       if (own.segment == kNone) continue;
       const bool joins = row > 0 && batch_.rows[row - 1].segment == own.segment && own.position % kPageTokens != 0 &&
                          runs_[count - 1].count < run_rows_;
@@ -119,7 +119,7 @@ class AttendPass {
   [[nodiscard]] const Bf16* first_keys(RowRun run, int head) const { return key_at(run.first, head, 0); }
 
   // `later_keys` are those that the thread will likely need next.
-  void attend(RowRun run, int head, const Bf16* later_keys, int thread, Rows out) const {
+  void attend(RowRun run, int head, const Bf16* later_keys, int thread, RowsView out) const {
     const int width = layer_.head_width;
     const int count = run.count * group_;
     float* weights = scratch_[thread];
@@ -298,7 +298,7 @@ class AttendPass {
 
   const Attention& layer_;
   Batch batch_;
-  Rows projected_;
+  RowsView projected_;
   int group_;  // query heads that share a KV head
   bool indexed_;
   int budget_blocks_;
@@ -341,7 +341,7 @@ LayerBytes cpu_layer_bytes(const Attention& layer) {
   return {0, 0, whole_layer_bytes(elements * sizeof(Bf16))};
 }
 
-void cpu_attend(Workspace& work, const Attention& layer, const Batch& batch, Rows projected, Rows out) {
+void cpu_attend(Context& work, const Attention& layer, const Batch& batch, RowsView projected, RowsView out) {
   const AttendPass pass(work, layer, batch, projected);
   if (work.reserving) return;
 

@@ -22,7 +22,7 @@ class Convolution {
     return log_row_bytes(channels) * dilation * (kConvolutionTaps - 1);
   }
 
-  Convolution(const Batch& batch, const LayerBytes& offset, Rows inputs, int dilation)
+  Convolution(const Batch& batch, const LayerBytes& offset, RowsView inputs, int dilation)
       : batch_(batch), offset_(offset), inputs_(inputs), dilation_(dilation) {}
 
   // out = silu(the convolution at one of the segment's rows).
@@ -38,7 +38,7 @@ class Convolution {
 
   Batch batch_;
   LayerBytes offset_;
-  Rows inputs_;
+  RowsView inputs_;
   int dilation_;
 };
 

@@ -41,7 +41,7 @@ double softplus(double x) { return x < 40 ? portable_log(1 + exp_of_any_sign(x))
 
 class DeltaPass {
  public:
-  DeltaPass(const DeltaNet& layer, const Batch& batch, Rows projected, Grid<float> steps, Grid<float> reads)
+  DeltaPass(const DeltaNet& layer, const Batch& batch, RowsView projected, Grid<float> steps, Grid<float> reads)
       : layer_(layer),
         shape_(layer),
         batch_(batch),
@@ -138,7 +138,7 @@ class DeltaPass {
   const DeltaNet& layer_;
   DeltaShape shape_;
   Batch batch_;
-  Rows projected_;
+  RowsView projected_;
   Convolution convolution_;
   Grid<float> steps_;
   Grid<float> reads_;
@@ -157,7 +157,7 @@ LayerBytes cpu_layer_bytes(const DeltaNet& layer) {
           whole_layer_bytes(Convolution::log_row_bytes(shape.channels) + sizeof(float) * shape.step_floats), 0};
 }
 
-void cpu_deltanet(Workspace& work, const DeltaNet& layer, const Batch& batch, Rows projected, Rows out) {
+void cpu_deltanet(Context& work, const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out) {
   const DeltaShape shape(layer);
   const int tiles = layer.value_heads * shape.head_tiles;
   const Grid<float> steps = work.take<float>(batch.row_count, shape.step_floats);

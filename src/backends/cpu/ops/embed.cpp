@@ -5,11 +5,11 @@
 
 namespace lockstep {
 
-void cpu_embed(Workspace& work, const Matrix& table, const Batch& batch, TokenField field, Rows out) {
+void cpu_embed(Context& work, const Matrix& table, const Batch& batch, TokenField field, RowsView out) {
   if (work.reserving) return;
-  const int width = table.columns();
+  const int width = table.inputs();
   work.pool.run(out.count, int64_t{10} * width, [&](int index, int /*thread*/) {
-    const Row& row = batch.rows[index];
+    const RowInfo& row = batch.rows[index];
     const Token token = field == TokenField::kToken ? row.token : row.next_token;
     Bf16* first = out.row(index);
     CpuMatrix::of(table).read_row(row.segment == kNone ? 0 : token, first);

@@ -70,17 +70,17 @@ void add_weighted(const Bf16* values, float weight, int count, float* sums) {
 
 }  // namespace
 
-void cpu_experts(Workspace& work, const Experts& experts, const Batch& batch, Rows in, Rows out) {
+void cpu_experts(Context& work, const Experts& experts, const Batch& batch, RowsView in, RowsView out) {
   const int rows = in.count;
   const int most_sorted = rows * experts.chosen;
   const bool shared = experts.shared.down != nullptr;
-  const int inner = experts.routed.down->columns();
-  const int shared_inner = shared ? experts.shared.down->columns() : 0;
+  const int inner = experts.routed.down->inputs();
+  const int shared_inner = shared ? experts.shared.down->inputs() : 0;
   InputChunk* room = take_input_room(work, most_sorted, std::max({in.width, inner, shared_inner}));
-  const Rows hidden = work.take_rows(most_sorted, inner);
-  const Rows outputs = work.take_rows(most_sorted, out.width);
-  const Rows shared_hidden = work.take_rows(rows, shared_inner);
-  const Grid<float> logits = work.take<float>(rows, experts.router->rows());
+  const RowsView hidden = work.take_rows(most_sorted, inner);
+  const RowsView outputs = work.take_rows(most_sorted, out.width);
+  const RowsView shared_hidden = work.take_rows(rows, shared_inner);
+  const Grid<float> logits = work.take<float>(rows, experts.router->outputs());
   const Grid<Route> routes = work.take<Route>(rows, experts.chosen);
   ExpertRows* all_groups = work.take<ExpertRows>(1, experts.count).data;
   int32_t* input_rows = work.take<int32_t>(1, most_sorted).data;

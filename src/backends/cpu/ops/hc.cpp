@@ -8,7 +8,7 @@
 namespace lockstep {
 namespace {
 
-void write_pending(const Streams& streams, int row) {
+void write_pending(const Residuals& streams, int row) {
   const int width = streams.pending.width;
   const int count = streams.values.width / width;
   for (int stream = 0; stream < count; ++stream) {
@@ -30,20 +30,20 @@ void mix_streams(const Bf16* normed, float* mix, int count, int width, Bf16* out
 
 }  // namespace
 
-void cpu_hc_write(Workspace& work, const Streams& streams) {
+void cpu_hc_write(Context& work, const Residuals& streams) {
   if (work.reserving) return;
   work.pool.run(streams.values.count, streams.values.width,
                 [&](int row, int /*thread*/) { write_pending(streams, row); });
 }
 
-void cpu_hc_read(Workspace& work, const HyperConnection& connection, const Streams& streams, Rows out) {
+void cpu_hc_read(Context& work, const HyperConnection& connection, const Residuals& streams, RowsView out) {
   const int count = connection.streams;
   const int width = out.width;
   InputChunk* room = take_input_room(work, out.count, std::max(count * width, connection.rank));
-  const Rows normed = work.take_rows(out.count, count * width);
-  const Rows activated = work.take_rows(out.count, connection.rank);
+  const RowsView normed = work.take_rows(out.count, count * width);
+  const RowsView activated = work.take_rows(out.count, connection.rank);
   const Grid<float> mix = work.take<float>(out.count, count * width);
-  const Grid<float> lowered = work.take<float>(out.count, connection.down->rows());
+  const Grid<float> lowered = work.take<float>(out.count, connection.down->outputs());
   if (work.reserving) return;
 
   work.pool.run(out.count, int64_t{3} * normed.width, [&](int row, int /*thread*/) {

@@ -37,14 +37,14 @@ void multiply_block(const Product& product, PackedInputs in, std::span<const Pan
       std::copy_n(sums + i * kSumStride, panel.rows, product.sums[first + i] + panel.first_row);
     }
   } else {
-    const Rows out{product.rounded.row(first) + panel.first_row, count, panel.rows, product.rounded.stride};
+    const RowsView out{product.rounded.row(first) + panel.first_row, count, panel.rows, product.rounded.stride};
     simd().round_sums(sums, product.gated, out);
   }
 }
 
 }  // namespace
 
-InputChunk* take_input_room(Workspace& work, int rows, int columns) {
+InputChunk* take_input_room(Context& work, int rows, int columns) {
   return work.take<InputChunk>(rows, ceil_div(columns, kChunkColumns)).data;
 }
 
@@ -52,7 +52,7 @@ void multiply(ThreadPool& pool, InputChunk* room, const Product& product, std::s
   const int rows = groups.empty() ? 0 : groups.back().first + groups.back().count;
   if (rows == 0) return;
   const CpuMatrix& matrix = CpuMatrix::of(product.matrix);
-  const int columns = matrix.columns();
+  const int columns = matrix.inputs();
   const PackedInputs in{room, rows};
   pool.run(rows, columns / 2, [&](int row, int /*thread*/) {
     const Bf16* values = product.in.row(product.in_rows != nullptr ? product.in_rows[row] : row);
@@ -79,7 +79,7 @@ void multiply(ThreadPool& pool, InputChunk* room, const Product& product) {
   multiply(pool, room, product, {&all, 1});
 }
 
-void cpu_linear(Workspace& work, const Matrix& matrix, Rows in, Rows out) {
+void cpu_linear(Context& work, const Matrix& matrix, RowsView in, RowsView out) {
   InputChunk* room = take_input_room(work, in.count, in.width);
   if (work.reserving) return;
   multiply(work.pool, room, {.matrix = matrix, .in = in, .rounded = out});

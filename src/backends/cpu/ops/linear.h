@@ -18,15 +18,15 @@ struct ExpertRows {
 
 struct Product {
   const Matrix& matrix;
-  Rows in;
+  RowsView in;
   const int32_t* in_rows = nullptr;  // if set, row i of the product reads in.row(in_rows[i])
   Grid<float> sums;                  // where the fp32 sums go; or else
-  Rows rounded;
+  RowsView rounded;
   bool gated = false;  // the matrix holds gates, then as many ups, and `rounded` takes silu(gate) * up
 };
 
 // Room for the inputs of a product of up to this size. An op's products may share it.
-InputChunk* take_input_room(Workspace& work, int rows, int columns);
+InputChunk* take_input_room(Context& work, int rows, int columns);
 
 // The groups follow each other from row 0.
 void multiply(ThreadPool& pool, InputChunk* room, const Product& product, std::span<const ExpertRows> groups);

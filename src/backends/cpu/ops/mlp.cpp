@@ -5,9 +5,9 @@
 
 namespace lockstep {
 
-void cpu_mlp(Workspace& work, const Mlp& mlp, Rows in, Rows out) {
-  InputChunk* room = take_input_room(work, in.count, std::max(in.width, mlp.down->columns()));
-  const Rows hidden = work.take_rows(in.count, mlp.down->columns());
+void cpu_mlp(Context& work, const Mlp& mlp, RowsView in, RowsView out) {
+  InputChunk* room = take_input_room(work, in.count, std::max(in.width, mlp.down->inputs()));
+  const RowsView hidden = work.take_rows(in.count, mlp.down->inputs());
   if (work.reserving) return;
   multiply(work.pool, room, {.matrix = *mlp.gate_up, .in = in, .rounded = hidden, .gated = true});
   multiply(work.pool, room, {.matrix = *mlp.down, .in = hidden, .rounded = out});

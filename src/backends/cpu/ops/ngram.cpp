@@ -41,10 +41,10 @@ LayerBytes cpu_layer_bytes(const Ngram& layer) {
           whole_layer_bytes(Convolution::log_row_bytes(channels)), 0};
 }
 
-void cpu_ngram(Workspace& work, const Ngram& layer, const Batch& batch, Rows projected, Rows streams) {
+void cpu_ngram(Context& work, const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams) {
   const int channels = streams.width;
   const Grid<float> gated = work.take<float>(batch.row_count, channels);
-  const Rows normed = work.take_rows(batch.row_count, channels);
+  const RowsView normed = work.take_rows(batch.row_count, channels);
   const Grid<float> scratch = work.take_per_thread<float>(channels + layer.width);
   if (work.reserving) return;
 

@@ -3,7 +3,7 @@
 
 namespace lockstep {
 
-void cpu_norm(Workspace& work, const Norm& norm, Rows residual, Rows pending, Rows out) {
+void cpu_norm(Context& work, const Norm& norm, RowsView residual, RowsView pending, RowsView out) {
   const int width = out.width;
   const Grid<float> scratch = work.take_per_thread<float>(width);
   if (work.reserving) return;

@@ -6,19 +6,19 @@
 
 namespace lockstep {
 
-void cpu_embed(Workspace& work, const Matrix& table, const Batch& batch, TokenField field, Rows out);
-void cpu_gather(Workspace& work, Rows in, const int32_t* rows, int step, Rows out);
-void cpu_norm(Workspace& work, const Norm& norm, Rows residual, Rows pending, Rows out);
-void cpu_linear(Workspace& work, const Matrix& matrix, Rows in, Rows out);
-void cpu_mlp(Workspace& work, const Mlp& mlp, Rows in, Rows out);
-void cpu_experts(Workspace& work, const Experts& experts, const Batch& batch, Rows in, Rows out);
-void cpu_hc_write(Workspace& work, const Streams& streams);
-void cpu_hc_read(Workspace& work, const HyperConnection& connection, const Streams& streams, Rows out);
-void cpu_ngram(Workspace& work, const Ngram& layer, const Batch& batch, Rows projected, Rows streams);
-void cpu_deltanet(Workspace& work, const DeltaNet& layer, const Batch& batch, Rows projected, Rows out);
-void cpu_attend(Workspace& work, const Attention& layer, const Batch& batch, Rows projected, Rows out);
-void cpu_accept(Workspace& work, const Batch& batch, const Drawn* drawn, const Chain& chain);
-void cpu_extend(Workspace& work, const Drawn* drawn, const Chain& chain);
+void cpu_embed(Context& work, const Matrix& table, const Batch& batch, TokenField field, RowsView out);
+void cpu_gather(Context& work, RowsView in, const int32_t* rows, int step, RowsView out);
+void cpu_norm(Context& work, const Norm& norm, RowsView residual, RowsView pending, RowsView out);
+void cpu_linear(Context& work, const Matrix& matrix, RowsView in, RowsView out);
+void cpu_mlp(Context& work, const Mlp& mlp, RowsView in, RowsView out);
+void cpu_experts(Context& work, const Experts& experts, const Batch& batch, RowsView in, RowsView out);
+void cpu_hc_write(Context& work, const Residuals& streams);
+void cpu_hc_read(Context& work, const HyperConnection& connection, const Residuals& streams, RowsView out);
+void cpu_ngram(Context& work, const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams);
+void cpu_deltanet(Context& work, const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out);
+void cpu_attend(Context& work, const Attention& layer, const Batch& batch, RowsView projected, RowsView out);
+void cpu_accept(Context& work, const Batch& batch, const Drawn* drawn, const Chain& chain);
+void cpu_extend(Context& work, const Drawn* drawn, const Chain& chain);
 
 LayerBytes cpu_layer_bytes(const Ngram& layer);
 LayerBytes cpu_layer_bytes(const DeltaNet& layer);

@@ -190,7 +190,7 @@ Token draw_adjusted(std::span<float> logits, const Token* column_tokens, const S
 
 }  // namespace
 
-void cpu_sample(const Sampling& sampling, Rows logits, int row) {
+void cpu_sample(const Sampling& sampling, RowsView logits, int row) {
   const Draw& draw = sampling.draws[row];
   if (draw.segment == kNone) return;
   const Bf16* own = logits.row(row);

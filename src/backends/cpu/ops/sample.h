@@ -6,6 +6,6 @@
 namespace lockstep {
 
 // Backend::sample for one row. Threads may take different rows at once.
-void cpu_sample(const Sampling& sampling, Rows logits, int row);
+void cpu_sample(const Sampling& sampling, RowsView logits, int row);
 
 }  // namespace lockstep

@@ -52,7 +52,7 @@ struct SimdKernels {
   // meanwhile.
   void (*multiply_panel)(const Panel& panel, PackedInputs in, int count, float* sums, const std::byte* ahead);
   // out[i][r] = bf16(sums[i * kSumStride + r]). If `gated`, that sum is a gate, and the second panel's is its up.
-  void (*round_sums)(const float* sums, bool gated, Rows out);
+  void (*round_sums)(const float* sums, bool gated, RowsView out);
 
   void (*widen)(const Bf16* in, int count, float* out);
   void (*narrow)(const float* in, int count, Bf16* out);

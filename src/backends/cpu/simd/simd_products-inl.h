@@ -232,7 +232,7 @@ inline void pack_input(const Bf16* in, int columns, bool with_sums, PackedInputs
   }
 }
 
-inline void round_sums(const float* sums, bool gated, Rows out) {
+inline void round_sums(const float* sums, bool gated, RowsView out) {
   Bf16 spare[kPanelRows];
   for (int i = 0; i < out.count; ++i, sums += kSumStride) {
     Bf16* rounded = out.width == kPanelRows ? out.row(i) : spare;

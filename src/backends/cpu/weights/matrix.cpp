@@ -145,7 +145,7 @@ CpuMatrix::CpuMatrix(WeightArena& arena, std::span<const MatrixSource> parts, in
       panels_.push_back({layout, next, part.global_scale, first_row + row, std::min(kPanelRows, part.rows - row)});
     }
     first_row += part.rows;
-    if (first_row == rows()) first_row = 0;
+    if (first_row == outputs()) first_row = 0;
   }
   part_starts_.push_back(static_cast<int>(panels_.size()));
 }
@@ -153,7 +153,7 @@ CpuMatrix::CpuMatrix(WeightArena& arena, std::span<const MatrixSource> parts, in
 MatrixPtr CpuMatrix::load(ThreadPool& pool, WeightArena& arena, std::span<const MatrixSource> parts, int experts) {
   auto matrix = std::make_unique<CpuMatrix>(arena, parts, std::max(experts, 1));
   const std::vector<int>& starts = matrix->part_starts_;
-  pool.run(starts.back(), int64_t{kPanelRows} * matrix->columns(), [&](int panel, int /*thread*/) {
+  pool.run(starts.back(), int64_t{kPanelRows} * matrix->inputs(), [&](int panel, int /*thread*/) {
     const auto part = std::upper_bound(starts.begin(), starts.end(), panel) - starts.begin() - 1;
     fill_panel(matrix->panels_[panel], parts[part], (panel - starts[part]) * kPanelRows);
   });
@@ -169,7 +169,7 @@ std::span<const Panel> CpuMatrix::panels(int expert) const {
 }
 
 const Panel& CpuMatrix::panel_of(int row) const {
-  if (row < 0 || row >= rows()) fail("expected a row of a matrix of {} rows, found {}", rows(), row);
+  if (row < 0 || row >= outputs()) fail("expected a row of a matrix of {} rows, found {}", outputs(), row);
   const std::span<const Panel> all = panels(0);
   return *std::partition_point(all.begin(), all.end(),
                                [&](const Panel& panel) { return panel.first_row + panel.rows <= row; });
@@ -181,7 +181,7 @@ MatrixPtr CpuMatrix::zeros_like(WeightArena& arena, int rows) const {
   const MatrixSource shape{.name = "subset",
                            .format = layout.format,
                            .rows = rows,
-                           .columns = columns(),
+                           .columns = inputs(),
                            .global_scale = panels_[0].global_scale,
                            .scale_type = layout.scale_type,
                            .bits = layout.code_bits,
@@ -206,10 +206,10 @@ void CpuMatrix::read_row(int row, Bf16* out) const {
   const PanelRow source(panel, row - panel.first_row);
   std::vector<uint32_t> words = source.words();
   words.push_back(0);
-  for (int first = 0; first < columns(); first += layout.group) {
+  for (int first = 0; first < inputs(); first += layout.group) {
     const std::byte* scale = source.scale(first / layout.group);
     const std::byte* bias = source.scale(first / layout.group, layout.planes() - 1);
-    for (int column = first; column < std::min(first + layout.group, columns()); ++column) {
+    for (int column = first; column < std::min(first + layout.group, inputs()); ++column) {
       const int bit = column * layout.code_bits;
       const auto code = static_cast<uint32_t>((words[bit / 32] | uint64_t{words[bit / 32 + 1]} << 32) >> (bit % 32));
       out[column] = to_bf16(weight_of(layout, code, scale, bias) * panel.global_scale);

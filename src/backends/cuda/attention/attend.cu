@@ -44,7 +44,7 @@ void expect_indexer(const Attention& layer) {
   }
 }
 
-Arguments arguments_of(Context& context, const Attention& layer, const Batch& batch, Rows projected, Rows out) {
+Arguments arguments_of(Context& context, const Attention& layer, const Batch& batch, RowsView projected, RowsView out) {
   Arguments args{.batch = batch,
                  .projected = projected,
                  .out = out,
@@ -171,7 +171,7 @@ LayerBytes layer_bytes(const Attention& layer) {
   return {.page = values * sizeof(Bf16)};
 }
 
-void attend(Context& context, const Attention& layer, const Batch& batch, Rows projected, Rows out) {
+void attend(Context& context, const Attention& layer, const Batch& batch, RowsView projected, RowsView out) {
   const attention::Arguments args = attention::arguments_of(context, layer, batch, projected, out);
   attention::prepare(context, layer, args);
   if (out.empty()) return;

@@ -37,7 +37,7 @@ struct Assignment {
 // Keys lie together in runs, which are pages or chosen blocks; where the runs start is kept in shared memory, so that
 // no copy waits for a load.
 template <int Width, int Teams>
-class TileStream {
+class TileFeed {
   static constexpr int kRuns = Teams == 1 ? 516 : 128;  // 516: the published budget and its open block
 
   static constexpr int kKeyLines = 2 * Width * sizeof(Bf16) / kLineBytes;  // with its value
@@ -55,7 +55,7 @@ class TileStream {
   };
 
   // The ring has two or three stages. This is a barrier for the block, as are all the steps below.
-  __device__ TileStream(const Arguments& args, const Assignment& work, Runs& runs, int ring, int stages)
+  __device__ TileFeed(const Arguments& args, const Assignment& work, Runs& runs, int ring, int stages)
       : args_(args),
         runs_(runs),
         ring_(ring),

@@ -153,7 +153,7 @@ struct Select : Kernel {
     __shared__ Shared shared;
     release_next_kernel();
     const int row = scores.tiling.first_row + static_cast<int>(blockIdx.x);
-    const Row entry = args.batch.rows[row];
+    const RowInfo entry = args.batch.rows[row];
     if (entry.segment == kNone || entry.position < args.first_sparse) return turn.skip();
 
     const int blocks = args.complete_blocks(entry.position);

@@ -23,8 +23,8 @@ static_assert(kPageTokens == 1 << kPageShift);
 // A position's place in the pool is its page times kPageTokens, plus its index in the page.
 struct Arguments {
   Batch batch;
-  Rows projected;
-  Rows out;
+  RowsView projected;
+  RowsView out;
   std::byte* pages;  // moved on to this layer's part
   int query_heads;
   int kv_heads;

@@ -151,7 +151,7 @@ struct Prepare : Kernel {
     float* values = reinterpret_cast<float*>(staging[threadIdx.x / 32]);
     const int row = static_cast<int>(blockIdx.x);
     const int task = static_cast<int>(blockIdx.y * kPrepareWarps + threadIdx.x / 32);
-    const Row entry = args.batch.rows[row];
+    const RowInfo entry = args.batch.rows[row];
     if (entry.segment == kNone || task >= how.tasks) return turn.skip();
 
     const Bf16* queries = args.projected.row(row);

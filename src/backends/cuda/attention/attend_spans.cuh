@@ -288,16 +288,16 @@ class Team {
 // Grid: tiles of rows (with one team: a row's teams), shares of the keys, KV heads.
 template <int Width, int Teams>
 struct Spans : Kernel {
-  using Stream = TileStream<Width, Teams>;
+  using Feed = TileFeed<Width, Teams>;
   static constexpr int kThreads = Teams * 128;
   static constexpr int kBlocksPerMultiprocessor = Teams == 1 ? 2 : 1;
   static constexpr int kSharedTiles = Teams * Width > 512 ? 3 : 0;
   struct alignas(kLineBytes) Shared {
-    typename Stream::Runs runs;
+    typename Feed::Runs runs;
     TeamShared<kSharedTiles> teams[Teams];
   };
-  static constexpr int kMaxSharedBytes = sizeof(Shared) + 2 * Stream::kStageBytes;
-  static constexpr int kDeepSharedBytes = sizeof(Shared) + 3 * Stream::kStageBytes;
+  static constexpr int kMaxSharedBytes = sizeof(Shared) + 2 * Feed::kStageBytes;
+  static constexpr int kDeepSharedBytes = sizeof(Shared) + 3 * Feed::kStageBytes;
   static constexpr int kHopperSharedBytes = std::max(kDeepSharedBytes, kLoneBlockSharedBytes);
   Arguments args;
   Partials partials;
@@ -320,24 +320,24 @@ struct Spans : Kernel {
     Team<Width, kSharedTiles, Folds> team(args, work, shared.teams[warp_index() / 4]);
     const bool active =
         Teams == 1 || __any_sync(kWholeWarp, warp_index() / 4 * kTeamPairs < work.tile.rows * args.group);
-    Stream stream(args, work, shared.runs, sizeof(Shared), stages);
-    stream.look_ahead();
+    Feed feed(args, work, shared.runs, sizeof(Shared), stages);
+    feed.look_ahead();
     turn.wait();
     team.load_queries();
-    team.share_scores(team.multiply(stream.start()), work.first_key);
+    team.share_scores(team.multiply(feed.start()), work.first_key);
     for (int key = work.first_key; key < work.end_key;) {
-      stream.keep_up();
+      feed.keep_up();
       const int end = min(key + kShortestSpan, work.end_key);
 #pragma unroll 1
       for (; key < end; key += kTileKeys) {
-        const int stage = stream.take();
+        const int stage = feed.take();
         if (!active) continue;
         // A lone team fills the gaps in this tile's softmax with the next one's products. Three lack the registers.
         typename decltype(team)::Products products;
         if constexpr (Teams == 1) products = team.multiply(stage);
         const auto weights = team.weigh_tile();
         Teams == 1 ? __syncthreads() : sync_group(1 + warp_index() / 4, 128);
-        team.add_values(weights, stage + Stream::kTileBytes);
+        team.add_values(weights, stage + Feed::kTileBytes);
         if constexpr (Teams != 1) {
           if (key + kTileKeys >= work.end_key) continue;
           products = team.multiply(stage);
@@ -354,7 +354,7 @@ struct Spans : Kernel {
     if constexpr (Teams == 1) {
       const int row_teams = ceil_div(args.group, kTeamPairs);
       const int row = static_cast<int>(blockIdx.x) / row_teams;
-      const Row entry = args.batch.rows[row];
+      const RowInfo entry = args.batch.rows[row];
       if (entry.segment == kNone || entry.position < least_position) return work;
       work.tile = {row, 1, entry.position, args.batch.segments[entry.segment].lane};
       work.first_pair = static_cast<int>(blockIdx.x) % row_teams * kTeamPairs;
@@ -391,7 +391,7 @@ struct Merge : Kernel {
     const int row = static_cast<int>(blockIdx.x);
     const int head = static_cast<int>(blockIdx.y) * kHeads + thread_index() / kHeadThreads;
     const int column = thread_index() % kHeadThreads * 4;
-    const Row entry = args.batch.rows[row];
+    const RowInfo entry = args.batch.rows[row];
     if (entry.segment == kNone || head >= args.query_heads || column >= args.head_width) return turn.skip();
     const HeadOutput output(args, row, head, column);
     const uint2 gates = {output.gates(0), output.gates(2)};

@@ -19,9 +19,9 @@ struct CombineExperts : Kernel {
     alignas(Chunk) uint32_t at[kWords];
   };
   Routing routing;
-  Rows routed;
-  Rows shared;  // may be empty
-  Rows out;
+  RowsView routed;
+  RowsView shared;  // may be empty
+  RowsView out;
 
   __device__ static Words load(const Bf16* from) { return *reinterpret_cast<const Words*>(from); }
 
@@ -74,7 +74,7 @@ struct CombineExperts : Kernel {
 };
 
 template <typename Chunk>
-void combine(Context& context, const Routing& routing, Rows routed, Rows shared, Rows out) {
+void combine(Context& context, const Routing& routing, RowsView routed, RowsView shared, RowsView out) {
   using Combine = CombineExperts<Chunk>;
   launch(context, Combine{{}, routing, routed, shared, out},
          dim3(out.count, ceil_div(out.width, 2 * Combine::kWords * Combine::kThreads)));
@@ -82,7 +82,7 @@ void combine(Context& context, const Routing& routing, Rows routed, Rows shared,
 
 }  // namespace
 
-void experts(Context& context, const Experts& experts, const Batch& batch, Rows in, Rows out) {
+void experts(Context& context, const Experts& experts, const Batch& batch, RowsView in, RowsView out) {
   if (experts.count > kMostExperts || experts.chosen > kMostChosen) {
     fail("the CUDA backend chooses up to {} of up to {} experts, found {} of {}", kMostChosen, kMostExperts,
          experts.chosen, experts.count);
@@ -93,15 +93,15 @@ void experts(Context& context, const Experts& experts, const Batch& batch, Rows 
   const Routing routing{logits,         batch.rows,       context.scratch<float>(pairs),
                         in.count,       stride,           experts.count,
                         experts.chosen, experts.normalize};
-  const Rows hidden = scratch_hidden(context, experts.routed, pairs);
-  const Rows routed = context.scratch_rows(pairs, out.width);
+  const RowsView hidden = scratch_hidden(context, experts.routed, pairs);
+  const RowsView routed = context.scratch_rows(pairs, out.width);
   ExpertProducts products{{packed_of(*experts.routed.gate_up), in, Output::of(hidden, Output::Kind::kGated)},
                           {packed_of(*experts.routed.down), hidden, Output::of(routed)}};
 
   std::vector<Product> first = band_products(*experts.router, in, {Output::Kind::kFloat, logits, stride});
-  Rows shared;
+  RowsView shared;
   if (experts.shared.gate_up) {
-    const Rows shared_hidden = scratch_hidden(context, experts.shared, in.count);
+    const RowsView shared_hidden = scratch_hidden(context, experts.shared, in.count);
     shared = context.scratch_rows(in.count, out.width);
     first.push_back({packed_of(*experts.shared.gate_up), in, Output::of(shared_hidden, Output::Kind::kGated)});
     products.shared_down = {packed_of(*experts.shared.down), shared_hidden, Output::of(shared)};

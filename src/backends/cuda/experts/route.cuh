@@ -14,7 +14,7 @@ constexpr int kRoutingBytes = 256 + (kMostExperts + 8) * 8;
 
 struct Routing {
   const float* logits;  // [rows][stride]; the shared expert's gate follows the experts
-  const Row* rows;
+  const RowInfo* rows;
   float* weights;  // one a pair
   int row_count;
   int stride;

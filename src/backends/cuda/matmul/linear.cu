@@ -77,25 +77,25 @@ void multiply(Context& context, std::span<const Product> products) {
   launch_narrow(context, kernel);
 }
 
-std::vector<Product> band_products(const Matrix& matrix, Rows in, const Output& out) {
+std::vector<Product> band_products(const Matrix& matrix, RowsView in, const Output& out) {
   std::vector<Product> products;
   for (const Band& band : bands_of(matrix)) products.push_back({band.packed, in, out.of_band(band)});
   return products;
 }
 
-void linear(Context& context, const Matrix& matrix, Rows in, Rows out) {
+void linear(Context& context, const Matrix& matrix, RowsView in, RowsView out) {
   multiply(context, band_products(matrix, in, Output::of(out)));
 }
 
-void mlp(Context& context, const Mlp& mlp, Rows in, Rows out) {
-  const Rows hidden = scratch_hidden(context, mlp, in.count);
+void mlp(Context& context, const Mlp& mlp, RowsView in, RowsView out) {
+  const RowsView hidden = scratch_hidden(context, mlp, in.count);
   const Product gate_up{packed_of(*mlp.gate_up), in, Output::of(hidden, Output::Kind::kGated)};
   multiply(context, {&gate_up, 1});
   linear(context, *mlp.down, hidden, out);
 }
 
-Rows scratch_hidden(Context& context, const Mlp& mlp, int rows) {
-  const int width = mlp.down->columns();
+RowsView scratch_hidden(Context& context, const Mlp& mlp, int rows) {
+  const int width = mlp.down->inputs();
   if (width % kRowAlignment != 0) fail("the CUDA backend needs an MLP width that is a multiple of 8, found {}", width);
   return context.scratch_rows(rows, width);
 }

@@ -23,7 +23,7 @@ struct Output {
   int stride = 0;  // elements between tokens
   int columns = 0;
 
-  static Output of(Rows rows, Kind kind = Kind::kBf16) { return {kind, rows.data, rows.stride, rows.width}; }
+  static Output of(RowsView rows, Kind kind = Kind::kBf16) { return {kind, rows.data, rows.stride, rows.width}; }
   // The share of one band of a stacked matrix.
   [[nodiscard]] Output of_band(const Band& band) const {
     const size_t element_bytes = kind == Kind::kFloat ? sizeof(float) : sizeof(Bf16);
@@ -33,7 +33,7 @@ struct Output {
 
 struct Product {
   Packed weights;
-  Rows in;
+  RowsView in;
   Output out;
 };
 
@@ -64,10 +64,10 @@ struct Partials {
 // Products that do not depend on each other, in as few launches as can be.
 void multiply(Context& context, std::span<const Product> products);
 // A product for each band.
-std::vector<Product> band_products(const Matrix& matrix, Rows in, const Output& out);
+std::vector<Product> band_products(const Matrix& matrix, RowsView in, const Output& out);
 
 // Room for what lies between the two products of an MLP.
-Rows scratch_hidden(Context& context, const Mlp& mlp, int rows);
+RowsView scratch_hidden(Context& context, const Mlp& mlp, int rows);
 
 // False, with nothing launched, if the product does not suit that kernel.
 bool multiply_split(Context& context, const Product& product);
@@ -76,7 +76,7 @@ void multiply_wide(Context& context, const Product& product);
 int wide_group_tokens(double mean_tokens);
 void multiply_wide(Context& context, const Product& product, const Groups& groups);
 // Bank b takes the b-th run of the input's columns.
-Partials multiply_wide_by_bank(Context& context, const Packed& weights, Rows in);
-void multiply_wide_and_mix(Context& context, const Product& product, Rows normed, int streams);
+Partials multiply_wide_by_bank(Context& context, const Packed& weights, RowsView in);
+void multiply_wide_and_mix(Context& context, const Product& product, RowsView normed, int streams);
 
 }  // namespace lockstep::cuda

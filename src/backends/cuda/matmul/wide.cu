@@ -81,7 +81,7 @@ WideShape choose_shape(const Context& context, const Packed& weights, int rows, 
   return shape;
 }
 
-Partials multiply_apart(Context& context, const Packed& weights, Rows in, const WideShape& shape) {
+Partials multiply_apart(Context& context, const Packed& weights, RowsView in, const WideShape& shape) {
   const int stride = weights.tiles * kTileRows;
   auto* sums = context.scratch<float>(static_cast<size_t>(weights.banks) * shape.slices_apart * in.count * stride);
   const Output out{Output::Kind::kPartial, sums, stride, stride};
@@ -118,11 +118,11 @@ void multiply_wide(Context& context, const Product& product, const Groups& group
   launch_wide(context, {.product = product, .groups = groups}, groups.tokens);
 }
 
-Partials multiply_wide_by_bank(Context& context, const Packed& weights, Rows in) {
+Partials multiply_wide_by_bank(Context& context, const Packed& weights, RowsView in) {
   return multiply_apart(context, weights, in, choose_shape(context, weights, in.count, true));
 }
 
-void multiply_wide_and_mix(Context& context, const Product& product, Rows normed, int streams) {
+void multiply_wide_and_mix(Context& context, const Product& product, RowsView normed, int streams) {
   launch_wide(
       context,
       {.product = product, .normed = normed, .streams = streams, .inverse_streams = 1.0F / static_cast<float>(streams)},

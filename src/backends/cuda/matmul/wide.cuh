@@ -21,7 +21,7 @@ struct WideTask {
   Groups groups;  // no list: consecutive rows
   int neighbours = 1;
   int slices_apart = 1;  // 1 or all
-  Rows normed;           // for a mix
+  RowsView normed;       // for a mix
   int streams = 1;
   float inverse_streams = 1;
   bool read_once = false;

@@ -64,7 +64,7 @@ LayerBytes layer_bytes(const DeltaNet& layer) {
           .log_row = round_up<size_t>(logged * sizeof(Bf16), 256)};
 }
 
-void deltanet(Context& context, const DeltaNet& layer, const Batch& batch, Rows projected, Rows out) {
+void deltanet(Context& context, const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out) {
   const delta_net::Arguments args{.batch = batch,
                                   .projected = projected,
                                   .out = out,

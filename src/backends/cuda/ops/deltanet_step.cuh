@@ -25,8 +25,8 @@ inline constexpr int kHeadBytes = kStateBytes + kHistory * kConvolved * kWidth *
 
 struct Arguments {
   Batch batch;
-  Rows projected;
-  Rows out;
+  RowsView projected;
+  RowsView out;
   LayerBytes offset;
   const float4* convolution;  // a channel's taps
   const float* a_log;

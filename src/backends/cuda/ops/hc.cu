@@ -10,7 +10,7 @@ namespace {
 
 struct HcWrite : Kernel {
   static constexpr int kThreads = 256;
-  Streams streams;
+  Residuals streams;
 
   __device__ void run(Turn turn) const {
     turn.wait();
@@ -31,7 +31,7 @@ struct HcBottleneck : Kernel {
   static constexpr int kRows = kThreads;  // of a block
   HcTask task;
   Partials partials;
-  Rows hidden;
+  RowsView hidden;
 
   __device__ void run(Turn turn) const {
     if (task.norm.releases_early) release_next_kernel();
@@ -68,12 +68,12 @@ struct HcBottleneck : Kernel {
 
 }  // namespace
 
-void hc_write(Context& context, const Streams& streams) {
+void hc_write(Context& context, const Residuals& streams) {
   launch(context, HcWrite{{}, streams},
          dim3(streams.values.count, ceil_div(streams.values.width / 8, HcWrite::kThreads)));
 }
 
-void hc_read(Context& context, const HyperConnection& connection, const Streams& streams, Rows out) {
+void hc_read(Context& context, const HyperConnection& connection, const Residuals& streams, RowsView out) {
   if (connection.rank % kRowAlignment != 0) {
     fail("the CUDA backend needs a hyper-connection rank that is a multiple of 8, found {}", connection.rank);
   }
@@ -88,12 +88,12 @@ void hc_read(Context& context, const HyperConnection& connection, const Streams&
                        .normed = context.scratch_rows(out.count, streams.values.width)},
               .down = packed_of(*connection.down),
               .rank = connection.rank,
-              .gates = connection.down->rows() > connection.rank ? streams.gates : nullptr,
+              .gates = connection.down->outputs() > connection.rank ? streams.gates : nullptr,
               .inverse_streams = 1.0F / static_cast<float>(connection.streams)};
   const Packed& up = packed_of(*connection.up);
   if (read_few_rows(context, task, up, out)) return;
 
-  const Rows hidden = context.scratch_rows(out.count, connection.rank);
+  const RowsView hidden = context.scratch_rows(out.count, connection.rank);
   // Short kernels give the products after them too little time to fetch their weights.
   task.norm.releases_early = out.count <= 128;
   launch_norm(context, task.norm);

@@ -35,6 +35,6 @@ class Bottleneck {
 };
 
 // The read in two launches. False, with nothing launched, if the rows are too many or the shape is unusual.
-bool read_few_rows(Context& context, HcTask task, const Packed& up, Rows out);
+bool read_few_rows(Context& context, HcTask task, const Packed& up, RowsView out);
 
 }  // namespace lockstep::cuda

@@ -100,7 +100,8 @@ struct HcDown : NarrowKernel {
 // A tile is four columns of four streams. Thread 4 g + c has stream g % 4 of columns g / 4 and g / 4 + 2.
 class MixSink {
  public:
-  __device__ MixSink(Rows normed, Rows out, const NarrowShare& share, float scale, int tile, int tile_step, int tiles)
+  __device__ MixSink(RowsView normed, RowsView out, const NarrowShare& share, float scale, int tile, int tile_step,
+                     int tiles)
       : scale_(scale), tile_step_(tile_step), tiles_(tiles) {
     const int g = thread_in_warp() / 4;
 #pragma unroll
@@ -168,10 +169,10 @@ struct HcUp : NarrowKernel {
   float down_scale;
   int rank;
   float* gates;
-  Rows normed;
-  Rows written;  // empty if nothing was pending
-  Rows values;
-  Rows out;
+  RowsView normed;
+  RowsView written;  // empty if nothing was pending
+  RowsView values;
+  RowsView out;
 
   // Four rows of one token's down projection, for one thread.
   struct Quad {
@@ -262,7 +263,7 @@ struct HcUp : NarrowKernel {
 
 }  // namespace
 
-bool read_few_rows(Context& context, HcTask task, const Packed& up, Rows out) {
+bool read_few_rows(Context& context, HcTask task, const Packed& up, RowsView out) {
   NormTask& norm = task.norm;
   const int rows = out.count;
   const bool usual = norm.streams == kStreams && rows <= 3 * kDownTokens && norm.groups() <= kDownWarps &&
@@ -313,7 +314,7 @@ bool read_few_rows(Context& context, HcTask task, const Packed& up, Rows out) {
                       task.rank,
                       task.gates,
                       norm.normed,
-                      has_pending ? norm.written : Rows{},
+                      has_pending ? norm.written : RowsView{},
                       norm.values,
                       out},
            up_plan.blocks(), up_plan.shared_bytes, 32 * warps);

@@ -17,16 +17,16 @@ constexpr int kBlockColumns = 4 * kBlockThreads;
 
 struct Arguments {
   Batch batch;
-  Rows projected;
-  Rows streams;
+  RowsView projected;
+  RowsView streams;
   LayerBytes offset;
   int stream_count;
   int width;
   int dilation;
-  int history;   // rows
-  float* gates;  // [rows][streams]
-  Rows inputs;   // of the batch's rows
-  Rows earlier;  // [segments][history]: the inputs just before each segment's first row
+  int history;       // rows
+  float* gates;      // [rows][streams]
+  RowsView inputs;   // of the batch's rows
+  RowsView earlier;  // [segments][history]: the inputs just before each segment's first row
 
   // Each of these points at this block's stream.
   [[nodiscard]] __device__ int stream_start() const { return static_cast<int>(blockIdx.y) * width; }
@@ -143,7 +143,7 @@ struct Convolve : Kernel {
   __device__ void run(Turn turn) const {
     const int row = static_cast<int>(blockIdx.x);
     if (row >= args.batch.row_count) return commit(turn, row - args.batch.row_count);
-    const Row entry = args.batch.rows[row];
+    const RowInfo entry = args.batch.rows[row];
     if (entry.segment == kNone) return turn.skip();
     const Segment segment = args.batch.segments[entry.segment];
     const int index = row - segment.first_row;
@@ -194,7 +194,7 @@ LayerBytes layer_bytes(const Ngram& layer) {
           .log_row = round_up<size_t>(row_bytes, 256)};
 }
 
-void ngram(Context& context, const Ngram& layer, const Batch& batch, Rows projected, Rows streams) {
+void ngram(Context& context, const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams) {
   const int history = ngram_op::history_rows(layer);
   const ngram_op::Arguments args{.batch = batch,
                                  .projected = projected,

@@ -71,7 +71,7 @@ void launch_norm(Context& context, const NormTask& task) {
   launch_chunks<4>(context, task);
 }
 
-void norm(Context& context, const Norm& norm, Rows residual, Rows pending, Rows out) {
+void norm(Context& context, const Norm& norm, RowsView residual, RowsView pending, RowsView out) {
   launch_norm(context,
               {residual, pending, nullptr, norm.weight.data<float>(), norm.epsilon, 1, out.width, residual, out});
 }

@@ -12,15 +12,15 @@ namespace lockstep::cuda {
 constexpr int kNormGroupColumns = 256;
 
 struct NormTask {
-  Rows values;         // [rows][streams * width]
-  Rows pending;        // may be empty
+  RowsView values;     // [rows][streams * width]
+  RowsView pending;    // may be empty
   const float* gates;  // null: ones
   const float* weight;
   float epsilon;
   int streams;
   int width;
-  Rows written;  // gets the values with what was pending
-  Rows normed;
+  RowsView written;  // gets the values with what was pending
+  RowsView normed;
   bool releases_early = false;  // only where a product follows
 
   [[nodiscard]] LOCKSTEP_HOST_DEVICE int groups() const { return ceil_div(width, kNormGroupColumns); }

@@ -5,23 +5,23 @@
 
 namespace lockstep::cuda {
 
-void embed(Context& context, const Matrix& table, const Batch& batch, TokenField field, Rows out);
-void gather(Context& context, Rows in, const int32_t* rows, int step, Rows out);
-void norm(Context& context, const Norm& norm, Rows residual, Rows pending, Rows out);
-void linear(Context& context, const Matrix& matrix, Rows in, Rows out);
-void mlp(Context& context, const Mlp& mlp, Rows in, Rows out);
-void experts(Context& context, const Experts& experts, const Batch& batch, Rows in, Rows out);
-void hc_write(Context& context, const Streams& streams);
-void hc_read(Context& context, const HyperConnection& connection, const Streams& streams, Rows out);
+void embed(Context& context, const Matrix& table, const Batch& batch, TokenField field, RowsView out);
+void gather(Context& context, RowsView in, const int32_t* rows, int step, RowsView out);
+void norm(Context& context, const Norm& norm, RowsView residual, RowsView pending, RowsView out);
+void linear(Context& context, const Matrix& matrix, RowsView in, RowsView out);
+void mlp(Context& context, const Mlp& mlp, RowsView in, RowsView out);
+void experts(Context& context, const Experts& experts, const Batch& batch, RowsView in, RowsView out);
+void hc_write(Context& context, const Residuals& streams);
+void hc_read(Context& context, const HyperConnection& connection, const Residuals& streams, RowsView out);
 
 LayerBytes layer_bytes(const Ngram& layer);
-void ngram(Context& context, const Ngram& layer, const Batch& batch, Rows projected, Rows streams);
+void ngram(Context& context, const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams);
 LayerBytes layer_bytes(const DeltaNet& layer);
-void deltanet(Context& context, const DeltaNet& layer, const Batch& batch, Rows projected, Rows out);
+void deltanet(Context& context, const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out);
 LayerBytes layer_bytes(const Attention& layer);
-void attend(Context& context, const Attention& layer, const Batch& batch, Rows projected, Rows out);
+void attend(Context& context, const Attention& layer, const Batch& batch, RowsView projected, RowsView out);
 
-void sample(Context& context, const Sampling& sampling, Rows logits);
+void sample(Context& context, const Sampling& sampling, RowsView logits);
 void accept(Context& context, const Batch& batch, const Drawn* drawn, const Chain& chain);
 void extend(Context& context, const Drawn* drawn, const Chain& chain);
 

@@ -17,9 +17,9 @@ struct RowKernel : Kernel {
 template <bool GroupScales>
 struct Embed : RowKernel {
   Packed table;
-  const Row* rows;
+  const RowInfo* rows;
   TokenField field;
-  Rows out;
+  RowsView out;
 
   template <Format F>
   __device__ Octet read(Token token) const {
@@ -55,7 +55,7 @@ struct Embed : RowKernel {
   __device__ void run(Turn turn) const {
     turn.wait();
     if (column() >= table.columns) return;
-    const Row mine = rows[row()];
+    const RowInfo mine = rows[row()];
     const Token token = mine.segment == kNone ? 0 : field == TokenField::kToken ? mine.token : mine.next_token;
     const Octet values = read_any(token);
     for (int at = column(); at < out.width; at += table.columns) values.store(out.row(row()) + at);
@@ -63,10 +63,10 @@ struct Embed : RowKernel {
 };
 
 struct Gather : RowKernel {
-  Rows in;
+  RowsView in;
   const int32_t* rows;
   int step;
-  Rows out;
+  RowsView out;
 
   __device__ void run(Turn turn) const {
     turn.wait();
@@ -78,15 +78,15 @@ struct Gather : RowKernel {
 
 }  // namespace
 
-void embed(Context& context, const Matrix& table, const Batch& batch, TokenField field, Rows out) {
+void embed(Context& context, const Matrix& table, const Batch& batch, TokenField field, RowsView out) {
   if (bands_of(table).size() != 1) fail("embed: the table's parts must share one format");
   const Packed& packed = packed_of(table);
-  const dim3 grid = RowKernel::grid(out.count, table.columns());
+  const dim3 grid = RowKernel::grid(out.count, table.inputs());
   if (packed.has_group_scales()) return launch(context, Embed<true>{{}, packed, batch.rows, field, out}, grid);
   launch(context, Embed<false>{{}, packed, batch.rows, field, out}, grid);
 }
 
-void gather(Context& context, Rows in, const int32_t* rows, int step, Rows out) {
+void gather(Context& context, RowsView in, const int32_t* rows, int step, RowsView out) {
   launch(context, Gather{{}, in, rows, step, out}, RowKernel::grid(out.count, out.width));
 }
 

@@ -47,7 +47,7 @@ struct SampleScan : Kernel {
   static constexpr int kBlocksPerMultiprocessor = 4;
   static constexpr int kSpans = kThreads / 32;
   Sampling sampling;
-  Rows logits;
+  RowsView logits;
   sampler::Summaries summaries;
 
   __device__ void run(Turn turn) const {
@@ -102,7 +102,7 @@ struct SampleScan : Kernel {
 struct SampleDraw : Kernel {
   static constexpr int kThreads = sampler::kDrawThreads;
   Sampling sampling;
-  Rows logits;
+  RowsView logits;
   sampler::Summaries summaries;
 
   __device__ void run(Turn turn) const {
@@ -191,7 +191,7 @@ struct SampleDraw : Kernel {
 
 }  // namespace
 
-void sample(Context& context, const Sampling& sampling, Rows logits) {
+void sample(Context& context, const Sampling& sampling, RowsView logits) {
   constexpr int kMostRows = 65535;  // of a grid's second dimension
   if (logits.width > kMaxSampleColumns || logits.count > kMostRows) {
     fail("sample: expected at most {} rows of {} logits, found {} of {}", kMostRows, kMaxSampleColumns, logits.count,

@@ -104,7 +104,7 @@ __device__ inline bool keeps_whole_row(const SamplingSettings& settings, int col
 class RowReader {
  public:
   RowReader() = default;  // sets nothing, as shared memory requires
-  __device__ RowReader(const Sampling& sampling, Rows logits, int row, const Draw& draw)
+  __device__ RowReader(const Sampling& sampling, RowsView logits, int row, const Draw& draw)
       : logits_(logits.row(row)),
         column_tokens_(sampling.column_tokens),
         rows_(sampling.rows),
@@ -220,7 +220,7 @@ class RowReader {
 
   const Bf16* logits_;
   const Token* column_tokens_;
-  const Row* rows_;
+  const RowInfo* rows_;
   const Draw* draw_;
   const LaneRule* rule_;
   const Adjustment* adjustments_;

@@ -101,7 +101,7 @@ class StagingPlan {
 void allocate_zeros(Context& context, Band& band) {
   band.data = allocate_device(band.packed.bank_bytes() * band.packed.banks);
   band.packed.data = band.data.data();
-  check(cudaMemsetAsync(band.packed.data, 0, band.data.size_bytes(), context.stream()), "clearing a matrix");
+  check(cudaMemsetAsync(band.packed.data, 0, band.data.size_bytes(), context.queue()), "clearing a matrix");
 }
 
 void load_row_scales(Context& context, Band& band, std::span<const MatrixSource> parts,
@@ -189,9 +189,9 @@ void Loader::finish() {
   while (packing_ < batches_.size()) pack_next();
   mark_end(context_);  // a product reads its weights while the kernel before it still runs
   std::vector<int32_t> unfit(kMostOpenBands);
-  check(cudaMemcpyAsync(unfit.data(), unfit_.data(), unfit_.size_bytes(), cudaMemcpyDeviceToHost, context_.stream()),
+  check(cudaMemcpyAsync(unfit.data(), unfit_.data(), unfit_.size_bytes(), cudaMemcpyDeviceToHost, context_.queue()),
         "packing weights");
-  check(cudaStreamSynchronize(context_.stream()), "packing weights");
+  check(cudaStreamSynchronize(context_.queue()), "packing weights");
   for (size_t band = 0; band < complaints_.size(); ++band) {
     if (unfit[band] != 0) fail("{}", complaints_[band]);
   }
@@ -204,7 +204,7 @@ void Loader::pack_next() {
   if (batch.stored.empty()) return;
   fill_from_recipes(context_, batch.staged_fills);
   repack(context_, batch.staged_parts, batch.packed, batch.unfit);
-  check(cudaEventRecord(batch.done.get(), context_.stream()), "packing weights");
+  check(cudaEventRecord(batch.done.get(), context_.queue()), "packing weights");
 }
 
 std::span<std::byte> Loader::make_room(Batch& batch, size_t size_bytes) {
@@ -264,7 +264,7 @@ Band Loader::start_band(std::span<const MatrixSource> parts, MatrixLayout layout
 
   if (complaints_.size() == kMostOpenBands) finish();
   if (complaints_.empty()) {
-    check(cudaMemsetAsync(unfit_.data(), 0, unfit_.size_bytes(), context_.stream()), "packing weights");
+    check(cudaMemsetAsync(unfit_.data(), 0, unfit_.size_bytes(), context_.queue()), "packing weights");
   }
   complaints_.push_back(unfit_complaint(parts));
   for (size_t first = 0; first < parts.size();) {
@@ -301,7 +301,7 @@ Buffer load_values(Context& context, std::span<const float> values) {
   for (size_t first = 0; first < values.size(); first += kPieceValues) {
     const std::span<const float> piece = values.subspan(first, std::min(kPieceValues, values.size() - first));
     check(cudaMemcpyAsync(buffer.data<float>() + first, piece.data(), piece.size_bytes(), cudaMemcpyHostToDevice,
-                          context.stream()),
+                          context.queue()),
           "uploading weights");
   }
   return buffer;
@@ -309,7 +309,7 @@ Buffer load_values(Context& context, std::span<const float> values) {
 
 MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity fidelity) {
   if (bands_of(full).size() != 1 || packed_of(full).scales != nullptr) fail("a subset needs a matrix of one part");
-  auto subset = std::make_unique<PackedMatrix>(rows, full.columns());
+  auto subset = std::make_unique<PackedMatrix>(rows, full.inputs());
   Band& band = subset->bands.emplace_back(Band{.packed = packed_of(full), .rows = rows});
   band.packed.tiles = ceil_div(rows, kTileRows);
   ScaledLayout layout = band.packed.layout;
@@ -321,8 +321,8 @@ MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity f
 }
 
 void fill_subset(Context& context, Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count) {
-  if (first < 0 || first + count > subset.rows()) {
-    fail("fill_subset: rows {} to {} are not among its {}", first, first + count, subset.rows());
+  if (first < 0 || first + count > subset.outputs()) {
+    fail("fill_subset: rows {} to {} are not among its {}", first, first + count, subset.outputs());
   }
   copy_packed_rows(context, packed_of(subset), packed_of(full), first, rows, count);
   mark_end(context);  // a product reads its weights while the kernel before it still runs

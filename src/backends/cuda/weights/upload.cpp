@@ -12,7 +12,7 @@ namespace {
 constexpr int kMostReaders = 15;
 // Past 64 MiB in all, the buffers leave the processor's cache and reading is a third slower. Each copy leaves the link
 // idle for about 3 microseconds, and a second stream to fill those gaps is a tenth slower.
-constexpr size_t kSlots = 8;
+constexpr size_t kBuffers = 8;
 constexpr size_t kChunkBytes = size_t{8} << 20;
 constexpr size_t kShareBytes = size_t{1} << 20;
 
@@ -31,10 +31,11 @@ void without(std::unique_lock<std::mutex>& lock, double& seconds, const Work& wo
 Uploader::Uploader(Context& context) : context_(context) {
   cudaStream_t created = nullptr;
   check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
-  stream_.reset(created);
-  pinned_ = allocate_pinned(kSlots * kChunkBytes);
-  for (size_t slot = 0; slot < kSlots; ++slot) slots_.push_back({pinned_.data() + slot * kChunkBytes, create_event()});
-  for (Slot& slot : slots_) spare_slots_.push_back(&slot);
+  queue_.reset(created);
+  pinned_ = allocate_pinned(kBuffers * kChunkBytes);
+  for (size_t buffer = 0; buffer < kBuffers; ++buffer)
+    buffers_.push_back({pinned_.data() + buffer * kChunkBytes, create_event()});
+  for (Staging& buffer : buffers_) spare_buffers_.push_back(&buffer);
   const int readers = std::clamp(usable_cores() - 1, 2, kMostReaders);  // the caller needs a core too
   for (int reader = 0; reader < readers; ++reader) {
     readers_.emplace_back([this](const std::stop_token& stop) { serve(stop); });
@@ -44,7 +45,7 @@ Uploader::Uploader(Context& context) : context_(context) {
 Uploader::~Uploader() {
   for (std::jthread& reader : readers_) reader.request_stop();
   readers_.clear();
-  cudaStreamSynchronize(stream_.get());
+  cudaStreamSynchronize(queue_.get());
 }
 
 std::vector<Uploader::Share> Uploader::share_out(std::span<const Range> ranges, std::byte* to) {
@@ -88,8 +89,8 @@ void Uploader::finish_oldest() {
     if (failure_) std::rethrow_exception(failure_);
     unsent_.pop_front();
   }
-  check(cudaEventRecord(sent_.get(), stream_.get()), "uploading weights");
-  check(cudaStreamWaitEvent(context_.stream(), sent_.get(), 0), "uploading weights");
+  check(cudaEventRecord(sent_.get(), queue_.get()), "uploading weights");
+  check(cudaStreamWaitEvent(context_.queue(), sent_.get(), 0), "uploading weights");
 }
 
 LoadTimes Uploader::take_times() {
@@ -101,7 +102,7 @@ LoadTimes Uploader::take_times() {
 
 void Uploader::serve(const std::stop_token& stop) {
   const auto can_read = [this] {
-    return !shares_.empty() && (shares_.front().chunk->slot != nullptr || !spare_slots_.empty());
+    return !shares_.empty() && (shares_.front().chunk->buffer != nullptr || !spare_buffers_.empty());
   };
   Lock lock(mutex_);
   try {
@@ -120,25 +121,25 @@ void Uploader::serve(const std::stop_token& stop) {
 
 void Uploader::read(const Share& share, Lock& lock) {
   Chunk& chunk = *share.chunk;
-  if (chunk.slot == nullptr) {
-    chunk.slot = spare_slots_.front();
-    spare_slots_.pop_front();
+  if (chunk.buffer == nullptr) {
+    chunk.buffer = spare_buffers_.front();
+    spare_buffers_.pop_front();
   }
-  const Slot& slot = *chunk.slot;
-  without(lock, times_.waiting_seconds, [&] { check(cudaEventSynchronize(slot.copied.get()), "uploading weights"); });
+  const Staging& buffer = *chunk.buffer;
+  without(lock, times_.waiting_seconds, [&] { check(cudaEventSynchronize(buffer.copied.get()), "uploading weights"); });
   without(lock, times_.reading_seconds, [&] {
-    for (const Range& piece : share.pieces) copy_mapped(piece.from, slot.pinned + (piece.offset - chunk.start));
+    for (const Range& piece : share.pieces) copy_mapped(piece.from, buffer.pinned + (piece.offset - chunk.start));
   });
 }
 
 void Uploader::send(const Chunk& chunk, Lock& lock) {
   without(lock, times_.calling_seconds, [&] {
-    check(cudaMemcpyAsync(chunk.to + chunk.start, chunk.slot->pinned, chunk.end - chunk.start, cudaMemcpyHostToDevice,
-                          stream_.get()),
+    check(cudaMemcpyAsync(chunk.to + chunk.start, chunk.buffer->pinned, chunk.end - chunk.start, cudaMemcpyHostToDevice,
+                          queue_.get()),
           "uploading weights");
-    check(cudaEventRecord(chunk.slot->copied.get(), stream_.get()), "uploading weights");
+    check(cudaEventRecord(chunk.buffer->copied.get(), queue_.get()), "uploading weights");
   });
-  spare_slots_.push_back(chunk.slot);
+  spare_buffers_.push_back(chunk.buffer);
   offered_.notify_all();
   if (--*chunk.unsent == 0) progressed_.notify_one();
 }

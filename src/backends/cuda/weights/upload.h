@@ -40,7 +40,7 @@ class Uploader {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
-  struct Slot {
+  struct Staging {
     std::byte* pinned = nullptr;
     Event copied;
   };
@@ -50,7 +50,7 @@ class Uploader {
     size_t start = 0;  // offsets from `to`
     size_t end = 0;
     size_t unread_shares = 0;
-    Slot* slot = nullptr;  // from when its first share is taken
+    Staging* buffer = nullptr;  // from when its first share is taken
     size_t* unsent = nullptr;
   };
 
@@ -65,17 +65,17 @@ class Uploader {
   void send(const Chunk& chunk, Lock& lock);
 
   Context& context_;
-  Stream stream_;
+  Queue queue_;
   Event sent_ = create_event();
   Buffer pinned_;
-  std::vector<Slot> slots_;
+  std::vector<Staging> buffers_;
 
   std::mutex mutex_;
-  std::condition_variable_any offered_;  // a share or a slot
+  std::condition_variable_any offered_;  // a share or a buffer
   std::condition_variable progressed_;
   std::deque<Share> shares_;
-  std::deque<Slot*> spare_slots_;  // in the order of their copies, which may still run
-  std::deque<size_t> unsent_;      // the chunks of each upload that is not finished
+  std::deque<Staging*> spare_buffers_;  // in the order of their copies, which may still run
+  std::deque<size_t> unsent_;           // the chunks of each upload that is not finished
   std::exception_ptr failure_;
   LoadTimes times_;
   std::vector<std::jthread> readers_;
