@@ -25,12 +25,28 @@ enum class WeightFormat : int32_t {
   kMxfp8,  // E4M3 codes [rows, columns]; E8M0 scales [rows, columns / 32]
   // E4M3 codes [rows, columns]; scales [rows / 128, columns / 128], both rounded up: w = scale * code
   kBlockFp8,
-  // Each row of codes is one little-endian stream of unsigned `bits`-bit numbers, columns * bits / 8 bytes long; scales
-  // and biases [rows, columns / group]: w = scale * code + bias
+  // Unsigned `bits`-bit codes, with a scale and a bias for each `group` columns of a row: w = scale * code + bias
   kAffine,
+  kFp8,    // E4M3 codes [rows, columns]; scales [rows], or one for all: w = scale * code
+  kMxfp4,  // codes as NVFP4's; E8M0 scales [rows, columns / 32]
 };
 
-// What the scales and biases of block FP8 and affine weights are stored as.
+// How affine weights lie in their tensors. A stream is a run of `bits`-bit numbers in little-endian 32-bit words. In
+// all but kMlx, `biases` holds zero points, and a bias is -scale * zero point.
+enum class AffinePacking : int32_t {
+  // A stream of codes for each row; scales and biases [rows, groups]
+  kMlx,
+  // The same codes and scales. Zero points [words, groups], a stream down each column; if none, each is the middle code
+  kCompressedTensors,
+  // Codes [words, rows], a stream down each column; scales [groups, rows]; a stream of zero points for each group
+  kGptqV2,
+  // The same, but a zero point is stored less one
+  kGptq,
+  // As kGptqV2, but with a stream of codes for each column. Every word holds its eight numbers as 0 2 4 6 1 3 5 7
+  kAwq,
+};
+
+// What the scales and biases of FP8, block FP8 and affine weights are stored as.
 enum class ScaleType : int32_t { kBf16, kF16, kF32 };
 
 inline constexpr int kFp8Block = 128;
@@ -47,10 +63,11 @@ struct MatrixSource {
   ByteSource scale_exceptions;
   float global_scale = 1;  // multiplies the fp32 sum
 
-  ScaleType scale_type = ScaleType::kBf16;  // block FP8 and affine, whose global scale is 1
+  ScaleType scale_type = ScaleType::kBf16;  // FP8, block FP8 and affine, whose global scale is 1
   ByteSource biases;                        // affine
   int bits = 0;                             // affine: 2, 3, 4, 5, 6 or 8
-  int group = 0;                            // affine: 32, 64 or 128, and it divides `columns`
+  int group = 0;                            // affine: a multiple of 32 that divides `columns`
+  AffinePacking packing = AffinePacking::kMlx;
 };
 
 LOCKSTEP_HOST_DEVICE constexpr int scale_type_bytes(ScaleType type) { return type == ScaleType::kF32 ? 4 : 2; }

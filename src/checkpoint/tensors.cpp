@@ -100,6 +100,8 @@ void TensorStore::add(std::string name, Tensor tensor) {
   enter(groups_.emplace_back().emplace_back(NamedTensor{std::move(name), std::move(tensor)}));
 }
 
+void TensorStore::replace(const std::string& name, Tensor tensor) { entries_.at(name)->tensor = std::move(tensor); }
+
 void TensorStore::rename(std::optional<std::string> (*new_name)(std::string_view)) {
   bool changed = false;
   for (NamedTensor& entry : std::views::join(groups_)) {

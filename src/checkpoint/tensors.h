@@ -67,10 +67,19 @@ class TensorStore {
   ~TensorStore() = default;
 
   void add(std::string name, Tensor tensor);
+  void replace(const std::string& name, Tensor tensor);
   // `new_name` returns nothing for a tensor that keeps its name.
   void rename(std::optional<std::string> (*new_name)(std::string_view));
   // Keeps memory alive that tensors point into.
   void keep(Mapping memory) { memory_.push_back(std::move(memory)); }
+
+  // For a store whose shards are headers followed by zeros. What only the tensors' bytes can decide is then not
+  // refused.
+  void set_headers_only() { is_headers_only_ = true; }
+  [[nodiscard]] bool is_headers_only() const { return is_headers_only_; }
+  // How tensors named `qweight` are packed, which only the config can tell.
+  void set_qweight_packing(AffinePacking packing) { qweight_packing_ = packing; }
+  [[nodiscard]] std::optional<AffinePacking> qweight_packing() const { return qweight_packing_; }
 
   [[nodiscard]] const Tensor* find(std::string_view name) const;
   [[nodiscard]] bool has(std::string_view name) const { return find(name) != nullptr; }
@@ -101,6 +110,8 @@ class TensorStore {
   std::vector<Group> groups_;  // none grows, so their tensors stay in place
   boost::unordered_flat_map<std::string_view, NamedTensor*, std::hash<std::string_view>> entries_;
   std::vector<Mapping> memory_;
+  bool is_headers_only_ = false;
+  std::optional<AffinePacking> qweight_packing_;
 };
 
 // Copies out.size() bytes of `source`, starting at `offset`, which is a multiple of 8.

@@ -172,7 +172,9 @@ MatrixSource take_matrix(TensorStore& tensors, const std::string& module, int ro
   if (!tensors.has(name) && tensors.has(name + "_packed")) {  // compressed-tensors, whose global scale divides
     take_nvfp4(tensors, name + "_packed", matrix);
     matrix.global_scale = 1 / take_scale(tensors, name + "_global_scale");
-    if (!std::isfinite(matrix.global_scale)) fail("tensor {}_global_scale: expected a divisor, found 0", name);
+    if (!std::isfinite(matrix.global_scale) && !tensors.is_headers_only()) {
+      fail("tensor {}_global_scale: expected a divisor, found 0", name);
+    }
     return matrix;
   }
   const Tensor& weight = tensors.take(name);
@@ -238,6 +240,10 @@ std::string_view format_name(WeightFormat format) {
       return "block FP8";
     case WeightFormat::kAffine:
       return "affine";
+    case WeightFormat::kFp8:
+      return "FP8";
+    case WeightFormat::kMxfp4:
+      return "MXFP4";
   }
   return "unknown";
 }

@@ -163,6 +163,13 @@ void HostMatrix::choose_recipes(Dice& dice, Options options) {
       }
       break;
     }
+    case WeightFormat::kMxfp4:  // the codes' deviation is about 3
+      shape_.codes = random_bytes(dice, weights / 2, 0, 0xFF);
+      shape_.scales = random_bytes(dice, weights / 32,
+                                   options.coarse ? 126 : 125 + static_cast<int>(std::lround(std::log2(deviation / 3))),
+                                   options.coarse ? 1 : 3);
+      break;
+    case WeightFormat::kFp8:
     case WeightFormat::kBlockFp8:
     case WeightFormat::kAffine:
       choose_group_recipes(dice, deviation);
