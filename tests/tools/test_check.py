@@ -41,12 +41,28 @@ def test_downward_includes_pass(tmp_path):
     assert run_helper("includes.py", tmp_path, files) == (0, "")
 
 
-def test_cases_are_counted_over_all_reports(tmp_path):
+def test_cases_are_counted_over_all_reports_and_skips_are_listed(tmp_path):
+    skip = '<testcase><skipped message="a_test.cpp:7&#x0A;it needs a GPU&#x0A;"/></testcase>'
     files = {
-        "unit/a.xml": "<s><testcase/><testcase/><testcase><skipped/></testcase></s>",
-        "contract/contract.txt": "rms_norm ok\n5 passed, 0 failed, 2 skipped\n",
+        "unit/a.xml": f"<s><testcase/><testcase/>{skip}{skip}</s>",
+        "contract/contract.txt": "skip    limits: this build compiled no GPU code\n5 passed, 0 failed, 1 skipped\n",
     }
-    assert run_helper("tally.py", tmp_path, files) == (0, "7 passed, 0 failed, 3 skipped\n")
+    lines = [
+        "skipped 2: it needs a GPU",
+        "skipped 1: limits: this build compiled no GPU code",
+        "7 passed, 0 failed, 3 skipped",
+    ]
+    assert run_helper("tally.py", tmp_path, files) == (0, "\n".join(lines) + "\n")
+
+
+@pytest.mark.parametrize(
+    "case", ['<testcase><skipped message="chromium is not installed"/></testcase>', '<testcase status="notrun"/>']
+)
+def test_a_skip_that_nobody_expected_fails_the_run(tmp_path, case):
+    status, output = run_helper("tally.py", tmp_path, {"pytest/a.xml": f"<s><testcase/>{case}</s>"})
+    assert status == 1
+    assert "expected_skips.txt does not list" in output
+    assert output.endswith("1 passed, 1 failed, 0 skipped\n")
 
 
 def test_a_failed_stage_counts_once_if_it_reports_no_case(tmp_path):
