@@ -3,7 +3,7 @@
 Usage: python golden.py MODEL_DIR
 
 `scores[i].logprobs[t]` is the log-probability of `ids[t + 1]` after `ids[:t + 1]`, and `draft_logprobs[t]` the MTP
-head's for `ids[t + 2]`. A `limit` bounds the mean absolute difference: twice what transformers loses in bfloat16.
+head's for `ids[t + 2]`. A `limit` bounds the mean absolute difference, and a `worst_limit` the largest: see limits.py.
 A case's `text_config` overrides those keys of config.json: a budget of 16 makes every choice of the indexer count.
 """
 
@@ -16,6 +16,7 @@ from typing import Any
 import corpus
 import torch
 from heads import Drafting
+from limits import record, share_worst_limits
 from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerBase
 
@@ -81,9 +82,9 @@ def main(folder: Path) -> None:
         case: dict[str, Any] = {"name": name, "text_config": overrides, "ids": ids}
         wide, narrow = (score(load(folder, dtype, overrides), ids) for dtype in (torch.float32, torch.bfloat16))
         for prefix, want, noisy in zip(["", "draft_"], wide, narrow, strict=False):
-            case[f"{prefix}logprobs"] = [round(value, 4) for value in want.tolist()]
-            case[f"{prefix}limit"] = round(2 * (want - noisy).abs().mean().item(), 4)
+            case |= record(prefix, want, noisy)
         golden["scores"].append(case)
+    share_worst_limits(golden["scores"])
     for ask, with_tools, thinking in CHATS:
         request = {
             "messages": [corpus.user(ask)],

@@ -2,7 +2,7 @@
 
 Usage: python score_hub_model.py OWNER/NAME > OUT.json
 
-The limit is twice what transformers loses in bfloat16. No weight is written.
+The limits are twice what transformers loses in bfloat16. No weight is written.
 """
 
 import json
@@ -10,6 +10,7 @@ import sys
 from typing import Any
 
 import torch
+from limits import record
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 TEXT = """The harbour's lighthouse was built in 1874, and its keeper climbed 212 steps each night to trim the wick.
@@ -47,8 +48,7 @@ def main(name: str) -> None:
         "text_ids": tokenizer.backend_tokenizer.encode(TEXT, add_special_tokens=False).ids,
         "messages": CHAT,
         "ids": chat_ids,
-        "logprobs": [round(value, 4) for value in want.tolist()],
-        "limit": round(2 * (want - noisy).abs().mean().item(), 4),
+        **record("", want, noisy),
     }
     print(json.dumps(golden, ensure_ascii=False, separators=(",", ":")))
 

@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from heads import Drafting
+from limits import record
 from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -176,13 +177,6 @@ def score_chain(model: Drafting, ids: list[int], length: int) -> list[torch.Tens
         picked.append(model.lm.lm_head(hidden[0, row]).float().log_softmax(-1)[ids[row + 2]])
         state[0, row + 1] = after[0, row]
     return picked
-
-
-def record(prefix: str, want: torch.Tensor, noisy: torch.Tensor) -> dict[str, Any]:
-    return {
-        f"{prefix}logprobs": [round(value, 4) for value in want.tolist()],
-        f"{prefix}limit": round(2 * (want - noisy).abs().mean().item(), 4),
-    }
 
 
 def save(model: Any, config: dict[str, Any], folder: Path) -> None:
