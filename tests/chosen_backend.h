@@ -21,11 +21,11 @@ inline std::unique_ptr<Backend> open_chosen_backend(int cpu_threads) {
   return cuda_is_chosen() ? make_cuda_backend() : make_cpu_backend(cpu_threads);
 }
 
-// Skips where that backend cannot run.
+// Fails where that backend cannot run.
 class NeedsChosenBackend : public testing::Test {
  protected:
   void SetUp() override {
-    if (cuda_is_chosen() && !cuda_unavailable_reason().empty()) GTEST_SKIP() << cuda_unavailable_reason();
+    if (cuda_is_chosen() && !cuda_unavailable_reason().empty()) FAIL() << cuda_unavailable_reason();
   }
 };
 
@@ -34,10 +34,10 @@ class BackendTest : public NeedsChosenBackend {
  protected:
   void SetUp() override {
     NeedsChosenBackend::SetUp();
-    if (!IsSkipped()) ops_ = open_chosen_backend(0);
+    if (!HasFatalFailure()) backend_ = open_chosen_backend(0);
   }
 
-  std::unique_ptr<Backend> ops_;
+  std::unique_ptr<Backend> backend_;
 };
 
 }  // namespace lockstep

@@ -4,11 +4,12 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "diagnostics/bench/ablations.h"
 
 namespace lockstep {
 namespace {
 
-void add_ablations(const std::string& list, Ablations& ablate) {
+Ablations add_ablations(const std::string& list, Ablations ablate) {
   for (const std::string& name : split_list(list)) {
     if (name == "sampled-heads") {
       ablate.sampled_mtp = true;
@@ -20,12 +21,14 @@ void add_ablations(const std::string& list, Ablations& ablate) {
       fail("--ablate takes a list of sampled-heads, batch-heads and deltanet-lanes, not '{}'", name);
     }
   }
+  return ablate;
 }
 
 void declare_engine(Options& options, EngineOptions& engine) {
-  engine.ablate = {.sampled_mtp = environment_text("TF_FLASHNEXT_SAMPLED_HEADS") == "0",
-                   .batch_mtp = environment_text("TF_FLASHNEXT_BATCH_HEADS") == "0",
-                   .deltanet_lanes = environment_text("TF_FLASHNEXT_GDN_LANES") == "0"};
+  const Ablations ablate = {.sampled_mtp = environment_text("TF_FLASHNEXT_SAMPLED_HEADS") == "0",
+                            .batch_mtp = environment_text("TF_FLASHNEXT_BATCH_HEADS") == "0",
+                            .deltanet_lanes = environment_text("TF_FLASHNEXT_GDN_LANES") == "0"};
+  engine.make_round = ablated_rounds(ablate);
 
   options.integer("--context", engine.context, "Most tokens in a prompt and its reply (default: all that fit)");
   options.add({"--parallel", "auto|N",
@@ -44,7 +47,9 @@ void declare_engine(Options& options, EngineOptions& engine) {
                }});
   options.real("--prompt-cache-gib", engine.prompt_cache_gib, "Cap on the prompt cache; 0 turns it off", 0, 1e6);
   options.add({"--ablate", "LIST", "Split by lane, to measure: sampled-heads,batch-heads,deltanet-lanes",
-               [&engine](const std::string& text) { add_ablations(text, engine.ablate); }});
+               [&engine, ablate](const std::string& text) {
+                 engine.make_round = ablated_rounds(add_ablations(text, ablate));
+               }});
 }
 
 }  // namespace

@@ -12,9 +12,9 @@ namespace lockstep {
 // The scheduler's thread, and all that other threads share with it.
 class Engine::Loop {
  public:
-  Loop(Backend& ops, Model& model, const EngineOptions& options)
+  Loop(Backend& backend, Model& model, const EngineOptions& options)
       : vocabulary_(model.info().vocabulary),
-        scheduler_(ops, model, options),
+        scheduler_(backend, model, options),
         stats_(scheduler_.stats()),
         thread_([this] { run(); }) {}
   Loop(const Loop&) = delete;
@@ -134,8 +134,8 @@ class Engine::Loop {
   std::thread thread_;
 };
 
-Engine::Engine(Backend& ops, Model& model, const EngineOptions& options)
-    : loop_(std::make_unique<Loop>(ops, model, options)) {}
+Engine::Engine(Backend& backend, Model& model, const EngineOptions& options)
+    : loop_(std::make_unique<Loop>(backend, model, options)) {}
 
 Engine::~Engine() = default;
 

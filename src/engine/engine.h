@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -12,12 +13,9 @@
 
 namespace lockstep {
 
-// Each splits a kind of batching by lane, to show what it buys. Replies are equal either way.
-struct Ablations {
-  bool sampled_mtp = false;
-  bool batch_mtp = false;
-  bool deltanet_lanes = false;
-};
+class Round;
+struct RoundParts;
+using RoundMaker = std::function<std::unique_ptr<Round>(const RoundParts&)>;
 
 struct EngineOptions {
   int context = 0;  // 0: the model's, or as much as fits
@@ -26,8 +24,8 @@ struct EngineOptions {
   std::optional<int> drafts;  // the most that a window takes, whatever they cost; empty follows what is measured
   std::optional<float> confidence;
   std::optional<double> prompt_cache_gib;
-  int pages = 0;  // the pool's size; 0 takes what memory allows
-  Ablations ablate;
+  int pages = 0;                    // the pool's size; 0 takes what memory allows
+  RoundMaker make_round;            // for tools that launch a round in another way
   std::vector<Token> added_tokens;  // always in the draft vocabulary
   int draft_low_ids = 65536;        // so are the ids under this; an eighth as many follow the tokens in use
   bool warm_up = true;              // record every small pass at the start, rather than when it first comes
@@ -55,7 +53,7 @@ struct EngineStats {
 class Engine {
  public:
   // Plans memory and allocates it, or throws an Error that says what does not fit.
-  Engine(Backend& ops, Model& model, const EngineOptions& options);
+  Engine(Backend& backend, Model& model, const EngineOptions& options);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
   ~Engine();  // cancels what is open

@@ -5,8 +5,6 @@
 namespace lockstep {
 namespace {
 
-int page_room(const Sequence& sequence) { return static_cast<int>(sequence.seat.pages.size()) * kPageTokens; }
-
 int unread_rows(const Sequence& sequence) {
   const int unread = sequence.size() - sequence.seat.position;
   return sequence.request.prompt_chunk > 0 ? std::min(unread, sequence.request.prompt_chunk) : unread;
@@ -20,32 +18,29 @@ int rows_until_useful(const Sequence* sequence) {
 
 }  // namespace
 
-Planner::Planner(Workspace& workspace, Seating& seating, DraftPolicy& policy, const EngineOptions& options)
+Planner::Planner(Workspace& workspace, Seating& seating, Drafter& drafter, const EngineOptions& options)
     : workspace_(workspace),
       seating_(seating),
-      policy_(policy),
-      window_drafts_(window_drafts(options)),
+      drafter_(drafter),
       prompt_chunk_(options.prompt_chunk > 0 ? options.prompt_chunk : workspace.round->limits().rows),
-      confidence_(options.confidence.value_or(0)),
-      pace_(workspace.on_host ? 32 : 512),
-      snapshots_(workspace.plan.store.lanes) {}
+      pace_(workspace.traits.least_paced_rows) {}
 
 const Plan& Planner::plan() {
   plan_.work.clear();
   plan_.sequences.clear();
   plan_.rows = plan_.prompt_rows = plan_.lanes_with_rows = 0;
   sort_lanes();
-  choose_drafts();
+  drafter_.choose_windows(decoding_, paced_prompt_rows());
   for (Sequence* sequence : decoding_) add_window(*sequence);
   share_prompt_rows(prompt_budget());
-  add_mtp_work();
+  drafter_.add_mtp_work(plan_, paced_prompt_rows());
   return plan_;
 }
 
 void Planner::observe(const Plan& plan, double seconds) {
   if (plan.rows == 0) return;
   pace_.observe(plan.prompt_rows, seconds);
-  if (plan.prompt_rows == 0) policy_.cost().observe(plan.lanes_with_rows, plan.rows, plan.mtp_depth, seconds);
+  drafter_.observe(plan, seconds);
 }
 
 // A lane that sits the round out must still apply its pending rows, before their log is overwritten.
@@ -59,7 +54,7 @@ void Planner::sort_lanes() {
   bool crowded = false;
   for (size_t index = 0; index < seated.size(); ++index) {
     Sequence& sequence = *seated[(index + turn_) % seated.size()];
-    const size_t own = std::min(sequence.adjustments.entries().size() + window_drafts_, vocabulary);
+    const size_t own = std::min(sequence.adjustments.entries().size() + drafter_.most_drafts(), vocabulary);
     const bool idle = sequence.ended || sequence.paused_since;
     if (!idle && adjustments + own <= table) {
       adjustments += own;
@@ -72,49 +67,10 @@ void Planner::sort_lanes() {
   turn_ = crowded ? turn_ + 1 : 0;
 }
 
-void Planner::choose_drafts() {
-  drafting_.clear();
-  for (Sequence* sequence : decoding_) {
-    LaneDrafts& drafts = sequence->drafts;
-    drafts.window.clear();
-    if (!sequence->request.draft || window_drafts_ == 0) continue;
-    drafts.limit = std::min(
-        {window_drafts_, sequence->final_size - sequence->size() - 1, page_room(*sequence) - sequence->size()});
-    // All of a window's rows draw under one list of banned tokens.
-    const int banned = sequence->request.min_tokens - sequence->reply_size();
-    if (banned > 0) drafts.limit = std::min(drafts.limit, banned - 1);
-    policy_.look_for_copy(drafts, sequence->tokens);
-    drafting_.push_back(&drafts);
-  }
-  if (drafting_.empty()) return;
-  policy_.expect_prompt_rows(paced_prompt_rows());
-  policy_.fill_windows(drafting_, static_cast<int>(decoding_.size() - drafting_.size()));
-
-  int spare_rows = workspace_.round->limits().draft_rows;
-  for (Sequence* sequence : decoding_) {
-    if (sequence->request.draft) let_watcher_edit(*sequence, spare_rows);
-  }
-}
-
-void Planner::let_watcher_edit(Sequence& sequence, int& spare_rows) const {
-  std::vector<Token>& window = sequence.drafts.window;
-  const auto trim = [&](size_t most) { window.resize(std::min(window.size(), most)); };
-  sequence.tell([&](Watcher& watcher) { watcher.replace_drafts(window); });
-  const int vocabulary = workspace_.model.info().vocabulary;
-  trim(std::ranges::find_if(window, [&](Token token) { return token < 0 || token >= vocabulary; }) - window.begin());
-  trim(std::min(sequence.drafts.limit, spare_rows));
-  if (sequence.request.constrained && !window.empty()) {
-    sequence.tell([&](Watcher& watcher) { trim(watcher.allowed_drafts(window)); });
-  }
-  spare_rows -= static_cast<int>(window.size());
-}
-
 void Planner::add_window(Sequence& sequence) {
-  const std::vector<Token>& window = sequence.drafts.window;
-  sequence.adjustments.expect(window);
-  sequence.tokens.insert(sequence.tokens.end(), window.begin(), window.end());
-  LaneWork& work = add_work(sequence, static_cast<int>(window.size()) + 1);
-  work.drafts = work.rows - 1;
+  const std::span<const Token> drafts = drafter_.window_of(sequence);
+  sequence.adjustments.expect(drafts);
+  add_work(sequence, 1, drafts);
 }
 
 // A pass is kept short while someone waits for its end: a live sequence, or a short prompt beside a long one.
@@ -149,60 +105,23 @@ void Planner::share_prompt_rows(int budget) {
 }
 
 void Planner::add_chunk(Sequence& sequence, int rows) {
-  Seat& seat = sequence.seat;
+  const Seat& seat = sequence.seat;
   LaneWork& work = add_work(sequence, rows);
   const int end = seat.position + rows;
   if (end < sequence.size()) work.next_token = sequence.tokens[end];
   if (sequence.is_scoring()) work.scored_rows = std::min(end, sequence.prompt_size - 1) - seat.position;
-  work.absorbs = window_drafts_ > 0;
+  work.snapshots = seating_.snapshots().take_snapshots(sequence, end);
   plan_.prompt_rows += rows;
-
-  // Where slots are few, the longest prefixes get them.
-  std::vector<Snapshot>& snapshots = snapshots_[seat.lane];
-  snapshots.clear();
-  PromptCache& cache = seating_.cache();
-  const auto beyond = std::ranges::upper_bound(seat.marks, end);
-  for (auto mark = std::make_reverse_iterator(beyond); mark != seat.marks.rend(); ++mark) {
-    if (!cache.can_keep(*mark) || cache.has(*sequence.key, *mark)) continue;
-    const int slot = cache.recurrent() ? cache.take_slot() : kNone;
-    if (slot != kNone || !cache.recurrent()) snapshots.insert(snapshots.begin(), {*mark, slot});
-  }
-  seat.marks.erase(seat.marks.begin(), beyond);
-  work.snapshots = snapshots;
 }
 
-void Planner::add_mtp_work() {
-  // How many drafts could still be used, if the lane gains a single token; and its pages must hold the chain's rows.
-  const auto useful_drafts = [&](size_t index) {
-    const LaneWork& work = plan_.work[index];
-    const Sequence& sequence = *plan_.sequences[index];
-    if (!work.draws || !sequence.request.draft) return 0;
-    const auto rows_end = static_cast<int>(work.tokens.size());
-    return std::max(std::min(sequence.final_size - (rows_end - work.drafts) - 2, page_room(sequence) - rows_end + 1),
-                    0);
-  };
-  int lanes = 0;
-  for (size_t index = 0; index < plan_.work.size(); ++index) lanes += useful_drafts(index) > 0 ? 1 : 0;
-  policy_.expect_prompt_rows(paced_prompt_rows());
-  const int depth = policy_.mtp_depth(lanes, plan_.lanes_with_rows - lanes);
-  const bool wanted = policy_.mtp_is_wanted(plan_.rows);
-  plan_.mtp_depth = 0;
-  for (size_t index = 0; index < plan_.work.size(); ++index) {
-    LaneWork& work = plan_.work[index];
-    work.max_drafts = std::min(depth, useful_drafts(index));
-    work.confidence = confidence_;
-    work.absorbs = work.absorbs || (wanted && work.rows > 0 && plan_.sequences[index]->request.draft);
-    plan_.mtp_depth = std::max(plan_.mtp_depth, work.max_drafts);
-  }
-}
-
-LaneWork& Planner::add_work(Sequence& sequence, int rows) {
+LaneWork& Planner::add_work(Sequence& sequence, int rows, std::span<const Token> drafts) {
   const Seat& seat = sequence.seat;
   const int end = seat.position + rows;
   LaneWork work{.lane = seat.lane,
                 .slot = seating_.slot_of(sequence),
                 .tokens = std::span(sequence.tokens).first(end),
-                .rows = rows,
+                .drafts = drafts,
+                .rows = rows + static_cast<int>(drafts.size()),
                 .pending_rows = seat.pending_rows,
                 .draws = rows > 0 && end == sequence.size() && sequence.final_size > sequence.prompt_size,
                 .settings = sequence.request.sampling,
@@ -211,10 +130,10 @@ LaneWork& Planner::add_work(Sequence& sequence, int rows) {
     work.adjustments = sequence.adjustments.entries();
     work.masked = sequence.request.constrained;
   }
-  plan_.rows += rows;
+  plan_.rows += work.rows;
   plan_.lanes_with_rows += rows > 0 ? 1 : 0;
   plan_.sequences.push_back(&sequence);
-  return plan_.work.emplace_back(work);
+  return plan_.work.emplace_back(std::move(work));
 }
 
 }  // namespace lockstep

@@ -10,20 +10,14 @@
 namespace lockstep {
 namespace {
 
-constexpr int kPromptTokensSeen = 2048;  // of a prompt's end, for the draft vocabulary
-
 // Records the small passes, and runs a large one so that its kernels are loaded before a request needs them.
-void warm_up(Workspace& workspace, const EngineOptions& options) {
+Workspace& warm_up(Workspace& workspace, const EngineOptions& options) {
+  if (!options.warm_up || !workspace.traits.records_passes) return workspace;
   const int depth = workspace.model.info().has_mtp ? options.drafts.value_or(DraftPolicy::kMostAutoDepth) : 0;
   workspace.round->record_all(depth);
   const int rows = std::min({workspace.round->limits().rows, workspace.plan.context - 1, 1024});
   if (rows > 0) Rehearsal(workspace, 1, 0, false).time({.rows = rows, .depth = std::min(depth, 1), .prompt = true});
-}
-
-DraftPolicy prepare_policy(Workspace& workspace, const EngineOptions& options) {
-  if (options.warm_up && !workspace.on_host) warm_up(workspace, options);
-  return {options.drafts, workspace.model.info().has_mtp, workspace.round->limits().draft_rows,
-          options.drafts ? RoundCost() : RoundCost::measure(workspace)};
+  return workspace;
 }
 
 ScoredToken scored_token(const LaneWork& work, const LaneReport& report, int draw, Drawn drawn) {
@@ -44,17 +38,17 @@ void mask_stop_tokens(std::span<const Token> stop_tokens, std::span<uint32_t> ma
 
 }  // namespace
 
-Scheduler::Scheduler(Backend& ops, Model& model, const EngineOptions& options)
-    : workspace_(ops, model, options),
-      policy_(prepare_policy(workspace_, options)),
+Scheduler::Scheduler(Backend& backend, Model& model, const EngineOptions& options)
+    : workspace_(backend, model, options),
+      drafter_(warm_up(workspace_, options), options),
       seating_(workspace_),
-      planner_(workspace_, seating_, policy_, options) {}
+      planner_(workspace_, seating_, drafter_, options) {}
 
 bool Scheduler::step(std::vector<SequencePtr>& ended) {
   poll_sequences();
   seating_.retire(ended);
   seating_.admit();
-  seating_.grow(planner_.lookahead());
+  seating_.grow(drafter_.lookahead());
 
   const Instant start = now();
   const Plan& plan = planner_.plan();
@@ -104,9 +98,8 @@ void Scheduler::fill_masks(const Plan& plan) {
     if (!work.masked) continue;
     Sequence& sequence = *plan.sequences[index];
     const std::span<uint32_t> masks = workspace_.round->masks(index);
-    if (!sequence.ended)
-      sequence.tell([&](Watcher& watcher) { watcher.fill_masks(work.tokens.last(work.drafts), masks); });
-    if (sequence.reply_size() - work.drafts < sequence.request.min_tokens) {
+    if (!sequence.ended) sequence.tell([&](Watcher& watcher) { watcher.fill_masks(work.drafts, masks); });
+    if (sequence.reply_size() < sequence.request.min_tokens) {
       mask_stop_tokens(sequence.request.stop_tokens, masks, masks.size() / work.window());
     }
   }
@@ -118,16 +111,14 @@ void Scheduler::work_ahead(const Plan& plan) {
   int first_row = 0;
   for (size_t index = 0; index < plan.work.size() && plan.prompt_rows > 0; ++index) {
     const LaneWork& work = plan.work[index];
-    Sequence& sequence = *plan.sequences[index];
+    const Sequence& sequence = *plan.sequences[index];
     if (sequence.seat.decoding || work.rows == 0) continue;
     const int unread = sequence.size() - static_cast<int>(work.tokens.size());
     if (const int rows = std::min(unread, plan.prompt_rows - first_row); rows > 0) {
       upcoming_.push_back({std::span(sequence.tokens).first(work.tokens.size() + rows), first_row, rows});
       first_row += rows;
     }
-    if (!work.draws || !sequence.request.draft) continue;
-    sequence.drafts.finder.index(work.tokens);
-    workspace_.vocabulary.see(work.tokens.last(std::min(sequence.size(), kPromptTokensSeen)));
+    if (work.draws) drafter_.start(sequence);
   }
   if (!upcoming_.empty()) workspace_.model.prepare_ahead(upcoming_);
 }
@@ -149,8 +140,7 @@ void Scheduler::collect(const Plan& plan) {
       totals_.prompt_tokens += sequence.prompt_size;
       totals_.cached_tokens += sequence.outcome.cached_tokens;
     }
-    sequence.tokens.resize(sequence.size() - work.drafts);
-    seat.position += work.rows - work.drafts;
+    seat.position += work.rows - work.draft_count();
     const LaneReport report = workspace_.round->report(index);
     collect_scores(sequence, work, report);
     if (work.draws) collect_tokens(sequence, work, report);
@@ -191,9 +181,9 @@ void Scheduler::collect_tokens(Sequence& sequence, const LaneWork& work, const L
     accepted += token.from_draft ? 1 : 0;
     sequence.append(token);
   }
-  sequence.outcome.drafted += work.drafts;
+  sequence.outcome.drafted += work.draft_count();
   sequence.outcome.accepted += accepted;
-  totals_.drafted += work.drafts;
+  totals_.drafted += work.draft_count();
   totals_.accepted += accepted;
   totals_.generated_tokens += gained;
 
@@ -202,11 +192,7 @@ void Scheduler::collect_tokens(Sequence& sequence, const LaneWork& work, const L
   seat.decoding = true;
   seat.position = sequence.size() - 1;
   seat.pending_rows = seating_.cache().recurrent() ? std::max(gained - 1, 0) : 0;
-  if (!sequence.request.draft || sequence.ended) return;
-  const std::span<const Token> tokens = std::span(sequence.tokens).last(gained);
-  workspace_.vocabulary.see(tokens);
-  policy_.learn(sequence.drafts, tokens);
-  policy_.take_chain(sequence.drafts, work.max_drafts, report.drafts, report.draft_leads);
+  drafter_.learn(sequence, gained, work, report);
 }
 
 }  // namespace lockstep

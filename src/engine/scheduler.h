@@ -9,7 +9,7 @@ namespace lockstep {
 // Takes sequences through rounds, one step at a time, on one thread.
 class Scheduler {
  public:
-  Scheduler(Backend& ops, Model& model, const EngineOptions& options);
+  Scheduler(Backend& backend, Model& model, const EngineOptions& options);
 
   [[nodiscard]] const MemoryPlan& memory_plan() const { return workspace_.plan; }
   [[nodiscard]] bool has_sequences() const { return !seating_.seated().empty() || !seating_.queue().empty(); }
@@ -30,7 +30,7 @@ class Scheduler {
   void collect_tokens(Sequence& sequence, const LaneWork& work, const LaneReport& report);
 
   Workspace workspace_;
-  DraftPolicy policy_;
+  Drafter drafter_;
   Seating seating_;
   Planner planner_;
   EngineStats totals_;

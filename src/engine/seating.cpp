@@ -1,30 +1,15 @@
 #include "engine/seating.h"
 
 #include <algorithm>
-#include <bit>
 #include <numeric>
 #include <utility>
 
 namespace lockstep {
 namespace {
 
-constexpr int kLeastSharedTokens = 32;  // a shorter prefix is read faster than it is waited for or kept
-constexpr int kFirstBoundaries = 1;     // a new chat shares the system prompt
-constexpr int kLastBoundaries = 3;      // an edit or the next turn shares all but the last messages
 constexpr int kMostPassedOver = 16;
 constexpr int kQueueWindow = 256;  // requests looked at for one admission
 constexpr double kLongPauseSeconds = 1;
-
-// Snapshots at intervals take at most half as much memory as the pages between them.
-int mark_interval(const LayerBytes& bytes) {
-  const size_t tokens = 2 * bytes.slot * kPageTokens / std::max<size_t>(bytes.page, 1);
-  return static_cast<int>(std::bit_ceil(std::clamp<size_t>(tokens, 512, 8192)));
-}
-
-void add_mark(Seat& seat, int length) {
-  const auto place = std::ranges::lower_bound(seat.marks, length);
-  if (length > seat.position && (place == seat.marks.end() || *place != length)) seat.marks.insert(place, length);
-}
 
 }  // namespace
 
@@ -32,7 +17,7 @@ Seating::Seating(Workspace& workspace)
     : workspace_(workspace),
       pool_(workspace.plan.store.pages),
       cache_(pool_, workspace.model.info().lane_bytes, workspace.plan),
-      mark_interval_(mark_interval(workspace.model.info().lane_bytes)),
+      snapshots_(cache_, workspace.model.info().lane_bytes),
       free_lanes_(workspace.plan.store.lanes),
       slots_(workspace.plan.store.lanes) {
   std::iota(free_lanes_.rbegin(), free_lanes_.rend(), 0);
@@ -114,7 +99,7 @@ Seating::Admission Seating::try_to_seat(const SequencePtr& sequence) {
   if (sequence->key) {
     const int limit = sequence->is_scoring() ? sequence->scored : sequence->size() - 1;
     match = cache_.find(*sequence->key, limit);
-    if (waits_for_another(*sequence, match.length, limit)) return Admission::kWaits;
+    if (snapshots_.waits_for_another(*sequence, seated_, match.length, limit)) return Admission::kWaits;
   }
   const auto shared = std::ranges::count_if(match.pages.first(match.length / kPageTokens),
                                             [&](int page) { return pool_.in_lane(page); });
@@ -123,31 +108,6 @@ Seating::Admission Seating::try_to_seat(const SequencePtr& sequence) {
   if (needed > pool_.total() - pool_.pages_of(PageHolder::kLane)) return Admission::kLacksPages;
   seat(sequence, match);
   return Admission::kSeated;
-}
-
-// Whether a seated sequence is about to put a longer prefix of this one in the cache, which it is then asked to do.
-bool Seating::waits_for_another(const Sequence& sequence, int cached, int limit) {
-  Sequence* leader = nullptr;
-  int longest = cached;
-  for (const SequencePtr& other : seated_) {
-    if (!other->key || other->failed() || other->paused_since) continue;
-    const Seat& seat = other->seat;
-    const int common = std::min({sequence.key->likely_common(*other->key), limit, other->key->size() - 1});
-    if (other->ended && common > cached && common >= seat.position) return true;
-    const bool same_prompt = common == sequence.size() - 1 && common == other->key->size() - 1;
-    if (other->ended || common <= std::max(longest, seat.position) || !cache_.can_keep(common)) continue;
-    if (common < cached + kLeastSharedTokens && !same_prompt) continue;
-    leader = other.get();
-    longest = common;
-  }
-  if (leader == nullptr) return false;
-  Seat& seat = leader->seat;
-  const int least = std::max(longest - kLeastSharedTokens / 2, cached + 1);
-  const auto after = std::ranges::upper_bound(seat.marks, longest);
-  const int mark = after != seat.marks.begin() && *std::prev(after) >= least ? *std::prev(after) : longest;
-  add_mark(seat, mark);
-  seat.awaited = seat.awaited > seat.position ? std::min(seat.awaited, mark) : mark;
-  return true;
 }
 
 void Seating::seat(const SequencePtr& sequence, const PromptCache::Match& match) {
@@ -170,31 +130,12 @@ void Seating::seat(const SequencePtr& sequence, const PromptCache::Match& match)
   }
   for (int index = 0; index < std::ssize(seat.pages); ++index) store.map_page(seat.lane, index, seat.pages[index]);
   extend(*sequence, sequence->size());
-  if (sequence->key) place_marks(*sequence, match.seen);
+  if (sequence->key) snapshots_.place_marks(*sequence, match.seen);
 
   if (std::exchange(sequence->started, true)) return;
   sequence->start = now();
   sequence->outcome.cached_tokens = seat.position;
   sequence->tell([&](Watcher& watcher) { watcher.on_start(seat.position); });
-}
-
-void Seating::place_marks(Sequence& sequence, int branch) {
-  Seat& seat = sequence.seat;
-  const int last = sequence.size() - 1;
-  add_mark(seat, last);
-  if (!cache_.recurrent()) return;
-  if (branch >= seat.position + kLeastSharedTokens) add_mark(seat, branch);
-  for (int length = mark_interval_; length < last - mark_interval_ / 8; length += mark_interval_) {
-    add_mark(seat, length);
-  }
-  const std::vector<int>& boundaries = sequence.request.boundaries;
-  for (int index = 0; index < std::ssize(boundaries); ++index) {
-    const int length = boundaries[index];
-    if (length <= 0 || length > last) continue;
-    if (index >= kFirstBoundaries && index < std::ssize(boundaries) - kLastBoundaries) continue;
-    add_mark(seat, length);
-    if (length < seat.position) cache_.has(*sequence.key, length);  // a chat in use keeps its boundaries fresh
-  }
 }
 
 bool Seating::extend(Sequence& sequence, int tokens) {
@@ -244,7 +185,6 @@ void Seating::set_aside(SequencePtr sequence) {
   if (sequence->failed()) cache_.forget(sequence->id);
   if (!sequence->ended) ++set_aside_;
   unseat(*sequence);
-  sequence->drafts.mtp.count = sequence->drafts.copy.count = 0;
   std::erase(seated_, sequence);
   enqueue(std::move(sequence));
 }

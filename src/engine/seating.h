@@ -4,13 +4,11 @@
 #include <memory>
 #include <vector>
 
-#include "engine/cache/prompt_cache.h"
+#include "engine/cache/snapshot_policy.h"
 #include "engine/round/workspace.h"
 #include "engine/sequence.h"
 
 namespace lockstep {
-
-using SequencePtr = std::shared_ptr<Sequence>;
 
 // Who has a lane and pages, and who waits for them. The oldest sequence can always go on, since the pool holds one
 // whole context and every other holder can be evicted or set aside. It works between rounds.
@@ -22,6 +20,7 @@ class Seating {
   [[nodiscard]] const std::vector<SequencePtr>& seated() const { return seated_; }  // the oldest first
   [[nodiscard]] int slot_of(const Sequence& sequence) const { return slots_[sequence.seat.lane]; }
   PromptCache& cache() { return cache_; }
+  SnapshotPolicy& snapshots() { return snapshots_; }
   void describe(EngineStats& stats) const;
 
   void enqueue(SequencePtr sequence);
@@ -41,9 +40,7 @@ class Seating {
   enum class Admission { kSeated, kWaits, kLacksPages };
 
   Admission try_to_seat(const SequencePtr& sequence);
-  bool waits_for_another(const Sequence& sequence, int cached, int limit);
   void seat(const SequencePtr& sequence, const PromptCache::Match& match);
-  void place_marks(Sequence& sequence, int branch);
   bool extend(Sequence& sequence, int tokens);
   void keep_in_cache(Sequence& sequence);
   void set_aside_paused();
@@ -53,7 +50,7 @@ class Seating {
   Workspace& workspace_;
   PagePool pool_;
   PromptCache cache_;
-  int mark_interval_;
+  SnapshotPolicy snapshots_;
   std::list<SequencePtr> queue_;
   std::vector<SequencePtr> seated_;
   std::vector<int> free_lanes_;

@@ -7,7 +7,6 @@
 #include "engine/adjustment_list.h"
 #include "engine/cache/prefix_key.h"
 #include "engine/clock.h"
-#include "engine/drafts/draft_policy.h"
 #include "engine/request.h"
 
 namespace lockstep {
@@ -52,13 +51,12 @@ struct Sequence {
 
   uint64_t id = 0;  // in the order of arrival
   Request request;
-  std::vector<Token> tokens;  // the prompt and the reply; while a round runs, the window's drafts too
+  std::vector<Token> tokens;  // the prompt and the reply. It only grows
   PrefixKeyPtr key;           // the tokens that it had when it last joined the queue; null if it uses no cache
   int prompt_size = 0;
   int final_size = 0;  // at which it ends for length
   int scored = 0;      // prompt tokens reported
   AdjustmentList adjustments;
-  LaneDrafts drafts;
   Seat seat;
 
   bool started = false;
@@ -74,5 +72,6 @@ struct Sequence {
  private:
   void fail_with(std::string error);
 };
+using SequencePtr = std::shared_ptr<Sequence>;
 
 }  // namespace lockstep

@@ -44,12 +44,12 @@ struct NgramEmbedding {
     scratch.fit(key_value_proj->outputs());
   }
 
-  void add_to(Backend& ops, const Batch& batch, Residuals& streams) const {
+  void add_to(Ops& ops, const Batch& batch, Residuals& streams) const {
     const RowsView projected = scratch.view(batch.row_count, key_value_proj->outputs());
-    ops.hc_write(streams);
+    ops.run(op::HcWrite{streams});
     streams.pending = {};
-    ops.linear(*key_value_proj, rows.on_backend(batch.row_count), projected);
-    ops.ngram(core, batch, projected, streams.values);
+    ops.run(op::Linear{*key_value_proj, rows.on_backend(batch.row_count), projected});
+    ops.run(op::AddNgram{core, batch, projected, streams.values});
   }
 
   NgramRows rows;
@@ -67,12 +67,12 @@ struct FlashNextLayer {
         mlp(loader, prefix) {}
 
   // Each read first writes back what is pending. The experts' output is left pending in turn.
-  void forward(Backend& ops, const Batch& batch, Residuals& streams, RowsView input, RowsView output) const {
+  void forward(Ops& ops, const Batch& batch, Residuals& streams, RowsView input, RowsView output) const {
     if (ple) ple->add_to(ops, batch, streams);
-    ops.hc_read(attn_hyper_connection, streams, input);
+    ops.run(op::HcRead{attn_hyper_connection, streams, input});
     mixer.forward(ops, batch, input, output);
     streams = {streams.values, output, streams.gates};
-    ops.hc_read(mlp_hyper_connection, streams, input);
+    ops.run(op::HcRead{mlp_hyper_connection, streams, input});
     mlp.forward(ops, batch, input, output);
   }
 
@@ -120,79 +120,78 @@ class FlashNext : public LayeredModel {
     info_ = loader.finish(mtp_ != nullptr);
   }
 
-  size_t reserve(Backend& ops, int rows, int segments) override {
+  void reserve(Allocator& allocator, int rows, int segments) override {
     rows = std::max(rows, segments);
-    reserve_blocks(ops, rows);
-    hidden_ = memory_.rows(ops, rows, width_);
-    trunk_residuals_ = memory_.rows(ops, rows, streams_ * width_);
-    gates_ = memory_.values<float>(ops, static_cast<size_t>(rows) * streams_);
-    for (NgramRows* ngram : ngram_rows_) ngram->reserve(ops, memory_, rows);
+    reserve_blocks(allocator, rows);
+    hidden_ = memory_.rows(allocator, rows, width_);
+    trunk_residuals_ = memory_.rows(allocator, rows, streams_ * width_);
+    gates_ = memory_.values<float>(allocator, static_cast<size_t>(rows) * streams_);
+    for (NgramRows* ngram : ngram_rows_) ngram->reserve(allocator, memory_, rows);
     if (mtp_) {
-      mtp_residuals_ = memory_.rows(ops, rows, streams_ * width_);
-      chain_residuals_ = memory_.rows(ops, segments, streams_ * width_);
-      chain_hidden_ = memory_.rows(ops, segments, width_);
+      mtp_residuals_ = memory_.rows(allocator, rows, streams_ * width_);
+      chain_residuals_ = memory_.rows(allocator, segments, streams_ * width_);
+      chain_hidden_ = memory_.rows(allocator, segments, width_);
     }
-    return memory_.size_bytes();
   }
 
-  void prepare(Backend& ops, std::span<const SegmentTokens> segments) override {
-    for (NgramRows* ngram : ngram_rows_) ngram->prepare(ops, segments);
+  void prepare(Device& device, std::span<const SegmentTokens> segments) override {
+    for (NgramRows* ngram : ngram_rows_) ngram->prepare(device, segments);
   }
 
   void prepare_ahead(std::span<const SegmentTokens> segments) override {
     for (NgramRows* ngram : ngram_rows_) ngram->prepare_ahead(segments);
   }
 
-  RowsView forward(Backend& ops, const Batch& batch) override {
+  RowsView forward(Ops& ops, const Batch& batch) override {
     const int rows = batch.row_count;
     Residuals streams{trunk_residuals_.first(rows), {}, gates_};
     ops.enter_layer(0);
-    ops.embed(vocabulary_.embedding(), batch, TokenField::kToken, streams.values);
+    ops.run(op::Embed{vocabulary_.embedding(), batch, TokenField::kToken, streams.values});
     for (int index = 0; index < info_.layers; ++index) {
       ops.enter_layer(index);
       layers_[index].forward(ops, batch, streams, input_.first(rows), output_.first(rows));
     }
-    ops.hc_read(hyper_connection_mixer_, streams, hidden_.first(rows));
+    ops.run(op::HcRead{hyper_connection_mixer_, streams, hidden_.first(rows)});
     return hidden_.first(rows);
   }
 
-  RowsView absorb(Backend& ops, const Batch& batch, bool cache_only) override {
+  RowsView absorb(Ops& ops, const Batch& batch, bool cache_only) override {
     return run_mtp(ops, batch, trunk_residuals_, mtp_residuals_,
                    cache_only ? RowsView{} : hidden_.first(batch.row_count));
   }
 
-  RowsView start_chain(Backend& ops, const Batch& batch, const Chain& chain) override {
+  RowsView start_chain(Ops& ops, const Batch& batch, const Chain& chain) override {
     const int chains = chain.batch.row_count;
-    ops.gather(mtp_residuals_.first(batch.row_count), chain.source_rows, 1, chain_residuals_.first(chains));
-    ops.gather(hidden_.first(batch.row_count), chain.source_rows, 1, chain_hidden_.first(chains));
+    ops.run(op::Gather{mtp_residuals_.first(batch.row_count), chain.source_rows, 1, chain_residuals_.first(chains)});
+    ops.run(op::Gather{hidden_.first(batch.row_count), chain.source_rows, 1, chain_hidden_.first(chains)});
     return chain_hidden_.first(chains);
   }
 
-  RowsView step_chain(Backend& ops, const Chain& chain) override {
+  RowsView step_chain(Ops& ops, const Chain& chain) override {
     return run_mtp(ops, chain.batch, chain_residuals_, chain_residuals_, chain_hidden_.first(chain.batch.row_count));
   }
 
  private:
   // `from` and `to` may be the same streams. With `hidden` empty it only writes the MTP layer's pages.
-  RowsView run_mtp(Backend& ops, const Batch& batch, RowsView from, RowsView to, RowsView hidden) {
+  RowsView run_mtp(Ops& ops, const Batch& batch, RowsView from, RowsView to, RowsView hidden) {
     const int rows = batch.row_count;
     const RowsView input = input_.first(rows);
     const RowsView output = output_.first(rows);
     const RowsView normed{scratch_.projected.view(0, 0).data, rows, from.width, from.width};
     const auto by_stream = [&](RowsView all) { return RowsView{all.data, rows * streams_, width_, width_}; };
     ops.enter_layer(info_.layers);
-    ops.embed(vocabulary_.embedding(), batch, TokenField::kNextToken, output);
-    ops.norm(mtp_->pre_fc_norm_embedding, output, {}, input);
-    ops.linear(*mtp_->fc_embedding, input, output);
-    ops.norm(mtp_->pre_fc_norm_hidden, from.first(rows), {}, normed);
-    ops.linear(*mtp_->fc_hidden, by_stream(normed), by_stream(to));
+    ops.run(op::Embed{vocabulary_.embedding(), batch, TokenField::kNextToken, output});
+    ops.run(op::Normalize{mtp_->pre_fc_norm_embedding, output, {}, input});
+    ops.run(op::Linear{*mtp_->fc_embedding, input, output});
+    ops.run(op::Normalize{mtp_->pre_fc_norm_hidden, from.first(rows), {}, normed});
+    ops.run(op::Linear{*mtp_->fc_hidden, by_stream(normed), by_stream(to)});
     Residuals streams{to.first(rows), output, gates_, false};
     if (hidden.empty()) {
-      ops.hc_read(mtp_->layer.attn_hyper_connection, streams, input);
+      ops.run(op::HcRead{mtp_->layer.attn_hyper_connection, streams, input});
       mtp_->layer.mixer.forward(ops, batch, input, {});
     } else {
       mtp_->layer.forward(ops, batch, streams, input, output);
-      ops.hc_read(mtp_->hyper_connection_mixer, streams, hidden);
+      ops.run(op::HcRead{mtp_->hyper_connection_mixer, streams, hidden});
     }
     return hidden;
   }

@@ -159,21 +159,16 @@ Mixer Mixer::attention(WeightLoader& loader, const std::string& layer, MixerScra
   return {std::move(core), loader.stack(parts, width), loader.matrix(prefix + "o_proj", width, queries), scratch};
 }
 
-void Mixer::forward(Backend& ops, const Batch& batch, RowsView in, RowsView out) const {
+void Mixer::forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const {
   const RowsView projected = scratch_->projected.view(in.count, in_proj_->outputs());
   const RowsView heads = out.empty() ? RowsView{} : scratch_->heads.view(in.count, out_proj_->inputs());
-  ops.linear(*in_proj_, in, projected);
+  ops.run(op::Linear{*in_proj_, in, projected});
   if (const auto* core = std::get_if<Attention>(&core_)) {
-    ops.attend(*core, batch, projected, heads);
-  } else if (!scratch_->deltanet_by_lane) {
-    ops.deltanet(std::get<DeltaNet>(core_), batch, projected, heads);
+    ops.run(op::Attend{*core, batch, projected, heads});
   } else {
-    for (int index = 0; index < batch.segment_count; ++index) {
-      const Batch lane{batch.rows, batch.segments + index, batch.row_count, 1, batch.memory};
-      ops.deltanet(std::get<DeltaNet>(core_), lane, projected, heads);
-    }
+    ops.run(op::Recur{std::get<DeltaNet>(core_), batch, projected, heads});
   }
-  if (!out.empty()) ops.linear(*out_proj_, heads, out);
+  if (!out.empty()) ops.run(op::Linear{*out_proj_, heads, out});
 }
 
 FeedForward::FeedForward(WeightLoader& loader, const std::string& layer) {
@@ -187,11 +182,11 @@ FeedForward::FeedForward(WeightLoader& loader, const std::string& layer) {
   }
 }
 
-void FeedForward::forward(Backend& ops, const Batch& batch, RowsView in, RowsView out) const {
+void FeedForward::forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const {
   if (const auto* experts = std::get_if<Experts>(&block_)) {
-    ops.experts(*experts, batch, in, out);
+    ops.run(op::MixExperts{*experts, batch, in, out});
   } else {
-    ops.mlp(std::get<Mlp>(block_), in, out);
+    ops.run(op::ApplyMlp{std::get<Mlp>(block_), in, out});
   }
 }
 
@@ -204,11 +199,11 @@ Vocabulary::Vocabulary(WeightLoader& loader) {
     lm_head_ = loader.matrix("lm_head", tokens, width);
 }
 
-void LayeredModel::reserve_blocks(Backend& ops, int rows) {
+void LayeredModel::reserve_blocks(Allocator& allocator, int rows) {
   memory_ = {};
-  for (RowsView* view : {&input_, &output_}) *view = memory_.rows(ops, rows, width_);
-  scratch_.projected.reserve(ops, memory_, rows);
-  scratch_.heads.reserve(ops, memory_, rows);
+  for (RowsView* view : {&input_, &output_}) *view = memory_.rows(allocator, rows, width_);
+  scratch_.projected.reserve(allocator, memory_, rows);
+  scratch_.heads.reserve(allocator, memory_, rows);
 }
 
 std::vector<bool> attention_layers(const Config& config) {

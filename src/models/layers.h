@@ -21,7 +21,6 @@ struct AttentionKind {
 struct MixerScratch {
   BlockScratch projected;
   BlockScratch heads;
-  bool deltanet_by_lane = false;
 };
 
 // DeltaNet or attention: the block in which a row sees its history.
@@ -31,7 +30,7 @@ class Mixer {
   static Mixer attention(WeightLoader& loader, const std::string& layer, MixerScratch& scratch, AttentionKind kind);
 
   // With `out` empty, an attention block only writes its pages.
-  void forward(Backend& ops, const Batch& batch, RowsView in, RowsView out) const;
+  void forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const;
 
  private:
   Mixer(std::variant<DeltaNet, Attention> core, MatrixPtr in_proj, MatrixPtr out_proj, MixerScratch& scratch);
@@ -47,7 +46,7 @@ class FeedForward {
  public:
   FeedForward(WeightLoader& loader, const std::string& layer);
 
-  void forward(Backend& ops, const Batch& batch, RowsView in, RowsView out) const;
+  void forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const;
 
  private:
   std::variant<Mlp, Experts> block_;
@@ -71,13 +70,12 @@ class LayeredModel : public Model {
  public:
   [[nodiscard]] const ModelInfo& info() const final { return info_; }
   [[nodiscard]] const Matrix& lm_head() const final { return vocabulary_.lm_head(); }
-  void split_deltanet_by_lane(bool split) final { scratch_.deltanet_by_lane = split; }
 
  protected:
   explicit LayeredModel(WeightLoader& loader) : width_(loader.config().size("hidden_size")), vocabulary_(loader) {}
 
   // Gives up all earlier activations, and makes those that every block uses.
-  void reserve_blocks(Backend& ops, int rows);
+  void reserve_blocks(Allocator& allocator, int rows);
 
   int width_;
   MixerScratch scratch_;

@@ -35,10 +35,10 @@ const Architecture& find_architecture(const Config& config) {
 
 // The survey takes tens of milliseconds, in which a GPU's link would be idle. The vocabulary's matrices are large and
 // are loaded first. Their sizes are not checked yet, so they get a share of the memory and no more.
-void read_vocabulary_ahead(const TensorStore& tensors, Backend& ops, size_t free_bytes) {
+void read_vocabulary_ahead(const TensorStore& tensors, const Backend& backend, size_t free_bytes) {
   for (const std::string& module : {trunk_prefix(tensors) + "embed_tokens", std::string("lm_head")}) {
     const Tensor* codes = tensors.find(module + ".weight");
-    if (codes != nullptr && codes->bytes.size_bytes <= free_bytes / 8) ops.read_ahead(codes->bytes);
+    if (codes != nullptr && codes->bytes.size_bytes <= free_bytes / 8) backend.weights.read_ahead(codes->bytes);
   }
 }
 
@@ -50,28 +50,28 @@ void expect_room(const Checkpoint& checkpoint, size_t weight_bytes, const Device
 
 }  // namespace
 
-ModelSurvey survey_model(Checkpoint& checkpoint, Backend& ops) {
+ModelSurvey survey_model(Checkpoint& checkpoint, const Backend& backend) {
   const Architecture& architecture = find_architecture(checkpoint.config());
   refuse_unserved_formats(checkpoint.config());
-  WeightLoader loader(checkpoint, ops, nullptr);
+  WeightLoader loader(checkpoint, backend, nullptr);
   std::shared_ptr<Model> outline = architecture.make(loader);
   ModelSurvey survey = loader.survey();
   survey.outline = std::move(outline);
   return survey;
 }
 
-std::unique_ptr<Model> load_model(Checkpoint& checkpoint, Backend& ops) {
-  const DeviceInfo device = ops.info();
+std::unique_ptr<Model> load_model(Checkpoint& checkpoint, const Backend& backend) {
+  const DeviceInfo device = backend.device.info();
   std::optional<ProgressBar> progress;
   std::unique_ptr<Model> model;
-  ops.load_together([&] {
-    read_vocabulary_ahead(checkpoint.tensors(), ops, device.free_bytes);
-    const size_t weight_bytes = survey_model(checkpoint, ops).info.weight_bytes;
+  backend.weights.load_together([&] {
+    read_vocabulary_ahead(checkpoint.tensors(), backend, device.free_bytes);
+    const size_t weight_bytes = survey_model(checkpoint, backend).info.weight_bytes;
     expect_room(checkpoint, weight_bytes, device);
-    WeightLoader loader(checkpoint, ops, &progress.emplace("Loading weights", weight_bytes));
+    WeightLoader loader(checkpoint, backend, &progress.emplace("Loading weights", weight_bytes));
     model = find_architecture(checkpoint.config()).make(loader);
   });
-  ops.wait();
+  backend.device.wait();
   return model;
 }
 

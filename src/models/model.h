@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "models/segment_tokens.h"
 #include "ops/backend.h"
 
 namespace lockstep {
@@ -26,13 +27,6 @@ struct ModelInfo {
   size_t host_table_bytes = 0;
 };
 
-// The host's view of one segment.
-struct SegmentTokens {
-  std::span<const Token> tokens;  // the lane's context, from position 0 through the segment's last row
-  int first_row = 0;
-  int rows = 0;
-};
-
 // One architecture's weights and forward passes. Apart from `reserve` and `prepare`, its functions only call ops on
 // fixed buffers, with arguments that follow from the batch's sizes, so a backend may record and replay them.
 class Model {
@@ -45,30 +39,27 @@ class Model {
   [[nodiscard]] virtual const ModelInfo& info() const = 0;
   [[nodiscard]] virtual const Matrix& lm_head() const = 0;
 
-  // Allocates activations for passes of up to `rows` rows and `segments` segments. Returns their bytes.
-  virtual size_t reserve(Backend& ops, int rows, int segments) = 0;
-
-  // For measuring what batching buys: one deltanet call a segment. Set it before any pass is recorded.
-  virtual void split_deltanet_by_lane(bool /*split*/) {}
+  // Allocates activations for passes of up to `rows` rows and `segments` segments.
+  virtual void reserve(Allocator& allocator, int rows, int segments) = 0;
 
   // Does the host's gathers for the next pass and queues their upload.
-  virtual void prepare(Backend& ops, std::span<const SegmentTokens> segments) = 0;
+  virtual void prepare(Device& device, std::span<const SegmentTokens> segments) = 0;
   // A hint, given while a pass runs: these rows are likely to be in the next one.
   virtual void prepare_ahead(std::span<const SegmentTokens> /*segments*/) {}
 
   // The trunk. Returns each row's input to lm_head, valid until the next call of any pass.
-  virtual RowsView forward(Backend& ops, const Batch& batch) = 0;
+  virtual RowsView forward(Ops& ops, const Batch& batch) = 0;
 
   // The MTP layer over the same batch, from the trunk's final state and each row's next_token. With `cache_only` it
   // stops once its pages are written, and returns nothing; else it returns each row's input to lm_head.
-  virtual RowsView absorb(Backend& ops, const Batch& batch, bool cache_only) = 0;
+  virtual RowsView absorb(Ops& ops, const Batch& batch, bool cache_only) = 0;
   // Starts the chains from the absorbed rows chain.source_rows. Returns each chain's input to lm_head.
-  virtual RowsView start_chain(Backend& ops, const Batch& batch, const Chain& chain) = 0;
+  virtual RowsView start_chain(Ops& ops, const Batch& batch, const Chain& chain) = 0;
   // One more row of the MTP layer for each chain. Returns the same.
-  virtual RowsView step_chain(Backend& ops, const Chain& chain) = 0;
+  virtual RowsView step_chain(Ops& ops, const Chain& chain) = 0;
 };
 
-// What a model would take, found from its checkpoint's headers. `weight_bytes` leaves out a backend's padding.
+// What a model would take, found from its checkpoint's headers.
 struct ModelSurvey {
   ModelInfo info;
   std::map<WeightFormat, size_t> matrix_bytes;  // by stored format
@@ -76,9 +67,9 @@ struct ModelSurvey {
 };
 
 // Checks every tensor against the config and loads none. Throws an Error that names what is wrong.
-ModelSurvey survey_model(Checkpoint& checkpoint, Backend& ops);
+ModelSurvey survey_model(Checkpoint& checkpoint, const Backend& backend);
 
 // Surveys, then loads every weight. The checkpoint and the backend must outlive the model.
-std::unique_ptr<Model> load_model(Checkpoint& checkpoint, Backend& ops);
+std::unique_ptr<Model> load_model(Checkpoint& checkpoint, const Backend& backend);
 
 }  // namespace lockstep

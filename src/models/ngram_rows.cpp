@@ -48,27 +48,28 @@ NgramRows::NgramRows(WeightLoader& loader, const std::string& prefix)
   if (loader.is_loading()) table_.open(loader.tensors());
 }
 
-void NgramRows::reserve(Backend& ops, ActivationMemory& memory, int rows) {
-  on_backend_ = memory.rows(ops, rows, width());
-  for (Buffer& buffer : staging_) buffer = ops.allocate_staging(size_t{2} * rows * width() * sizeof(Bf16));
+void NgramRows::reserve(Allocator& allocator, ActivationMemory& memory, int rows) {
+  on_backend_ = memory.rows(allocator, rows, width());
+  for (Buffer& buffer : staging_) buffer = allocator.allocate_staging(size_t{2} * rows * width() * sizeof(Bf16));
   wanted_.reserve(rows * head_sizes_.size());
   guesses_.clear();
   staged_rows_ = 0;
 }
 
-std::span<const Token> NgramRows::deciding_tokens(const SegmentTokens& segment) const {
-  return segment.tokens.last(std::min<size_t>(segment.tokens.size(), segment.rows + longest_gram() - 1));
+std::vector<Token> NgramRows::deciding_tokens(const SegmentTokens& segment) const {
+  std::vector<Token> tokens(std::min<size_t>(segment.size(), segment.rows + longest_gram() - 1));
+  for (size_t at = 0; at < tokens.size(); ++at) tokens[at] = segment[segment.size() - tokens.size() + at];
+  return tokens;
 }
 
 void NgramRows::want(const SegmentTokens& segment, int skipped) {
-  const std::span<const Token> tokens = segment.tokens;
-  for (size_t position = tokens.size() - segment.rows + skipped; position < tokens.size(); ++position) {
-    uint64_t hash = static_cast<uint64_t>(tokens[position]) * multipliers_[0];
+  for (size_t position = segment.size() - segment.rows + skipped; position < segment.size(); ++position) {
+    uint64_t hash = static_cast<uint64_t>(segment[position]) * multipliers_[0];
     bool has_ended = false;
     size_t head = 0;
     for (size_t back = 1; back < multipliers_.size(); ++back) {
-      has_ended = has_ended || back > position || tokens[position - back] == end_of_text_;
-      hash ^= static_cast<uint64_t>(has_ended ? end_of_text_ : tokens[position - back]) * multipliers_[back];
+      has_ended = has_ended || back > position || segment[position - back] == end_of_text_;
+      hash ^= static_cast<uint64_t>(has_ended ? end_of_text_ : segment[position - back]) * multipliers_[back];
       for (int i = 0; i < heads_per_gram_; ++i, ++head) {
         const int64_t rest = static_cast<int64_t>(hash) % head_sizes_[head];
         wanted_.push_back(head_offsets_[head] + (rest < 0 ? rest + head_sizes_[head] : rest));
@@ -86,7 +87,7 @@ void NgramRows::gather_wanted() {
   wanted_.clear();
 }
 
-void NgramRows::prepare(Backend& ops, std::span<const SegmentTokens> segments) {
+void NgramRows::prepare(Device& device, std::span<const SegmentTokens> segments) {
   uploads_.clear();
   const auto send = [&](int row, int staged_row, int rows) {
     if (rows == 0) return;
@@ -101,10 +102,10 @@ void NgramRows::prepare(Backend& ops, std::span<const SegmentTokens> segments) {
     if (segment.first_row + segment.rows > on_backend_.count) {
       fail("prepare: expected at most {} rows, found {}", on_backend_.count, segment.first_row + segment.rows);
     }
-    const std::span<const Token> tokens = deciding_tokens(segment);
     int ready = 0;
     for (const Guess& guess : guesses_) {
-      if (guess.position + segment.rows != std::ssize(segment.tokens)) continue;
+      if (guess.position + segment.rows != std::ssize(segment)) continue;
+      const std::vector<Token> tokens = deciding_tokens(segment);
       const auto differing = std::ranges::mismatch(tokens, guess.tokens).in1;
       ready = std::max(0, segment.rows - static_cast<int>(tokens.end() - differing));
       send(segment.first_row, guess.staged_row, ready);
@@ -115,7 +116,7 @@ void NgramRows::prepare(Backend& ops, std::span<const SegmentTokens> segments) {
   }
   gather_wanted();
   for (const Upload& upload : uploads_) {
-    ops.upload(on_backend_.row(upload.row), staged(upload.staged_row), sizeof(Bf16) * upload.rows * width());
+    device.upload(on_backend_.row(upload.row), staged(upload.staged_row), sizeof(Bf16) * upload.rows * width());
   }
   turn_ = 1 - turn_;
   staged_rows_ = 0;
@@ -125,9 +126,7 @@ void NgramRows::prepare(Backend& ops, std::span<const SegmentTokens> segments) {
 void NgramRows::prepare_ahead(std::span<const SegmentTokens> segments) {
   for (const SegmentTokens& segment : segments) {
     if (next_staged_row() + segment.rows > on_backend_.count) continue;
-    const std::span<const Token> tokens = deciding_tokens(segment);
-    guesses_.push_back(
-        {static_cast<int>(segment.tokens.size()) - segment.rows, next_staged_row(), {tokens.begin(), tokens.end()}});
+    guesses_.push_back({static_cast<int>(segment.size()) - segment.rows, next_staged_row(), deciding_tokens(segment)});
     want(segment, 0);
   }
   gather_wanted();

@@ -26,8 +26,8 @@ class NgramRows {
   [[nodiscard]] int longest_gram() const { return static_cast<int>(multipliers_.size()); }
   [[nodiscard]] RowsView on_backend(int count) const { return on_backend_.first(count); }
 
-  void reserve(Backend& ops, ActivationMemory& memory, int rows);
-  void prepare(Backend& ops, std::span<const SegmentTokens> segments);
+  void reserve(Allocator& allocator, ActivationMemory& memory, int rows);
+  void prepare(Device& device, std::span<const SegmentTokens> segments);
   void prepare_ahead(std::span<const SegmentTokens> segments);
 
  private:
@@ -43,7 +43,7 @@ class NgramRows {
     int rows = 0;
   };
 
-  [[nodiscard]] std::span<const Token> deciding_tokens(const SegmentTokens& segment) const;
+  [[nodiscard]] std::vector<Token> deciding_tokens(const SegmentTokens& segment) const;
   // Lists the table's rows for the segment's, past the first `skipped`.
   void want(const SegmentTokens& segment, int skipped);
   void gather_wanted();

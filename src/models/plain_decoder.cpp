@@ -16,11 +16,11 @@ struct DecoderLayer {
         mlp(loader, prefix) {}
 
   // Each norm first adds what is pending to the residual. The MLP's output is left pending in turn.
-  void forward(Backend& ops, const Batch& batch, RowsView residual, RowsView pending, RowsView input,
+  void forward(Ops& ops, const Batch& batch, RowsView residual, RowsView pending, RowsView input,
                RowsView output) const {
-    ops.norm(input_layernorm, residual, pending, input);
+    ops.run(op::Normalize{input_layernorm, residual, pending, input});
     mixer.forward(ops, batch, input, output);
-    ops.norm(post_attention_layernorm, residual, output, input);
+    ops.run(op::Normalize{post_attention_layernorm, residual, output, input});
     mlp.forward(ops, batch, input, output);
   }
 
@@ -61,66 +61,65 @@ class PlainDecoder : public LayeredModel {
     info_ = loader.finish(has_mtp);
   }
 
-  size_t reserve(Backend& ops, int rows, int segments) override {
+  void reserve(Allocator& allocator, int rows, int segments) override {
     rows = std::max(rows, segments);
-    reserve_blocks(ops, rows);
-    for (RowsView* view : {&residual_, &trunk_hidden_}) *view = memory_.rows(ops, rows, width_);
+    reserve_blocks(allocator, rows);
+    for (RowsView* view : {&residual_, &trunk_hidden_}) *view = memory_.rows(allocator, rows, width_);
     if (mtp_) {
-      mtp_hidden_ = memory_.rows(ops, rows, width_);
-      chain_hidden_ = memory_.rows(ops, segments, width_);
+      mtp_hidden_ = memory_.rows(allocator, rows, width_);
+      chain_hidden_ = memory_.rows(allocator, segments, width_);
     }
-    return memory_.size_bytes();
   }
 
-  void prepare(Backend& /*ops*/, std::span<const SegmentTokens> /*segments*/) override {}
+  void prepare(Device& /*device*/, std::span<const SegmentTokens> /*segments*/) override {}
 
-  RowsView forward(Backend& ops, const Batch& batch) override {
+  RowsView forward(Ops& ops, const Batch& batch) override {
     const int rows = batch.row_count;
     const RowsView residual = residual_.first(rows);
     const RowsView output = output_.first(rows);
     ops.enter_layer(0);
-    ops.embed(vocabulary_.embedding(), batch, TokenField::kToken, residual);
+    ops.run(op::Embed{vocabulary_.embedding(), batch, TokenField::kToken, residual});
     for (int index = 0; index < info_.layers; ++index) {
       ops.enter_layer(index);
       layers_[index].forward(ops, batch, residual, index > 0 ? output : RowsView{}, input_.first(rows), output);
     }
-    ops.norm(norm_, residual, output, trunk_hidden_.first(rows));
+    ops.run(op::Normalize{norm_, residual, output, trunk_hidden_.first(rows)});
     return trunk_hidden_.first(rows);
   }
 
-  RowsView absorb(Backend& ops, const Batch& batch, bool cache_only) override {
+  RowsView absorb(Ops& ops, const Batch& batch, bool cache_only) override {
     return run_mtp(ops, batch, trunk_hidden_, cache_only ? RowsView{} : mtp_hidden_.first(batch.row_count));
   }
 
-  RowsView start_chain(Backend& ops, const Batch& batch, const Chain& chain) override {
+  RowsView start_chain(Ops& ops, const Batch& batch, const Chain& chain) override {
     const RowsView hidden = chain_hidden_.first(chain.batch.row_count);
-    ops.gather(mtp_hidden_.first(batch.row_count), chain.source_rows, 1, hidden);
+    ops.run(op::Gather{mtp_hidden_.first(batch.row_count), chain.source_rows, 1, hidden});
     return hidden;
   }
 
-  RowsView step_chain(Backend& ops, const Chain& chain) override {
+  RowsView step_chain(Ops& ops, const Chain& chain) override {
     return run_mtp(ops, chain.batch, chain_hidden_, chain_hidden_.first(chain.batch.row_count));
   }
 
  private:
   // `from` and `to` may be the same rows. With `to` empty it only writes the MTP layer's pages.
-  RowsView run_mtp(Backend& ops, const Batch& batch, RowsView from, RowsView to) {
+  RowsView run_mtp(Ops& ops, const Batch& batch, RowsView from, RowsView to) {
     const int rows = batch.row_count;
     const RowsView residual = residual_.first(rows);
     const RowsView input = input_.first(rows);
     const RowsView output = output_.first(rows);
     const RowsView joined = scratch_.projected.view(rows, 2 * width_);
     ops.enter_layer(info_.layers);
-    ops.embed(vocabulary_.embedding(), batch, TokenField::kNextToken, input);
-    ops.norm(mtp_->pre_fc_norm_embedding, input, {}, joined.columns(0, width_));
-    ops.norm(mtp_->pre_fc_norm_hidden, from.first(rows), {}, joined.columns(width_, width_));
-    ops.linear(*mtp_->fc, joined, residual);
+    ops.run(op::Embed{vocabulary_.embedding(), batch, TokenField::kNextToken, input});
+    ops.run(op::Normalize{mtp_->pre_fc_norm_embedding, input, {}, joined.columns(0, width_)});
+    ops.run(op::Normalize{mtp_->pre_fc_norm_hidden, from.first(rows), {}, joined.columns(width_, width_)});
+    ops.run(op::Linear{*mtp_->fc, joined, residual});
     if (to.empty()) {
-      ops.norm(mtp_->layer.input_layernorm, residual, {}, input);
+      ops.run(op::Normalize{mtp_->layer.input_layernorm, residual, {}, input});
       mtp_->layer.mixer.forward(ops, batch, input, {});
     } else {
       mtp_->layer.forward(ops, batch, residual, {}, input, output);
-      ops.norm(mtp_->norm, residual, output, to);
+      ops.run(op::Normalize{mtp_->norm, residual, output, to});
     }
     return to;
   }

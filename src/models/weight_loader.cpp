@@ -4,28 +4,16 @@
 #include "checkpoint/checkpoint.h"
 
 namespace lockstep {
-namespace {
-
-class UnloadedMatrix : public Matrix {
- public:
-  UnloadedMatrix(int rows, int columns, size_t size_bytes) : Matrix(rows, columns), size_bytes_(size_bytes) {}
-  [[nodiscard]] size_t size_bytes() const override { return size_bytes_; }
-
- private:
-  size_t size_bytes_;
-};
-
-}  // namespace
 
 std::string trunk_prefix(const TensorStore& tensors) {
   return tensors.has_prefix("model.language_model.") ? "model.language_model." : "model.";
 }
 
-WeightLoader::WeightLoader(Checkpoint& checkpoint, Backend& ops, ProgressBar* progress)
+WeightLoader::WeightLoader(Checkpoint& checkpoint, const Backend& backend, ProgressBar* progress)
     : whole_config_(checkpoint.config()),
       config_(checkpoint.config().text_model()),
       tensors_(checkpoint.tensors()),
-      ops_(ops),
+      backend_(backend),
       progress_(progress),
       trunk_(trunk_prefix(tensors_)),
       ties_embeddings_(checkpoint.config().flag("tie_word_embeddings", false) ||
@@ -43,20 +31,14 @@ MatrixPtr WeightLoader::stack(const std::vector<Part>& parts, int columns, Matri
 }
 
 MatrixPtr WeightLoader::load(std::span<const MatrixSource> parts, MatrixLayout layout) {
-  int64_t rows = 0;
-  size_t size_bytes = 0;
   for (const MatrixSource& part : parts) {
     const bool has_groups = part.format == WeightFormat::kAffine || part.format == WeightFormat::kBlockFp8;
     if (has_groups && layout.kind == MatrixLayout::Kind::kHcDown && part.columns / layout.streams % 32 != 0) {
       fail("tensor {}.weight: {} needs a hidden_size that is a multiple of 32", part.name, format_name(part.format));
     }
-    rows += part.rows;
-    size_bytes += loaded_bytes(part);
     survey_.matrix_bytes[part.format] += loaded_bytes(part);
   }
-  rows /= std::max(layout.experts, 1);
-  MatrixPtr matrix = is_loading() ? ops_.load(parts, layout)
-                                  : std::make_unique<UnloadedMatrix>(rows, parts.front().columns, size_bytes);
+  MatrixPtr matrix = is_loading() ? backend_.weights.load(parts, layout) : backend_.weights.outline(parts, layout);
   survey_.info.weight_bytes += matrix->size_bytes();
   if (is_loading()) progress_->show(survey_.info.weight_bytes);
   return matrix;
@@ -64,7 +46,7 @@ MatrixPtr WeightLoader::load(std::span<const MatrixSource> parts, MatrixLayout l
 
 Buffer WeightLoader::load(std::span<const float> values) {
   survey_.info.weight_bytes += values.size_bytes();
-  return is_loading() ? ops_.load(values) : Buffer(nullptr, values.size_bytes(), {});
+  return is_loading() ? backend_.weights.load(values) : Buffer(nullptr, values.size_bytes(), {});
 }
 
 Norm WeightLoader::norm(const std::string& module, int width, float offset) {

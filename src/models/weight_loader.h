@@ -27,7 +27,7 @@ class WeightLoader {
   };
 
   // Without `progress` it only checks and counts: matrices have a shape and no contents, and vectors are empty.
-  WeightLoader(Checkpoint& checkpoint, Backend& ops, ProgressBar* progress);
+  WeightLoader(Checkpoint& checkpoint, const Backend& backend, ProgressBar* progress);
 
   [[nodiscard]] const Config& config() const { return config_; }  // of the text model
   [[nodiscard]] const Config& whole_config() const { return whole_config_; }
@@ -50,7 +50,7 @@ class WeightLoader {
   // Sets layer.offset.
   template <typename Layer>
   void give_lane_memory(Layer& layer) {
-    const LayerBytes needed = ops_.layer_bytes(layer);
+    const LayerBytes needed = backend_.ops.layer_bytes(layer);
     if constexpr (requires { layer.index_budget; }) survey_.info.index_budget = layer.index_budget;
     layer.offset = survey_.info.lane_bytes;
     survey_.info.lane_bytes = {layer.offset.slot + needed.slot, layer.offset.log_row + needed.log_row,
@@ -68,7 +68,7 @@ class WeightLoader {
   Config whole_config_;
   Config config_;
   TensorStore& tensors_;
-  Backend& ops_;
+  const Backend& backend_;
   ProgressBar* progress_;
   std::string trunk_;
   bool ties_embeddings_;

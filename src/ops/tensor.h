@@ -10,6 +10,9 @@
 
 namespace lockstep {
 
+// A dry run finds out what memory a real one would take, and takes none.
+enum class RunKind { kReal, kDry };
+
 // Memory from a backend, aligned to 256 bytes. It must not outlive that backend.
 class Buffer {
  public:

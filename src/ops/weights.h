@@ -66,6 +66,8 @@ struct Experts {
   int count = 0;
   int chosen = 0;
   bool normalize = true;  // norm_topk_prob
+
+  void check() const;
 };
 
 struct HyperConnection {

@@ -38,8 +38,8 @@ Service::Service(const Checkpoint& checkpoint, Backend& ops, Model& model, Engin
                  ServiceOptions service_options)
     : options(std::move(service_options)),
       name(valid_utf8(options.name.empty() ? checkpoint.name() : options.name)),
-      device(ops.info().name),
-      fingerprint(system_fingerprint(checkpoint, ops.info())),
+      device(ops.device.info().name),
+      fingerprint(system_fingerprint(checkpoint, ops.device.info())),
       started_at(unix_seconds()),
       vocabulary(model.info().vocabulary),
       end_tokens(checkpoint.stop_ids()),

@@ -31,7 +31,7 @@ void launch_gather(Trial& trial) {
   const GuardedRows in(trial, {"in", 8}, 1, false, fill_with_noise);
   const GuardedRows out(trial, {"out", 8, Field::Role::kOutput}, 1, false, {});
   const GuardedBytes rows = guarded(trial, "rows", std::vector{0});
-  trial.launch([&] { trial.backend.gather(in.view(), rows.data<int32_t>(), 1, out.view()); });
+  trial.launch([&] { trial.backend.ops.run(op::Gather{in.view(), rows.data<int32_t>(), 1, out.view()}); });
 }
 
 TEST(Contract, AKernelThatNoCaseLaunchesFailsAWholeRun) {

@@ -11,10 +11,7 @@ os.environ.update(NO_PROXY="127.0.0.1", no_proxy="127.0.0.1", OPENAI_AGENTS_DISA
 @pytest.fixture(scope="session", autouse=True)
 def backend_runs():
     assert os.path.exists(BINARY), f"{BINARY} is missing: build it, or set LOCKSTEP_BINARY"
-    if BACKEND != "cuda":
-        return
-    if not shutil.which("nvidia-smi"):
-        pytest.skip("LOCKSTEP_BACKEND is cuda, and this machine has no NVIDIA driver")
+    assert BACKEND != "cuda" or shutil.which("nvidia-smi"), "LOCKSTEP_BACKEND is cuda, with no NVIDIA driver"
 
 
 @pytest.fixture(scope="session")

@@ -1,6 +1,8 @@
 #include "diagnostics/verify/equalities.h"
 
+#include "diagnostics/bench/ablations.h"
 #include "diagnostics/verify/mtp_check.h"
+#include "diagnostics/verify/op_watcher.h"
 #include "engine/toy_engine.h"
 
 namespace lockstep {
@@ -9,7 +11,7 @@ namespace {
 class Equalities : public ToyTest {
  protected:
   static void expect_all_equal(const char* name) {
-    const std::vector<EqualityRow> rows = verify_equalities(ops(), toy(name), options(), {});
+    const std::vector<EqualityRow> rows = verify_equalities(backend(), toy(name), options(), {});
     ASSERT_EQ(rows.size(), 5);
     for (const EqualityRow& row : rows) EXPECT_EQ(row.verdict, Verdict::kEqual) << row.name << ": " << row.detail;
   }
@@ -35,7 +37,7 @@ class Equalities : public ToyTest {
   static Outcome expect_as_alone(Backend& backend, Model& model, const EngineOptions& options) {
     std::vector<KeptReply> expected;
     {
-      Stepper alone(ops(), model, toy_options());
+      Stepper alone(ToyTest::backend(), model, toy_options());
       for (const Request& request : mixed_requests()) expected.push_back(alone.fresh(request));
     }
     Engine engine(backend, model, options);
@@ -56,34 +58,34 @@ TEST_F(Equalities, HoldOnLlama) { expect_all_equal(kLlamaToy); }
 
 TEST_F(Equalities, HoldWithTheHeadsOwnDraftsKeptAndRejected) {
   for (const char* name : {kFlashToy, kQwenToy}) {
-    const Outcome total = expect_as_alone(ops(), toy(name), toy_options());
+    const Outcome total = expect_as_alone(backend(), toy(name), toy_options());
     EXPECT_GT(total.accepted, 5) << name;
     EXPECT_GT(total.drafted, total.accepted + 5) << name;
   }
 }
 
 TEST_F(Equalities, HoldWithPaddedAndRecordedPasses) {
-  PretendDevice device(ops());
+  PretendDevice device(backend());
   EngineOptions options = toy_options();
   options.parallel = 6;
   options.prompt_chunk = 40;
   options.warm_up = true;
-  EXPECT_GT(expect_as_alone(device, toy(), options).accepted, 5);
+  EXPECT_GT(expect_as_alone(device.backend(), toy(), options).accepted, 5);
   EXPECT_LE(device.late_recordings, 2) << "only a scored prompt's draws are not recorded at the start";
 }
 
 TEST_F(Equalities, HoldUnderTheAutomaticDepth) {
   EngineOptions options = toy_options();
   options.drafts.reset();
-  expect_as_alone(ops(), toy(), options);
+  expect_as_alone(backend(), toy(), options);
 }
 
 TEST_F(Equalities, HoldUnderEachAblationWithTheSameDrafts) {
-  const Outcome batched = expect_as_alone(ops(), toy(), toy_options());
+  const Outcome batched = expect_as_alone(backend(), toy(), toy_options());
   for (const Ablations ablate : {Ablations{.sampled_mtp = true}, {.batch_mtp = true, .deltanet_lanes = true}}) {
     EngineOptions options = toy_options();
-    options.ablate = ablate;
-    EXPECT_NEAR(expect_as_alone(ops(), toy(), options).accepted, batched.accepted, 4);
+    options.make_round = ablated_rounds(ablate);
+    EXPECT_NEAR(expect_as_alone(backend(), toy(), options).accepted, batched.accepted, 4);
   }
 }
 
@@ -94,41 +96,38 @@ TEST_F(Equalities, AreUnverifiedWhereTheFlagsRuleThemOut) {
   options.drafts = 0;
   options.prompt_cache_gib = 0;
   std::vector<Verdict> verdicts;
-  for (const EqualityRow& row : verify_equalities(ops(), toy(kQwenToy), options, {})) verdicts.push_back(row.verdict);
+  for (const EqualityRow& row : verify_equalities(backend(), toy(kQwenToy), options, {}))
+    verdicts.push_back(row.verdict);
   EXPECT_EQ(verdicts, (std::vector{Verdict::kUnverified, Verdict::kUnverified, Verdict::kUnverified, Verdict::kEqual,
                                    Verdict::kEqual}));
 }
 
 // In layer 2, a drafted row at position 9 gets a slightly wrong result.
-class FaultyDeltaNet : public ForwardingBackend {
+class FaultyDeltaNet : public OpWatcher {
  public:
-  using ForwardingBackend::ForwardingBackend;
+  using OpWatcher::OpWatcher;
 
  private:
-  void do_deltanet(const DeltaNet& weights, const Batch& batch, RowsView projected, RowsView out) override {
-    batch_ = batch;
-    ForwardingBackend::do_deltanet(weights, batch, projected, out);
-  }
-
-  void after_op(std::string_view op, RowsView out) override {
-    if (op != "deltanet" || layer() != 2) return;
-    for (const Segment& segment : fetch(batch_.segments, batch_.segment_count)) {
+  void after_op(const Op& call) override {
+    const auto* recur = std::get_if<op::Recur>(&call);
+    if (recur == nullptr || layer() != 2) return;
+    const RowsView out = recur->out;
+    Device& device = inner().device;
+    for (const Segment& segment : device.fetch(recur->batch.segments, recur->batch.segment_count)) {
       const int row = 9 - segment.position;
       if (row < segment.committed_rows || row >= segment.rows) continue;
-      std::vector<Bf16> values = fetch(out.row(segment.first_row + row), out.width);
+      std::vector<Bf16> values = device.fetch(out.row(segment.first_row + row), out.width);
       for (Bf16& value : values) value.bits ^= 1;
-      upload(out.row(segment.first_row + row), values.data(), values.size() * sizeof(Bf16));
+      device.upload(out.row(segment.first_row + row), values.data(), values.size() * sizeof(Bf16));
     }
   }
-
-  Batch batch_;
 };
 
 TEST_F(Equalities, NameThePositionLayerAndOpOfAPlantedFault) {
-  FaultyDeltaNet faulty(ops());
+  FaultyDeltaNet faulty(backend());
   EngineOptions options = toy_options();
   options.context = 48;
-  const std::vector<EqualityRow> rows = verify_equalities(faulty, toy(kQwenToy), options, {});
+  const std::vector<EqualityRow> rows = verify_equalities(faulty.backend(), toy(kQwenToy), options, {});
   EXPECT_EQ(rows[0].verdict, Verdict::kDiffers);
   EXPECT_TRUE(rows[0].detail.ends_with("first at position 9, layer 2, op deltanet")) << rows[0].detail;
   EXPECT_EQ(rows[3].verdict, Verdict::kEqual) << "no drafts are involved";
@@ -139,7 +138,7 @@ using BatchedMtp = ToyTest;
 TEST_F(BatchedMtp, EqualsEachLaneAloneAndCatchesItsControl) {
   ASSERT_GE(mtp_shapes().size(), 18);
   for (const char* name : {kFlashToy, kQwenToy}) {
-    MtpCheck check(ops(), toy(name));
+    MtpCheck check(backend(), toy(name));
     int stopped_chains = 0;
     for (const MtpShape& shape : mtp_shapes()) {
       const MtpResult result = check.run(shape);

@@ -1,5 +1,6 @@
 // Lanes that are reused, requests that fail or go away, and requests that compete.
 #include "base/error.h"
+#include "diagnostics/verify/op_watcher.h"
 #include "engine/toy_engine.h"
 
 namespace lockstep {
@@ -18,59 +19,60 @@ TEST_F(State, OfAUsedLaneLeavesNoTrace) {
   for (int size = 1; size <= 20; ++size) {
     for (const int tokens : {size, kChunk + size}) {
       const Request request = toy_request(toy_prompt(tokens, tokens), 3, size);
-      expected.emplace_back(request, Stepper(ops(), toy(), options).fresh(request));
+      expected.emplace_back(request, Stepper(backend(), toy(), options).fresh(request));
     }
   }
   options.prompt_chunk = kChunk;
-  Stepper used(ops(), toy(), options);
+  Stepper used(backend(), toy(), options);
   for (const auto& [request, reply] : expected) {
     EXPECT_TRUE(same_reply(reply, used.run(request))) << request.prompt.size() << " tokens";
   }
 }
 
-// Gives one token an embedding of NaN, and can fail as a device would.
-class PoisonedBackend : public ForwardingBackend {
+// Gives one token an embedding of NaN.
+class PoisonedOps : public OpWatcher {
  public:
-  using ForwardingBackend::ForwardingBackend;
+  using OpWatcher::OpWatcher;
+
+  Token poisoned = kNone;
+
+ private:
+  void after_op(const Op& call) override {
+    const auto* embed = std::get_if<op::Embed>(&call);
+    if (embed == nullptr) return;
+    const RowsView out = embed->out;
+    const std::vector<RowInfo> rows = inner().device.fetch(embed->batch.rows, out.count);
+    const std::vector<Bf16> nans(out.width, Bf16{0x7FFF});
+    for (int row = 0; row < out.count; ++row) {
+      if (rows[row].token == poisoned) inner().device.upload(out.row(row), nans.data(), nans.size() * sizeof(Bf16));
+    }
+  }
+};
+
+class BreakableDevice : public ForwardingDevice {
+ public:
+  using ForwardingDevice::ForwardingDevice;
 
   void wait() override {
     if (broken) fail("the device is gone");
-    ForwardingBackend::wait();
+    ForwardingDevice::wait();
   }
 
-  Token poisoned = kNone;
   std::atomic<bool> broken = false;
-
- private:
-  void do_embed(const Matrix& table, const Batch& batch, TokenField field, RowsView out) override {
-    rows_ = batch.rows;
-    ForwardingBackend::do_embed(table, batch, field, out);
-  }
-
-  void after_op(std::string_view op, RowsView out) override {
-    if (op != "embed") return;
-    const std::vector<RowInfo> rows = fetch(rows_, out.count);
-    const std::vector<Bf16> nans(out.width, Bf16{0x7FFF});
-    for (int row = 0; row < out.count; ++row) {
-      if (rows[row].token == poisoned) upload(out.row(row), nans.data(), nans.size() * sizeof(Bf16));
-    }
-  }
-
-  const RowInfo* rows_ = nullptr;
 };
 
 TEST_F(State, WithNanFailsOneRequestWhichIsNotCached) {
-  PoisonedBackend backend(ops());
-  backend.poisoned = 1020;
+  PoisonedOps ops(backend());
+  ops.poisoned = 1020;
   EngineOptions options = toy_options();
   options.prompt_chunk = 32;
-  Stepper engine(backend, toy(), options);
+  Stepper engine(ops.backend(), toy(), options);
   Request good = toy_request(toy_prompt(20, 1), 60);
   good.cache = false;
   const KeptReply expected = engine.run(good);
 
   Request bad = toy_request(toy_prompt(90, 2), 5);
-  bad.prompt[12] = backend.poisoned;
+  bad.prompt[12] = ops.poisoned;
   bad.boundaries = {10, 50};
   const auto beside = engine.add(good);
   const KeptReply failed = engine.run(bad);
@@ -90,7 +92,7 @@ TEST_F(State, WithNanFailsOneRequestWhichIsNotCached) {
 TEST_F(State, OfTheIndexerIsTheSameOnRepetitivePromptsAloneAndBatched) {
   EngineOptions options = toy_options();
   options.parallel = 8;
-  Stepper engine(ops(), toy(), options);
+  Stepper engine(backend(), toy(), options);
   const int budget = toy().info().index_budget;
   std::vector<Request> requests;
   std::vector<KeptReply> alone;
@@ -111,7 +113,7 @@ TEST_F(Load, CancellingStopsWorkWithinARound) {
   EngineOptions options = toy_options();
   options.parallel = 2;
   options.prompt_chunk = 16;
-  Stepper engine(ops(), toy(), options);
+  Stepper engine(backend(), toy(), options);
   const std::vector<Request> requests = {toy_request(toy_prompt(4, 1), 400), toy_request(toy_prompt(400, 2), 5),
                                          toy_request(toy_prompt(4, 3), 5)};
   const auto decoding = engine.add(requests[0]);
@@ -133,7 +135,7 @@ TEST_F(Load, LongPromptsStallNeitherALiveStreamNorAShortPrompt) {
   EngineOptions options = toy_options();
   options.parallel = 5;
   options.prompt_chunk = 32;
-  Stepper engine(ops(), toy(kQwenToy), options);
+  Stepper engine(backend(), toy(kQwenToy), options);
   const auto live = engine.add(toy_request(toy_prompt(4, 1), 400));
   engine.step();
   for (int seed = 2; seed < 5; ++seed) engine.add(toy_request(toy_prompt(500, seed), 1));
@@ -150,7 +152,7 @@ TEST_F(Load, LongPromptsStallNeitherALiveStreamNorAShortPrompt) {
 TEST_F(Load, AShortPromptDoesNotWaitForAWholeChunkOfALongOne) {
   EngineOptions options = toy_options();
   options.context = options.prompt_chunk = 2048;
-  Stepper engine(ops(), toy(kLlamaToy), options);
+  Stepper engine(backend(), toy(kLlamaToy), options);
   const auto long_one = engine.add(toy_request(toy_prompt(2000, 1), 1));
   const auto short_one = engine.add(toy_request(toy_prompt(10, 2), 1));
   engine.step();
@@ -163,7 +165,7 @@ TEST_F(Load, AShortPromptDoesNotWaitForAWholeChunkOfALongOne) {
 TEST_F(Load, ShortPromptsDoNotStarveALongOne) {
   EngineOptions options = toy_options();
   options.prompt_chunk = 16;
-  Stepper engine(ops(), toy(kQwenToy), options);
+  Stepper engine(backend(), toy(kQwenToy), options);
   const auto long_one = engine.add(toy_request(toy_prompt(120, 1), 1));
   for (int round = 0; round < 120 / 4; ++round) {
     engine.add(toy_request(toy_prompt(16, 2 + round), 0));
@@ -173,7 +175,7 @@ TEST_F(Load, ShortPromptsDoNotStarveALongOne) {
 }
 
 TEST_F(Load, APausedReaderLosesNothingAndHoldsUpNoOther) {
-  Stepper engine(ops(), toy(), toy_options());
+  Stepper engine(backend(), toy(), toy_options());
   Request request = toy_request(toy_prompt(8, 1), 24, 1);
   const KeptReply plain = engine.fresh(request);
   const auto slow = std::make_shared<Probe>();
@@ -194,7 +196,7 @@ TEST_F(Load, LanesAreSetAsideWhenPagesRunOutAndResumeWithTheSameBits) {
   EngineOptions options = toy_options();
   options.context = 0;
   options.pages = 5;
-  Stepper engine(ops(), toy(), options);
+  Stepper engine(backend(), toy(), options);
   std::vector<Request> requests;
   std::vector<std::shared_ptr<Probe>> probes;
   for (int seed = 0; seed < 3; ++seed) {
@@ -212,7 +214,7 @@ TEST_F(Load, BadRequestsAndThrowingWatchersFailAlone) {
   struct Throwing : ReplyKeeper {
     bool on_token(const ScoredToken& /*token*/) override { fail("no more"); }
   };
-  Engine engine(ops(), toy(), toy_options());
+  Engine engine(backend(), toy(), toy_options());
   std::vector<Request> requests = {toy_request({}, 4), toy_request({5, 900000}, 4), toy_request(toy_prompt(513, 1), 4),
                                    toy_request({5}, 4), toy_request({5}, 4)};
   requests[3].watcher = std::make_shared<Throwing>();
@@ -225,9 +227,9 @@ TEST_F(Load, BadRequestsAndThrowingWatchersFailAlone) {
 }
 
 TEST_F(Load, AFailedDeviceFailsEveryRequestWithItsReason) {
-  PoisonedBackend backend(ops());
-  Engine engine(backend, toy(), toy_options());
-  backend.broken = true;
+  BreakableDevice device(backend());
+  Engine engine(device.backend(), toy(), toy_options());
+  device.broken = true;
   for (int attempt = 0; attempt < 2; ++attempt) {
     EXPECT_EQ(run_alone(engine, toy_request({5}, 4)).outcome.error, "the engine has stopped: the device is gone");
   }
@@ -241,7 +243,7 @@ TEST_F(Load, DestroyingTheEngineCancelsWhatIsOpen) {
   const auto watcher = std::make_shared<Stalled>();
   Request request = toy_request({5}, 400);
   request.watcher = watcher;
-  Engine(ops(), toy(), toy_options()).submit({request});
+  Engine(backend(), toy(), toy_options()).submit({request});
   EXPECT_EQ(watcher->take().outcome.finish, Finish::kCancelled);
 }
 

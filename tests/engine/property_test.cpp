@@ -12,7 +12,7 @@ class Traffic {
  public:
   static constexpr int kContext = 4 * kPageTokens;
 
-  Traffic(Backend& ops, Model& model, uint64_t seed) : random_(seed), engine_(ops, model, options(model)) {}
+  Traffic(Backend& backend, Model& model, uint64_t seed) : random_(seed), engine_(backend, model, options(model)) {}
 
   void run(int requests) {
     while (std::ssize(sent_) < requests) {
@@ -105,8 +105,8 @@ class RandomTraffic : public ToyTest {
     EngineStats sums;
     for (int seed = 0; seed < (full ? 24 : 2); ++seed) {
       SCOPED_TRACE(testing::Message() << "seed " << seed);
-      PretendDevice device(ops());
-      Traffic traffic(seed % 2 == 0 ? ops() : device, toy(name), seed);
+      PretendDevice device(backend());
+      Traffic traffic(seed % 2 == 0 ? backend() : device.backend(), toy(name), seed);
       traffic.run(24);
       sums.cached_tokens += traffic.totals.cached_tokens;
       sums.set_aside += traffic.totals.set_aside;

@@ -29,7 +29,7 @@ Toys& all_toys() {
 
 }  // namespace
 
-Backend& ToyTest::ops() { return *all_toys().backend; }
+Backend& ToyTest::backend() { return *all_toys().backend; }
 
 Model& ToyTest::toy(const std::string& name) {
   Toys& toys = all_toys();
@@ -118,14 +118,14 @@ testing::AssertionResult same_reply(const KeptReply& expected, const KeptReply& 
 }
 
 Buffer PretendDevice::allocate(size_t size_bytes) {
-  Buffer buffer = ForwardingBackend::allocate(size_bytes);
+  Buffer buffer = ForwardingDevice::allocate(size_bytes);
   const std::vector<uint8_t> dirt(size_bytes, 0xFF);
   upload(buffer.data(), dirt.data(), size_bytes);
   return buffer;
 }
 
 void PretendDevice::record(uint64_t key, const std::function<void()>& work) {
-  if (recorded_.emplace(key, work).second) reserve_scratch(work);  // calls it without running its ops
+  if (recorded_.emplace(key, work).second) backend().ops.reserve_scratch(work, RunKind::kReal);  // runs no op
 }
 
 void PretendDevice::replay(uint64_t key, const std::function<void()>& work) {

@@ -9,9 +9,9 @@
 #include <string>
 
 #include "chosen_backend.h"
-#include "diagnostics/verify/forwarding_backend.h"
 #include "diagnostics/verify/replies.h"
 #include "engine/scheduler.h"
+#include "forwarding_device.h"
 
 namespace lockstep {
 
@@ -21,7 +21,7 @@ inline constexpr const char* kLlamaToy = "tiny-llama";
 
 class ToyTest : public NeedsChosenBackend {
  protected:
-  static Backend& ops();
+  static Backend& backend();
   static Model& toy(const std::string& name = kFlashToy);
 };
 
@@ -57,8 +57,8 @@ class Probe : public ReplyKeeper {
 
 class Stepper {
  public:
-  Stepper(Backend& ops, Model& model, const EngineOptions& options)
-      : vocabulary_(model.info().vocabulary), scheduler_(ops, model, options) {}
+  Stepper(Backend& backend, Model& model, const EngineOptions& options)
+      : vocabulary_(model.info().vocabulary), scheduler_(backend, model, options) {}
 
   // The request's watcher is a Probe, or it is given one.
   std::shared_ptr<Probe> add(Request request);
@@ -82,13 +82,13 @@ class Stepper {
 testing::AssertionResult same_reply(const KeptReply& expected, const KeptReply& found);
 
 // Has any backend taken for a GPU: passes are padded, and a key replays the work that it was first given.
-class PretendDevice : public ForwardingBackend {
+class PretendDevice : public ForwardingDevice {
  public:
-  using ForwardingBackend::ForwardingBackend;
+  using ForwardingDevice::ForwardingDevice;
 
   [[nodiscard]] DeviceInfo info() const override {
-    DeviceInfo device = ForwardingBackend::info();
-    device.is_host = false;
+    DeviceInfo device = ForwardingDevice::info();
+    device.traits = {};
     return device;
   }
   // Memory starts as NaN, as it may on a device.

@@ -4,7 +4,7 @@
 #include <memory>
 
 #include "base/error.h"
-#include "diagnostics/verify/forwarding_backend.h"
+#include "forwarding_device.h"
 
 namespace lockstep {
 namespace {
@@ -14,17 +14,14 @@ std::atomic<bool>& device_lost() {
   return lost;
 }
 
-class FailingBackend final : public ForwardingBackend {
+class FailingDevice final : public ForwardingDevice {
  public:
-  explicit FailingBackend(std::unique_ptr<Backend> inner) : ForwardingBackend(*inner), owned_(std::move(inner)) {}
+  using ForwardingDevice::ForwardingDevice;
 
   void wait() override {
     if (device_lost()) fail("the device fell off the bus");
-    ForwardingBackend::wait();
+    ForwardingDevice::wait();
   }
-
- private:
-  std::unique_ptr<Backend> owned_;
 };
 
 }  // namespace
@@ -36,7 +33,8 @@ std::unique_ptr<Backend> make_failing_backend(int threads) asm("__wrap__ZN8locks
 
 std::unique_ptr<Backend> make_failing_backend(int threads) {
   static_cast<void>(std::signal(SIGUSR1, [](int) { device_lost() = true; }));
-  return std::make_unique<FailingBackend>(make_real_backend(threads));
+  const auto device = std::make_shared<FailingDevice>(*make_real_backend(threads));
+  return std::make_unique<Backend>(Backend{*device, device->backend().weights, device->backend().ops, device});
 }
 
 }  // namespace lockstep

@@ -32,10 +32,10 @@ const ToyCopy& chatting_copy() {
 
 struct TinyServer {
   Checkpoint checkpoint{chatting_copy().path()};
-  std::unique_ptr<Backend> ops = make_cpu_backend(1);
-  std::unique_ptr<Model> model = load_model(checkpoint, *ops);
+  std::unique_ptr<Backend> backend = make_cpu_backend(1);
+  std::unique_ptr<Model> model = load_model(checkpoint, *backend);
   Service service{checkpoint,
-                  *ops,
+                  *backend,
                   *model,
                   {.context = kFuzzedContext, .parallel = 2, .prompt_cache_gib = 0.02, .warm_up = false},
                   {.max_tokens = 4}};

@@ -86,19 +86,20 @@ TEST_F(Synthetic, RecipesHaveTheDeviationAskedOfThem) {
   }
   std::vector<Bf16> values(size_t{kSize} * kSize);
   for (size_t i = 0; i < values.size(); i += kSize + 1) values[i] = to_bf16(1);
-  const Buffer in = ops_->allocate(values.size() * sizeof(Bf16));
-  const Buffer out = ops_->allocate(in.size_bytes());
-  ops_->upload(in.data(), values.data(), in.size_bytes());
+  const Buffer in = backend_->device.allocate(values.size() * sizeof(Bf16));
+  const Buffer out = backend_->device.allocate(in.size_bytes());
+  backend_->device.upload(in.data(), values.data(), in.size_bytes());
   for (const char* module : {"bf16", "mxfp8", "fp8", "affine", "nvfp4", "compressed"}) {
     const MatrixSource source = take_matrix(store, module, kSize, kSize);
-    const MatrixPtr matrix = ops_->load({&source, 1}, {});
+    const MatrixPtr matrix = backend_->weights.load({&source, 1}, {});
     const auto multiply = [&] {
-      ops_->linear(*matrix, {in.data<Bf16>(), kSize, kSize, kSize}, {out.data<Bf16>(), kSize, kSize, kSize});
+      backend_->ops.run(
+          op::Linear{*matrix, {in.data<Bf16>(), kSize, kSize, kSize}, {out.data<Bf16>(), kSize, kSize, kSize}});
     };
-    ops_->reserve_scratch(multiply);
+    backend_->ops.reserve_scratch(multiply, RunKind::kReal);
     multiply();
-    ops_->download(values.data(), out.data(), out.size_bytes());
-    ops_->wait();
+    backend_->device.download(values.data(), out.data(), out.size_bytes());
+    backend_->device.wait();
     double sum = 0;
     double squares = 0;
     for (const Bf16 value : values) {
@@ -115,7 +116,7 @@ TEST_F(Synthetic, EachFormatHoldsItsOwnMatrices) {
   const auto formats = [&](const char* name) {
     Checkpoint checkpoint(fmt::format("synthetic:flash-next-fp4,layers=4,experts=16,format={}", name));
     std::set<WeightFormat> found;
-    for (const auto& [format, size_bytes] : survey_model(checkpoint, *ops_).matrix_bytes) found.insert(format);
+    for (const auto& [format, size_bytes] : survey_model(checkpoint, *backend_).matrix_bytes) found.insert(format);
     return found;
   };
   using enum WeightFormat;

@@ -35,7 +35,7 @@ constexpr std::array kDigestCases = {
 
 // The emulator has Hopper's plans, but sums a tile in an order of its own.
 std::string generation_of(const Backend& backend) {
-  const DeviceInfo info = backend.info();
+  const DeviceInfo info = backend.device.info();
   return info.name.starts_with("emulated") ? "emulated" : info.generation;
 }
 
@@ -75,8 +75,8 @@ bool has_stored_digest(Backend& backend, const DigestCase& own) {
 class Digest : public BackendTest, public testing::WithParamInterface<DigestCase> {};
 
 TEST_P(Digest, LogitsKeepTheirBits) {
-  const bool is_stored = has_stored_digest(*ops_, GetParam());
-  if (stored_digests(generation_of(*ops_)).empty()) GTEST_SKIP() << "no digests are stored for this generation";
+  const bool is_stored = has_stored_digest(*backend_, GetParam());
+  if (stored_digests(generation_of(*backend_)).empty()) GTEST_SKIP() << "no digests are stored for this generation";
   EXPECT_TRUE(is_stored) << "the logits' bits moved, or this arithmetic version has no digest yet";
 }
 
@@ -87,9 +87,7 @@ INSTANTIATE_TEST_SUITE_P(Toys, Digest, testing::ValuesIn(kDigestCases),
   hwy::SetSupportedTargetsForTest(target);
   const std::unique_ptr<Backend> backend = make_cpu_backend(0);
   int moved = 0;
-  for (const DigestCase& own : kDigestCases) {
-    if (std::string_view(own.name).starts_with("tiny") && !has_stored_digest(*backend, own)) ++moved;
-  }
+  for (const DigestCase& own : kDigestCases) moved += has_stored_digest(*backend, own) ? 0 : 1;
   std::_Exit(moved);
 }
 

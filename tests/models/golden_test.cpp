@@ -20,18 +20,17 @@ TEST_P(Golden, LogprobsAreWithinTheLimits) {
   for (const nlohmann::json& entry : cases) {
     const ToyCopy toy(GetParam());
     toy.override_text_config(entry["text_config"]);
-    const Scores scores = Scorer(toy.path(), *ops_).score(entry["ids"].get<std::vector<Token>>());
+    const Scores scores = Scorer(toy.path(), *backend_).score(entry["ids"].get<std::vector<Token>>());
     const std::string name = entry["name"];
-    expect_within_limit(name + ", trunk", scores.trunk, entry["logprobs"], entry["limit"]);
+    EXPECT_TRUE(within_limits(scores.trunk, entry["logprobs"], entry)) << name;
     ASSERT_EQ(!scores.mtp.empty(), entry.contains("draft_logprobs"));
-    if (!scores.mtp.empty())
-      expect_within_limit(name + ", head", scores.mtp, entry["draft_logprobs"], entry["draft_limit"]);
+    EXPECT_TRUE(scores.mtp.empty() || within_limits(scores.mtp, entry["draft_logprobs"], entry, "draft_")) << name;
   }
 }
 
 TEST_P(TrainedGolden, GreedyRepliesAreEqual) {
   const nlohmann::json chats = golden()["chats"];
-  Scorer scorer(toy_folder(GetParam()), *ops_);
+  Scorer scorer(toy_folder(GetParam()), *backend_);
   ASSERT_FALSE(chats.empty());
   for (const nlohmann::json& chat : chats) {
     EXPECT_EQ(scorer.greedy_reply(chat["prompt_ids"], 300), chat["reply_ids"].get<std::vector<Token>>())
@@ -60,14 +59,23 @@ TEST_P(ChainGolden, DraftsPastTheFirstAreWithinTheLimit) {
   const nlohmann::json file = golden();
   const nlohmann::json& chains = file["chains"];
   const std::vector<Token> ids = file["scores"][0]["ids"];
-  Scorer scorer(toy_folder(GetParam()), *ops_);
+  Scorer scorer(toy_folder(GetParam()), *backend_);
   std::vector<double> found;
   for (const size_t length : chains["lengths"]) {
     const std::vector<double> chain =
         scorer.score_chain(std::span(ids).first(length), std::span(ids).subspan(length, 3));
     found.insert(found.end(), chain.begin(), chain.end());
   }
-  expect_within_limit("chains", found, chains["logprobs"], chains["limit"]);
+  EXPECT_TRUE(within_limits(found, chains["logprobs"], chains));
+}
+
+TEST(GoldenLimits, CatchOneBadTokenThatTheMeanHides) {
+  const nlohmann::json golden = read_json(toy_folder("tiny-llama") + "/golden.json")["scores"][0];
+  const std::vector<double> wanted = golden["logprobs"];
+  std::vector<double> found = wanted;
+  EXPECT_TRUE(within_limits(found, wanted, golden));
+  found[7] -= golden["limit"].get<double>() * static_cast<double>(found.size()) / 2;
+  EXPECT_FALSE(within_limits(found, wanted, golden));
 }
 
 std::string toy_test_name(const testing::TestParamInfo<const char*>& info) {
@@ -88,7 +96,7 @@ using NgramGuess = BackendTest;
 
 TEST_F(NgramGuess, ChangesNoScoreWhetherRightOrWrong) {
   const std::vector<Token> ids = read_json(toy_folder("tiny-flash-next") + "/golden.json")["scores"][0]["ids"];
-  Scorer scorer(toy_folder("tiny-flash-next"), *ops_);
+  Scorer scorer(toy_folder("tiny-flash-next"), *backend_);
   const std::vector<double> plain = scorer.score(ids).trunk;
   EXPECT_EQ(scorer.score(ids, ids).trunk, plain);
   EXPECT_EQ(scorer.score(ids, std::span(ids).first(250)).trunk, plain);

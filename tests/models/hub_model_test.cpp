@@ -13,7 +13,7 @@ using HubModel = BackendTest;
 TEST_F(HubModel, MatchesTokenizersAndTransformers) {
   if (environment("LOCKSTEP_FULL") != "1") GTEST_SKIP() << "it downloads 270 MB; set LOCKSTEP_FULL=1";
   const nlohmann::json golden = read_json("tests/models/smollm2.golden.json");
-  Scorer scorer(golden["model"], *ops_);
+  Scorer scorer(golden["model"], *backend_);
   const Tokenizer tokenizer(scorer.checkpoint().tokenizer_json(), scorer.checkpoint().tokenizer_config_json());
   EXPECT_EQ(tokenizer.encode(golden["text"].get<std::string>()), golden["text_ids"].get<std::vector<Token>>());
 
@@ -23,7 +23,7 @@ TEST_F(HubModel, MatchesTokenizersAndTransformers) {
   }
   const std::vector<Token> ids = golden["ids"];
   EXPECT_EQ(ChatFormat(tokenizer, scorer.checkpoint().chat_template()).prompt(conversation).tokens, ids);
-  expect_within_limit(golden["model"], scorer.score(ids).trunk, golden["logprobs"], golden["limit"]);
+  EXPECT_TRUE(within_limits(scorer.score(ids).trunk, golden["logprobs"], golden));
 }
 
 }  // namespace

@@ -21,12 +21,12 @@ class Packed : public BackendTest {
     const auto score = [&](const StoredTensors& stored) {
       const ToyCopy copy(toy);
       copy.replace_tensors(stored);
-      return Scorer(copy.path(), *ops_).score(golden["ids"].get<std::vector<Token>>());
+      return Scorer(copy.path(), *backend_).score(golden["ids"].get<std::vector<Token>>());
     };
     const Scores packed = score(tensors.packed);
     const Scores twin = score(tensors.twin);
-    expect_within_limit("trunk", packed.trunk, twin.trunk, golden["limit"]);
-    expect_within_limit("head", packed.mtp, twin.mtp, golden["draft_limit"]);
+    EXPECT_TRUE(within_limits(packed.trunk, twin.trunk, golden));
+    EXPECT_TRUE(within_limits(packed.mtp, twin.mtp, golden, "draft_"));
     return tensors;
   }
 
@@ -34,9 +34,9 @@ class Packed : public BackendTest {
     const ToyCopy copy("flash-next");
     copy.replace_tensors(pack_toy("flash-next", packing).packed);
     Checkpoint checkpoint(copy.path());
-    const std::unique_ptr<Model> model = load_model(checkpoint, *ops_);
+    const std::unique_ptr<Model> model = load_model(checkpoint, *backend_);
     const EngineOptions options{.context = 4096, .prompt_cache_gib = 0.25, .warm_up = false};
-    const std::vector<EqualityRow> rows = verify_equalities(*ops_, *model, options, {});
+    const std::vector<EqualityRow> rows = verify_equalities(*backend_, *model, options, {});
     EXPECT_EQ(rows.size(), 5);
     for (const EqualityRow& row : rows) EXPECT_EQ(row.verdict, Verdict::kEqual) << row.name << ": " << row.detail;
   }
@@ -87,7 +87,7 @@ TEST_F(Packed, MatricesTakeTheMemoryThatThePlanCounts) {
   }
   for (const std::string& module : modules) {
     const MatrixSource source = take_matrix(store, module, kRows, kColumns);
-    const size_t held_bytes = ops_->load({&source, 1}, {})->size_bytes();
+    const size_t held_bytes = backend_->weights.load({&source, 1}, {})->size_bytes();
     EXPECT_LE(held_bytes, loaded_bytes(source) * 101 / 100) << module;
     EXPECT_GE(held_bytes, loaded_bytes(source) * 99 / 100) << module;
   }

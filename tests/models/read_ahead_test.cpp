@@ -4,29 +4,42 @@
 #include "base/error.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/tensors.h"
-#include "diagnostics/verify/forwarding_backend.h"
+#include "forwarding_device.h"
 #include "models/model.h"
 #include "models/toy_copy.h"
 
 namespace lockstep {
 namespace {
 
-class HintedBackend : public ForwardingBackend {
+// A device with so much free, and a store that notes what it is asked for.
+class HintedBackend : public ForwardingDevice, public WeightStore {
  public:
-  HintedBackend(Backend& inner, size_t free_bytes) : ForwardingBackend(inner), free_bytes_(free_bytes) {}
+  HintedBackend(const Backend& inner, size_t free_bytes)
+      : ForwardingDevice(inner), weights_(inner.weights), free_bytes_(free_bytes) {}
+
+  void load(Checkpoint& checkpoint) { load_model(checkpoint, {*this, *this, backend().ops}); }
 
   [[nodiscard]] DeviceInfo info() const override { return {.name = "a small GPU", .free_bytes = free_bytes_}; }
   void read_ahead(const ByteSource& codes) override { hinted.push_back(codes.mapped); }
-  using ForwardingBackend::load;
   MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) override {
     loaded.push_back(parts.front().codes.mapped);
-    return ForwardingBackend::load(parts, layout);
+    return weights_.load(parts, layout);
   }
+  Buffer load(std::span<const float> values) override { return weights_.load(values); }
+  [[nodiscard]] MatrixPtr outline(std::span<const MatrixSource> parts, MatrixLayout layout) const override {
+    return weights_.outline(parts, layout);
+  }
+  MatrixPtr make_subset(const Matrix& /*full*/, int /*rows*/, Fidelity /*fidelity*/, RunKind /*kind*/) override {
+    return nullptr;
+  }
+  void fill_subset(Matrix& /*subset*/, const Matrix& /*full*/, int /*first*/, const int32_t* /*rows*/,
+                   int /*count*/) override {}
 
   std::vector<const std::byte*> hinted;
   std::vector<const std::byte*> loaded;
 
  private:
+  WeightStore& weights_;
   size_t free_bytes_;
 };
 
@@ -34,21 +47,21 @@ TEST(ReadAhead, TakesTheMatricesThatAreLoadedFirst) {
   const std::unique_ptr<Backend> cpu = make_cpu_backend(1);
   for (const char* toy : {"flash-next", "qwen3.5", "tiny-llama"}) {
     Checkpoint checkpoint(toy_folder(toy));
-    HintedBackend ops(*cpu, size_t{1} << 30);
-    load_model(checkpoint, ops);
-    ops.loaded.resize(checkpoint.tensors().has("lm_head.weight") ? 2 : 1);
-    EXPECT_EQ(ops.hinted, ops.loaded) << toy;
+    HintedBackend backend(*cpu, size_t{1} << 30);
+    backend.load(checkpoint);
+    backend.loaded.resize(checkpoint.tensors().has("lm_head.weight") ? 2 : 1);
+    EXPECT_EQ(backend.hinted, backend.loaded) << toy;
   }
 }
 
 TEST(ReadAhead, LeavesAFullDeviceToTheRefusalThatNamesTheSizes) {
   const std::unique_ptr<Backend> cpu = make_cpu_backend(1);
   Checkpoint checkpoint(toy_folder("tiny-llama"));
-  HintedBackend ops(*cpu, checkpoint.tensors().find("model.embed_tokens.weight")->bytes.size_bytes);
-  EXPECT_THAT([&] { load_model(checkpoint, ops); },
+  HintedBackend backend(*cpu, checkpoint.tensors().find("model.embed_tokens.weight")->bytes.size_bytes);
+  EXPECT_THAT([&] { backend.load(checkpoint); },
               testing::ThrowsMessage<Error>(testing::HasSubstr("does not fit in memory")));
-  EXPECT_THAT(ops.hinted, testing::IsEmpty());
-  EXPECT_THAT(ops.loaded, testing::IsEmpty());
+  EXPECT_THAT(backend.hinted, testing::IsEmpty());
+  EXPECT_THAT(backend.loaded, testing::IsEmpty());
 }
 
 }  // namespace

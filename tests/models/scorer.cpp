@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "base/fingerprint.h"
@@ -15,28 +16,33 @@ constexpr int kScorerPages = 40;
 
 }  // namespace
 
-Scorer::Scorer(const std::string& model, Backend& ops)
-    : ops_(ops), checkpoint_(model), model_(load_model(checkpoint_, ops)) {
+Scorer::Scorer(const std::string& model, Backend& backend)
+    : backend_(backend), checkpoint_(model), model_(load_model(checkpoint_, backend)) {
   const ModelInfo& info = model_->info();
-  model_->reserve(ops, kChunkRows, 1);
-  slots_ = ops.allocate(info.lane_bytes.slot + 1);
-  log_ = ops.allocate(info.lane_bytes.log_row + 1);
-  pages_ = ops.allocate(kScorerPages * info.lane_bytes.page + 1);
-  rows_ = ops.allocate(kChunkRows * sizeof(RowInfo));
-  segment_ = ops.allocate(sizeof(Segment));
-  logits_ = ops.allocate(sizeof(Bf16) * kChunkRows * round_up(info.vocabulary, kRowAlignment));
+  Allocator allocator(backend.device);
+  model_->reserve(allocator, kChunkRows, 1);
+  slots_ = backend.device.allocate(info.lane_bytes.slot + 1);
+  log_ = backend.device.allocate(info.lane_bytes.log_row + 1);
+  pages_ = backend.device.allocate(kScorerPages * info.lane_bytes.page + 1);
+  rows_ = backend.device.allocate(kChunkRows * sizeof(RowInfo));
+  segment_ = backend.device.allocate(sizeof(Segment));
+  logits_ = backend.device.allocate(sizeof(Bf16) * kChunkRows * round_up(info.vocabulary, kRowAlignment));
   std::vector<int32_t> table(kScorerPages);
   std::iota(table.rbegin(), table.rend(), 0);
-  page_table_ = ops.allocate(table.size() * sizeof(int32_t));
-  ops.upload(page_table_.data(), table.data(), page_table_.size_bytes());
+  page_table_ = backend.device.allocate(table.size() * sizeof(int32_t));
+  backend.device.upload(page_table_.data(), table.data(), page_table_.size_bytes());
 
   const Batch largest = upload_batch(std::vector<Token>(kChunkRows), 0, kChunkRows);
-  ops.reserve_scratch([&] {
-    const RowsView hidden = model_->forward(ops, largest);
-    ops.linear(model_->lm_head(), hidden,
-               {logits_.data<Bf16>(), kChunkRows, info.vocabulary, round_up(info.vocabulary, kRowAlignment)});
-    if (info.has_mtp) model_->absorb(ops, largest, false);
-  });
+  backend.ops.reserve_scratch(
+      [&] {
+        const RowsView hidden = model_->forward(backend.ops, largest);
+        backend.ops.run(
+            op::Linear{model_->lm_head(),
+                       hidden,
+                       {logits_.data<Bf16>(), kChunkRows, info.vocabulary, round_up(info.vocabulary, kRowAlignment)}});
+        if (info.has_mtp) model_->absorb(backend.ops, largest, false);
+      },
+      RunKind::kReal);
 }
 
 Batch Scorer::upload_batch(std::span<const Token> tokens, int first, int count) {
@@ -45,8 +51,8 @@ Batch Scorer::upload_batch(std::span<const Token> tokens, int first, int count) 
     rows.push_back({0, position, tokens[position], position + 1 < std::ssize(tokens) ? tokens[position + 1] : 0});
   }
   const Segment segment{.rows = count, .position = first, .committed_rows = count};
-  ops_.upload(rows_.data(), rows.data(), rows.size() * sizeof(RowInfo));
-  ops_.upload(segment_.data(), &segment, sizeof segment);
+  backend_.device.upload(rows_.data(), rows.data(), rows.size() * sizeof(RowInfo));
+  backend_.device.upload(segment_.data(), &segment, sizeof segment);
   const LayerBytes bytes = model_->info().lane_bytes;
   return {rows_.data<RowInfo>(),
           segment_.data<Segment>(),
@@ -57,20 +63,20 @@ Batch Scorer::upload_batch(std::span<const Token> tokens, int first, int count) 
 }
 
 RowsView Scorer::read(std::span<const Token> tokens, int first, int count, Batch& batch) {
-  ops_.wait();
+  backend_.device.wait();
   batch = upload_batch(tokens, first, count);
   const SegmentTokens segment{tokens.first(first + count), 0, count};
-  model_->prepare(ops_, {&segment, 1});
-  return model_->forward(ops_, batch);
+  model_->prepare(backend_.device, {&segment, 1});
+  return model_->forward(backend_.ops, batch);
 }
 
 std::vector<std::vector<double>> Scorer::logprobs(RowsView hidden) {
   const int vocabulary = model_->info().vocabulary;
   const RowsView logits{logits_.data<Bf16>(), hidden.count, vocabulary, round_up(vocabulary, kRowAlignment)};
-  ops_.linear(model_->lm_head(), hidden, logits);
+  backend_.ops.run(op::Linear{model_->lm_head(), hidden, logits});
   std::vector<Bf16> values(static_cast<size_t>(logits.count) * logits.stride);
-  ops_.download(values.data(), logits.data, values.size() * sizeof(Bf16));
-  ops_.wait();
+  backend_.device.download(values.data(), logits.data, values.size() * sizeof(Bf16));
+  backend_.device.wait();
   std::vector<std::vector<double>> rows(logits.count, std::vector<double>(vocabulary));
   const Bf16* stored = values.data();
   for (std::vector<double>& row : rows) {
@@ -100,7 +106,7 @@ Scores Scorer::score(std::span<const Token> tokens, std::span<const Token> guess
     }
     Batch batch;
     pick(read(tokens, first, std::min(kChunkRows, length - first), batch), first + 1, scores.trunk);
-    if (model_->info().has_mtp) pick(model_->absorb(ops_, batch, false), first + 2, scores.mtp);
+    if (model_->info().has_mtp) pick(model_->absorb(backend_.ops, batch, false), first + 2, scores.mtp);
   }
   return scores;
 }
@@ -126,33 +132,39 @@ std::vector<double> Scorer::score_chain(std::span<const Token> tokens, std::span
   // The first half only fills the head's pages, as a prompt chunk does.
   Batch batch;
   read(tokens, 0, rows / 2, batch);
-  model_->absorb(ops_, batch, true);
+  model_->absorb(backend_.ops, batch, true);
   read(tokens, rows / 2, rows - rows / 2, batch);
-  model_->absorb(ops_, batch, false);
+  model_->absorb(backend_.ops, batch, false);
 
   const int32_t last_row = batch.row_count - 1;
-  const Buffer source = ops_.allocate(sizeof last_row);
-  ops_.upload(source.data(), &last_row, sizeof last_row);
+  const Buffer source = backend_.device.allocate(sizeof last_row);
+  backend_.device.upload(source.data(), &last_row, sizeof last_row);
   Chain chain{.batch = batch, .source_rows = source.data<int32_t>()};
   chain.batch.row_count = 1;
-  std::vector<double> picked = {logprobs(model_->start_chain(ops_, batch, chain)).front()[drafts.front()]};
+  std::vector<double> picked = {logprobs(model_->start_chain(backend_.ops, batch, chain)).front()[drafts.front()]};
   std::vector<Token> all(tokens.begin(), tokens.end());
   for (size_t depth = 1; depth < drafts.size(); ++depth) {
     all.push_back(drafts[depth - 1]);
     chain.batch = upload_batch(all, static_cast<int>(all.size()) - 2, 1);
-    picked.push_back(logprobs(model_->step_chain(ops_, chain)).front()[drafts[depth]]);
+    picked.push_back(logprobs(model_->step_chain(backend_.ops, chain)).front()[drafts[depth]]);
   }
   return picked;
 }
 
-void expect_within_limit(const std::string& what, const std::vector<double>& found, const std::vector<double>& wanted,
-                         double limit) {
-  ASSERT_EQ(found.size(), wanted.size()) << what;
-  double sum = 0;
-  for (size_t i = 0; i < found.size(); ++i) sum += std::abs(found[i] - wanted[i]);
-  const double difference = sum / static_cast<double>(found.size());
-  fmt::print("{}: mean difference {:.4f}, limit {:.4f}\n", what, difference, limit);
-  EXPECT_LE(difference, limit) << what;
+testing::AssertionResult within_limits(const std::vector<double>& found, const std::vector<double>& wanted,
+                                       const nlohmann::json& golden, const std::string& prefix) {
+  if (found.size() != wanted.size())
+    return testing::AssertionFailure() << found.size() << " scores, not " << wanted.size();
+  double mean = 0;
+  double worst = 0;
+  for (size_t i = 0; i < found.size(); ++i) {
+    mean += std::abs(found[i] - wanted[i]) / static_cast<double>(found.size());
+    worst = std::max(worst, std::abs(found[i] - wanted[i]));
+  }
+  const double limit = golden.at(prefix + "limit");
+  const double worst_limit = golden.at(prefix + "worst_limit");
+  fmt::print("{}mean difference {:.4f} of {:.4f}, worst {:.4f} of {:.4f}\n", prefix, mean, limit, worst, worst_limit);
+  return testing::AssertionResult(mean <= limit && worst <= worst_limit);  // a NaN spoils the mean
 }
 
 }  // namespace lockstep

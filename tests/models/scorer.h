@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <memory>
+#include <nlohmann/json_fwd.hpp>
 #include <span>
 #include <string>
 #include <vector>
@@ -23,7 +24,7 @@ class Scorer {
  public:
   static constexpr int kChunkRows = 200;
 
-  Scorer(const std::string& model, Backend& ops);
+  Scorer(const std::string& model, Backend& backend);
 
   [[nodiscard]] const Checkpoint& checkpoint() const { return checkpoint_; }
   [[nodiscard]] Model& model() { return *model_; }
@@ -42,15 +43,15 @@ class Scorer {
   RowsView read(std::span<const Token> tokens, int first, int count, Batch& batch);
   std::vector<std::vector<double>> logprobs(RowsView hidden);
 
-  Backend& ops_;
+  Backend& backend_;
   Checkpoint checkpoint_;
   std::unique_ptr<Model> model_;
   Buffer slots_, log_, pages_, page_table_, rows_, segment_, logits_;
   std::string logits_digest_;
 };
 
-// Prints the mean absolute difference, and fails the test if it is NaN or past the limit.
-void expect_within_limit(const std::string& what, const std::vector<double>& found, const std::vector<double>& wanted,
-                         double limit);
+// Whether the mean absolute difference and the largest are within a golden's limits. `prefix` starts their keys.
+testing::AssertionResult within_limits(const std::vector<double>& found, const std::vector<double>& wanted,
+                                       const nlohmann::json& golden, const std::string& prefix = "");
 
 }  // namespace lockstep

@@ -41,20 +41,22 @@ TEST_F(LoadFromFile, AMatrixOfManyUploadChunksKeepsItsRows) {
                             .rows = kRows,
                             .columns = kColumns,
                             .codes = {.mapped = file.data.get() + 1, .size_bytes = file.size_bytes - 1}};
-  Backend& ops = *ops_;
-  const MatrixPtr matrix = ops.load({&source, 1}, {});
+  Backend& backend = *backend_;
+  const MatrixPtr matrix = backend.weights.load({&source, 1}, {});
 
   std::vector<RowInfo> rows;
   for (Token token = 0; token < kRows; token += token < 4070 ? 37 : 1) rows.push_back({.segment = 0, .token = token});
   const auto count = static_cast<int>(rows.size());
-  const Buffer table = ops.allocate(rows.size() * sizeof(RowInfo));
+  const Buffer table = backend.device.allocate(rows.size() * sizeof(RowInfo));
   std::vector<Bf16> found(rows.size() * kColumns);
-  const Buffer out = ops.allocate(found.size() * sizeof(Bf16));
-  ops.upload(table.data(), rows.data(), table.size_bytes());
-  ops.embed(*matrix, {.rows = table.data<RowInfo>(), .row_count = count}, TokenField::kToken,
-            {out.data<Bf16>(), count, kColumns, kColumns});
-  ops.download(found.data(), out.data(), out.size_bytes());
-  ops.wait();
+  const Buffer out = backend.device.allocate(found.size() * sizeof(Bf16));
+  backend.device.upload(table.data(), rows.data(), table.size_bytes());
+  backend.ops.run(op::Embed{*matrix,
+                            {.rows = table.data<RowInfo>(), .row_count = count},
+                            TokenField::kToken,
+                            {out.data<Bf16>(), count, kColumns, kColumns}});
+  backend.device.download(found.data(), out.data(), out.size_bytes());
+  backend.device.wait();
   for (size_t i = 0; i < found.size(); ++i) {
     const size_t token = rows[i / kColumns].token;
     ASSERT_EQ(to_float(found[i]), weights[token * kColumns + i % kColumns]) << "row " << token;
@@ -92,14 +94,16 @@ class LoadTogether : public LoadFromFile {
 
   std::vector<float> read_row(const Matrix& matrix, Token token) {
     const RowInfo row{.segment = 0, .token = token};
-    const Buffer table = ops_->allocate(sizeof row);
+    const Buffer table = backend_->device.allocate(sizeof row);
     std::vector<Bf16> found(kColumns);
-    const Buffer out = ops_->allocate(kColumns * sizeof(Bf16));
-    ops_->upload(table.data(), &row, sizeof row);
-    ops_->embed(matrix, {.rows = table.data<RowInfo>(), .row_count = 1}, TokenField::kToken,
-                {out.data<Bf16>(), 1, kColumns, kColumns});
-    ops_->download(found.data(), out.data(), out.size_bytes());
-    ops_->wait();
+    const Buffer out = backend_->device.allocate(kColumns * sizeof(Bf16));
+    backend_->device.upload(table.data(), &row, sizeof row);
+    backend_->ops.run(op::Embed{matrix,
+                                {.rows = table.data<RowInfo>(), .row_count = 1},
+                                TokenField::kToken,
+                                {out.data<Bf16>(), 1, kColumns, kColumns}});
+    backend_->device.download(found.data(), out.data(), out.size_bytes());
+    backend_->device.wait();
     std::vector<float> values(kColumns);
     std::ranges::transform(found, values.begin(), [](Bf16 value) { return to_float(value); });
     return values;
@@ -110,10 +114,10 @@ class LoadTogether : public LoadFromFile {
     const auto count = static_cast<int>(sizes.size());
     const Mapping file = saved(numbered_rows(std::ranges::max(sizes) + count));
     std::vector<MatrixPtr> matrices;
-    ops_->load_together([&] {
+    backend_->weights.load_together([&] {
       for (int i = 0; i < count; ++i) {
         const MatrixSource source = rows_of(file, i, sizes[i]);
-        matrices.push_back(ops_->load({&source, 1}, {}));
+        matrices.push_back(backend_->weights.load({&source, 1}, {}));
       }
     });
     for (int i = 0; i < count; ++i) {
@@ -127,7 +131,7 @@ class LoadTogether : public LoadFromFile {
 TEST_F(LoadTogether, OverAThousandMatricesKeepTheirRows) { expect_loaded(std::vector<int>(1100, 1)); }
 
 TEST_F(LoadTogether, MatricesThatLapTheStagingRingOrOutgrowItKeepTheirRows) {
-  if (!cuda_is_chosen() || ops_->info().name.starts_with("emulated")) GTEST_SKIP() << "it needs a GPU";
+  if (!cuda_is_chosen() || backend_->device.info().name.starts_with("emulated")) GTEST_SKIP() << "it needs a GPU";
   expect_loaded({9000, 3, 15000, 14000, 17000, 17000, 17000, 1, 700, 16000, 5000, 12000, 40, 11000});
 }
 
@@ -138,12 +142,12 @@ TEST_F(LoadTogether, CodesThatWereReadAheadAreNotReadAgain) {
   const MatrixSource same_start = rows_of(file, 0, 1);
   const MatrixSource never_loaded = rows_of(file, 300, 100);
   std::vector<MatrixPtr> matrices;
-  ops_->load_together([&] {
-    for (const MatrixSource& source : {early, never_loaded, early}) ops_->read_ahead(source.codes);
+  backend_->weights.load_together([&] {
+    for (const MatrixSource& source : {early, never_loaded, early}) backend_->weights.read_ahead(source.codes);
     // More matrices than the loader keeps open, so it finishes every read before these.
-    while (matrices.size() < 1100) matrices.push_back(ops_->load({&same_start, 1}, {}));
+    while (matrices.size() < 1100) matrices.push_back(backend_->weights.load({&same_start, 1}, {}));
     std::filesystem::resize_file(path(), 1 + same_start.codes.size_bytes);
-    matrices.push_back(ops_->load({&early, 1}, {}));
+    matrices.push_back(backend_->weights.load({&early, 1}, {}));
   });
   EXPECT_THAT(read_row(*matrices.front(), 0), testing::Each(number(0)));
   for (const int row : {0, 150, 299}) EXPECT_THAT(read_row(*matrices.back(), row), testing::Each(number(row)));
@@ -163,10 +167,11 @@ TEST_F(LoadTogether, AFailureNamesItsCauseAndSpoilsNoLaterLoad) {
   const auto expect_failure = [&](const std::vector<MatrixSource>& sources, const std::string& cause) {
     std::vector<MatrixPtr> matrices;
     const auto loads = [&] {
-      ops_->read_ahead(sources.back().codes);
-      for (const MatrixSource& source : sources) matrices.push_back(ops_->load({&source, 1}, {}));
+      backend_->weights.read_ahead(sources.back().codes);
+      for (const MatrixSource& source : sources) matrices.push_back(backend_->weights.load({&source, 1}, {}));
     };
-    EXPECT_THAT([&] { ops_->load_together(loads); }, testing::ThrowsMessage<Error>(testing::HasSubstr(cause)));
+    EXPECT_THAT([&] { backend_->weights.load_together(loads); },
+                testing::ThrowsMessage<Error>(testing::HasSubstr(cause)));
   };
   expect_failure({good, bad, good}, "spoiled: expected MXFP8 weights with no NaN");
   std::filesystem::resize_file(path(), file.size_bytes / 2);

@@ -135,7 +135,7 @@ class Sampler : public BackendTest {
   std::vector<SampleResult> sample(const std::vector<SampleRow>& rows) {
     ThreadPool pool(1);
     const contract::Settings settings;
-    contract::Trial trial(*ops_, pool, settings);
+    contract::Trial trial(*backend_, pool, settings);
     std::vector<SampleResult> results = contract::sample_on_backend(trial, rows);
     EXPECT_TRUE(trial.breaches.empty());
     return results;

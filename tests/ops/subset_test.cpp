@@ -10,9 +10,9 @@ namespace {
 using Subset = BackendTest;
 
 template <typename T>
-Buffer on_backend(Backend& ops, const std::vector<T>& values) {
-  Buffer buffer = ops.allocate(values.size() * sizeof(T));
-  ops.upload(buffer.data(), values.data(), buffer.size_bytes());
+Buffer on_backend(Backend& backend, const std::vector<T>& values) {
+  Buffer buffer = backend.device.allocate(values.size() * sizeof(T));
+  backend.device.upload(buffer.data(), values.data(), buffer.size_bytes());
   return buffer;
 }
 
@@ -31,22 +31,23 @@ TEST_F(Subset, ACoarseCopyStaysWithinItsBound) {
   std::vector<Bf16> identity(size_t{kColumns} * kColumns);
   for (size_t i = 0; i < kColumns; ++i) identity[i * (kColumns + 1)] = to_bf16(1);
 
-  Backend& ops = *ops_;
+  Backend& backend = *backend_;
   const MatrixSource source{
       .name = "weights",
       .rows = kRows,
       .columns = kColumns,
       .codes = {.mapped = reinterpret_cast<const std::byte*>(weights.data()), .size_bytes = 2 * weights.size()}};
-  const MatrixPtr full = ops.load({&source, 1}, {});
-  const MatrixPtr subset = ops.make_subset(*full, count, Fidelity::kCoarse);
-  const Buffer rows = on_backend(ops, taken);
-  const Buffer in = on_backend(ops, identity);
+  const MatrixPtr full = backend.weights.load({&source, 1}, {});
+  const MatrixPtr subset = backend.weights.make_subset(*full, count, Fidelity::kCoarse, RunKind::kReal);
+  const Buffer rows = on_backend(backend, taken);
+  const Buffer in = on_backend(backend, identity);
   std::vector<Bf16> copied(size_t{kColumns} * count);
-  const Buffer out = on_backend(ops, copied);
-  ops.fill_subset(*subset, *full, 0, rows.data<int32_t>(), count);
-  ops.linear(*subset, {in.data<Bf16>(), kColumns, kColumns, kColumns}, {out.data<Bf16>(), kColumns, count, count});
-  ops.download(copied.data(), out.data(), out.size_bytes());
-  ops.wait();
+  const Buffer out = on_backend(backend, copied);
+  backend.weights.fill_subset(*subset, *full, 0, rows.data<int32_t>(), count);
+  backend.ops.run(
+      op::Linear{*subset, {in.data<Bf16>(), kColumns, kColumns, kColumns}, {out.data<Bf16>(), kColumns, count, count}});
+  backend.device.download(copied.data(), out.data(), out.size_bytes());
+  backend.device.wait();
 
   for (int i = 0; i < count; ++i) {
     const auto weight = [&](int column) { return to_float(weights[taken[i] * kColumns + column]); };
@@ -60,8 +61,9 @@ TEST_F(Subset, ACoarseCopyStaysWithinItsBound) {
       ASSERT_NEAR(to_float(copied[column * count + i]), weight(column), bound) << "row " << i << ", column " << column;
     }
   }
-  if (!ops.info().is_host) {
-    EXPECT_LT(subset->size_bytes(), ops.make_subset(*full, count, Fidelity::kExact)->size_bytes());
+  if (!backend.device.info().is_host) {
+    EXPECT_LT(subset->size_bytes(),
+              backend.weights.make_subset(*full, count, Fidelity::kExact, RunKind::kReal)->size_bytes());
   }
 }
 

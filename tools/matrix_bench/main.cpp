@@ -64,7 +64,7 @@ double median_microseconds(const std::function<void()>& run_and_wait) {
 
 class MatrixBench {
  public:
-  MatrixBench() : ops_(make_cuda_backend()), workspace_(ops_->allocate(size_t{32} << 20)) {
+  MatrixBench() : backend_(make_cuda_backend()), workspace_(backend_->device.allocate(size_t{32} << 20)) {
     expect_success(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "cudaStreamCreate");
     expect_success(cublasCreate(&cublas_), "cublasCreate");
     expect_success(cublasSetStream(cublas_, stream_), "cublasSetStream");
@@ -78,14 +78,14 @@ class MatrixBench {
   }
 
   void run(int rows) {
-    fmt::print("\n{} rows on {}, microseconds a product\n{:<36}{:>6}{:>18}{:>12}{:>14}\n", rows, ops_->info().name,
-               "matrix", "uses", "ours, as stored", "ours, BF16", "cuBLAS, BF16");
+    fmt::print("\n{} rows on {}, microseconds a product\n{:<36}{:>6}{:>18}{:>12}{:>14}\n", rows,
+               backend_->device.info().name, "matrix", "uses", "ours, as stored", "ours, BF16", "cuBLAS, BF16");
     std::array<double, 3> totals{};
     for (const DenseShape& shape : kShapes) {
       if (rows > shape.most_rows) continue;
       const int stride = round_up(shape.outputs, kRowAlignment);
       const Buffer input = random_values(static_cast<size_t>(rows) * shape.inputs);
-      const Buffer output = ops_->allocate(sizeof(Bf16) * rows * stride);
+      const Buffer output = backend_->device.allocate(sizeof(Bf16) * rows * stride);
       const RowsView in{input.data<Bf16>(), rows, shape.inputs, shape.inputs};
       const RowsView out{output.data<Bf16>(), rows, shape.outputs, stride};
       const double bf16 = time_ours(shape, false, in, out);
@@ -107,12 +107,12 @@ class MatrixBench {
       read_bytes({.recipe = normal_recipe("values", ElementType::kBf16, 1)}, 0, bytes);
       return bytes;
     }();
-    Buffer values = ops_->allocate(count * sizeof(Bf16));
-    ops_->upload(values.data(), pattern.data(), std::min(pattern.size(), values.size_bytes()));
+    Buffer values = backend_->device.allocate(count * sizeof(Bf16));
+    backend_->device.upload(values.data(), pattern.data(), std::min(pattern.size(), values.size_bytes()));
     for (size_t done = pattern.size(); done < values.size_bytes(); done *= 2) {
-      ops_->copy(values.data() + done, values.data(), std::min(done, values.size_bytes() - done));
+      backend_->device.copy(values.data() + done, values.data(), std::min(done, values.size_bytes() - done));
     }
-    ops_->wait();
+    backend_->device.wait();
     return values;
   }
 
@@ -125,16 +125,16 @@ class MatrixBench {
     }
     const MatrixSource source = take_matrix(store, "matrix", shape.outputs, shape.inputs);
     std::vector<MatrixPtr> copies(ceil_div(kCycledBytes, loaded_bytes(source)));
-    for (MatrixPtr& copy : copies) copy = ops_->load({&source, 1}, {});
+    for (MatrixPtr& copy : copies) copy = backend_->weights.load({&source, 1}, {});
     const size_t products = round_up<size_t>(kLeastProducts, copies.size());
     const auto work = [&] {
-      for (size_t i = 0; i < products; ++i) ops_->linear(*copies[i % copies.size()], in, out);
+      for (size_t i = 0; i < products; ++i) backend_->ops.run(op::Linear{*copies[i % copies.size()], in, out});
     };
-    ops_->reserve_scratch(work);
+    backend_->ops.reserve_scratch(work, RunKind::kReal);
     ++graph_key_;
     return median_microseconds([&] {
-             ops_->replay(graph_key_, work);
-             ops_->wait();
+             backend_->device.replay(graph_key_, work);
+             backend_->device.wait();
            }) /
            static_cast<double>(products);
   }
@@ -169,7 +169,7 @@ class MatrixBench {
     return microseconds / static_cast<double>(products);
   }
 
-  std::unique_ptr<Backend> ops_;
+  std::unique_ptr<Backend> backend_;
   Buffer workspace_;
   cudaStream_t stream_ = nullptr;
   cublasHandle_t cublas_ = nullptr;

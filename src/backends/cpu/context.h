@@ -1,10 +1,12 @@
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 #include <vector>
 
 #include "backends/cpu/host.h"
 #include "backends/cpu/thread_pool.h"
+#include "base/restoring.h"
 
 namespace lockstep {
 
@@ -29,10 +31,10 @@ class Context {
   template <typename T>
   Grid<T> take(int rows, int width) {
     if (taken_ == blocks_.size()) blocks_.emplace_back();
-    Buffer& block = blocks_[taken_++];
-    const size_t size_bytes = sizeof(T[1]) * rows * width;
-    if (block.size_bytes() < size_bytes) block = allocate_host(size_bytes);
-    return {block.data<T>(), width};
+    Block& block = blocks_[taken_++];
+    block.wanted_bytes = std::max(block.wanted_bytes, sizeof(T[1]) * rows * width);
+    if (!reserving) block.grow();
+    return {block.memory.data<T>(), width};
   }
 
   RowsView take_rows(int rows, int width) { return {take<Bf16>(rows, width).data, rows, width, width}; }
@@ -43,9 +45,15 @@ class Context {
     return take<T>(pool.threads(), round_up(width, 64));
   }
 
-  [[nodiscard]] size_t scratch_bytes() const {
+  size_t reserve_scratch(const std::function<void()>& largest, RunKind kind) {
+    const Restoring only_counts(reserving, true);
+    largest();
     size_t total = 0;
-    for (const Buffer& block : blocks_) total += block.size_bytes();
+    for (Block& block : blocks_) {
+      total += block.wanted_bytes;
+      if (kind == RunKind::kReal) block.grow();
+      block.wanted_bytes = block.memory.size_bytes();
+    }
     return total;
   }
 
@@ -53,7 +61,16 @@ class Context {
   bool reserving = false;
 
  private:
-  std::vector<Buffer> blocks_;
+  struct Block {
+    Buffer memory;
+    size_t wanted_bytes = 0;
+
+    void grow() {
+      if (memory.size_bytes() < wanted_bytes) memory = allocate_host(wanted_bytes);
+    }
+  };
+
+  std::vector<Block> blocks_;
   size_t taken_ = 0;
 };
 

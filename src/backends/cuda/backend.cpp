@@ -1,4 +1,4 @@
-// The Backend interface on one GPU: memory, graphs, and a call of each op.
+// The three sides of a backend, on one GPU.
 #include <chrono>
 #include <cstring>
 #include <unordered_map>
@@ -8,6 +8,7 @@
 #include "backends/cuda/ops/ops.h"
 #include "backends/cuda/probes.h"
 #include "backends/cuda/weights/loader.h"
+#include "backends/cuda/weights/packing_plan.h"
 #include "base/error.h"
 #include "checkpoint/file_cache.h"
 
@@ -21,9 +22,11 @@ cudaDeviceProp device_properties() {
   return properties;
 }
 
-class CudaBackend final : public Backend {
+class CudaDevice final : public Device {
  public:
-  CudaBackend() : properties_(device_properties()), context_(properties_), loader_(context_) {}
+  CudaDevice() : properties_(device_properties()), context_(properties_) {}
+
+  Context& context() { return context_; }
 
   [[nodiscard]] DeviceInfo info() const override {
     DeviceInfo info{"cuda", properties_.name, fmt::format("sm_{}{}", properties_.major, properties_.minor)};
@@ -50,27 +53,6 @@ class CudaBackend final : public Backend {
   }
   void wait() override { check(cudaStreamSynchronize(context_.queue()), "running queued work"); }
 
-  LoadTimes take_load_times() { return loader_.take_times(); }
-
-  Buffer load(std::span<const float> values) override { return load_values(context_, values); }
-  MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) override {
-    return loader_.load(parts, layout);
-  }
-  void load_together(const std::function<void()>& loads) override { loader_.load_together(loads); }
-  void read_ahead(const ByteSource& codes) override { loader_.read_ahead(codes); }
-  MatrixPtr make_subset(const Matrix& full, int rows, Fidelity fidelity) override {
-    return cuda::make_subset(context_, full, rows, fidelity);
-  }
-  void fill_subset(Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count) override {
-    cuda::fill_subset(context_, subset, full, first, rows, count);
-  }
-
-  [[nodiscard]] LayerBytes layer_bytes(const DeltaNet& layer) const override { return cuda::layer_bytes(layer); }
-  [[nodiscard]] LayerBytes layer_bytes(const Attention& layer) const override { return cuda::layer_bytes(layer); }
-  [[nodiscard]] LayerBytes layer_bytes(const Ngram& layer) const override { return cuda::layer_bytes(layer); }
-
-  size_t reserve_scratch(const std::function<void()>& largest) override { return context_.reserve_scratch(largest); }
-
   void record(uint64_t key, const std::function<void()>& work) override {
     if (!graphs_.contains(key)) graphs_.emplace(key, capture(work));
   }
@@ -94,14 +76,6 @@ class CudaBackend final : public Backend {
       throw;
     }
     return context_.end_timeline();
-  }
-
-  [[nodiscard]] std::vector<std::string> kernel_names() const override {
-    std::vector<std::string> names;
-    for (const KernelEntry& kernel : registered_kernels()) {
-      if (!kernel.loads_weights && (context_.hopper() || !kernel.hopper_only)) names.push_back(kernel.name);
-    }
-    return names;
   }
 
   double measure_bandwidth() override {
@@ -148,51 +122,72 @@ class CudaBackend final : public Backend {
     return exec;
   }
 
-  Context& op(const char* name) {
-    context_.begin_op(name);
-    return context_;
-  }
-
-  void do_embed(const Matrix& table, const Batch& batch, TokenField field, RowsView out) override {
-    cuda::embed(op("embed"), table, batch, field, out);
-  }
-  void do_gather(RowsView in, const int32_t* rows, int step, RowsView out) override {
-    cuda::gather(op("gather"), in, rows, step, out);
-  }
-  void do_norm(const Norm& norm, RowsView residual, RowsView pending, RowsView out) override {
-    cuda::norm(op("norm"), norm, residual, pending, out);
-  }
-  void do_linear(const Matrix& matrix, RowsView in, RowsView out) override {
-    cuda::linear(op("linear"), matrix, in, out);
-  }
-  void do_mlp(const Mlp& mlp, RowsView in, RowsView out) override { cuda::mlp(op("mlp"), mlp, in, out); }
-  void do_experts(const Experts& experts, const Batch& batch, RowsView in, RowsView out) override {
-    cuda::experts(op("experts"), experts, batch, in, out);
-  }
-  void do_hc_write(const Residuals& streams) override { cuda::hc_write(op("hc_write"), streams); }
-  void do_hc_read(const HyperConnection& connection, const Residuals& streams, RowsView out) override {
-    cuda::hc_read(op("hc_read"), connection, streams, out);
-  }
-  void do_ngram(const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams) override {
-    cuda::ngram(op("ngram"), layer, batch, projected, streams);
-  }
-  void do_deltanet(const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out) override {
-    cuda::deltanet(op("deltanet"), layer, batch, projected, out);
-  }
-  void do_attend(const Attention& layer, const Batch& batch, RowsView projected, RowsView out) override {
-    cuda::attend(op("attend"), layer, batch, projected, out);
-  }
-  void do_sample(const Sampling& sampling, RowsView logits) override { cuda::sample(op("sample"), sampling, logits); }
-  void do_accept(const Batch& batch, const Drawn* drawn, const Chain& chain) override {
-    cuda::accept(op("accept"), batch, drawn, chain);
-  }
-  void do_extend(const Drawn* drawn, const Chain& chain) override { cuda::extend(op("extend"), drawn, chain); }
-
   cudaDeviceProp properties_;
   Context context_;
-  Loader loader_;
   std::unordered_map<uint64_t, GraphExec> graphs_;
   bool capturing_ = false;
+};
+
+class CudaWeights final : public WeightStore {
+ public:
+  explicit CudaWeights(Context& context) : context_(context), loader_(context) {}
+
+  LoadTimes take_load_times() { return loader_.take_times(); }
+
+  MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout) override {
+    return loader_.load(parts, layout);
+  }
+  Buffer load(std::span<const float> values) override { return load_values(context_, values); }
+  [[nodiscard]] MatrixPtr outline(std::span<const MatrixSource> parts, MatrixLayout layout) const override {
+    return plan_matrix(parts, layout);
+  }
+  void load_together(const std::function<void()>& loads) override { loader_.load_together(loads); }
+  void read_ahead(const ByteSource& codes) override { loader_.read_ahead(codes); }
+  MatrixPtr make_subset(const Matrix& full, int rows, Fidelity fidelity, RunKind kind) override {
+    return cuda::make_subset(context_, full, rows, fidelity, kind);
+  }
+  void fill_subset(Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count) override {
+    cuda::fill_subset(context_, subset, full, first, rows, count);
+  }
+
+ private:
+  Context& context_;
+  Loader loader_;
+};
+
+class CudaOps final : public Ops {
+ public:
+  explicit CudaOps(Context& context) : context_(context) {}
+
+  [[nodiscard]] LayerBytes layer_bytes(const DeltaNet& layer) const override { return cuda::layer_bytes(layer); }
+  [[nodiscard]] LayerBytes layer_bytes(const Attention& layer) const override { return cuda::layer_bytes(layer); }
+  [[nodiscard]] LayerBytes layer_bytes(const Ngram& layer) const override { return cuda::layer_bytes(layer); }
+
+  size_t reserve_scratch(const std::function<void()>& largest, RunKind kind) override {
+    return context_.reserve_scratch(largest, kind);
+  }
+
+  [[nodiscard]] std::vector<std::string> kernel_names() const override {
+    std::vector<std::string> names;
+    for (const KernelEntry& kernel : registered_kernels()) {
+      if (!kernel.loads_weights && (context_.hopper() || !kernel.hopper_only)) names.push_back(kernel.name);
+    }
+    return names;
+  }
+
+ private:
+  void queue(const Op& call) override {
+    context_.begin_op(name_of(call));
+    std::visit([&](const auto& own) { cuda::run(context_, own); }, call);
+  }
+
+  Context& context_;
+};
+
+struct CudaParts {
+  CudaDevice device;
+  CudaWeights weights{device.context()};
+  CudaOps ops{device.context()};
 };
 
 }  // namespace
@@ -215,13 +210,14 @@ std::string cuda_unavailable_reason() {
 }
 
 LoadTimes take_cuda_load_times(Backend& backend) {
-  auto* cuda = dynamic_cast<cuda::CudaBackend*>(&backend);
+  auto* cuda = dynamic_cast<cuda::CudaWeights*>(&backend.weights);
   return cuda != nullptr ? cuda->take_load_times() : LoadTimes{};
 }
 
 std::unique_ptr<Backend> make_cuda_backend() {
   if (const std::string reason = cuda_unavailable_reason(); !reason.empty()) fail("{}", reason);
-  return std::make_unique<cuda::CudaBackend>();
+  const auto parts = std::make_shared<cuda::CudaParts>();
+  return std::make_unique<Backend>(Backend{parts->device, parts->weights, parts->ops, parts});
 }
 
 }  // namespace lockstep

@@ -3,11 +3,13 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "ops/gpu_scratch.h"
+#include "base/restoring.h"
 
 namespace lockstep::cuda {
 namespace {
 
+// Passes of few rows split their sums over more blocks, and so can need more scratch than the largest pass does.
+constexpr size_t kLeastScratchBytes = size_t{192} << 20;
 constexpr size_t kMostStamps = 1 << 17;
 
 // Plans follow the code that runs, which need not be the GPU's own.
@@ -26,7 +28,7 @@ Context::Context(const cudaDeviceProp& properties)
   check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
   queue_.reset(created);
   check(cudaMemsetAsync(counters_.data(), 0, counters_.size_bytes(), queue()), "clearing counters");
-  scratch_.push_back(allocate_device(kGpuLeastScratchBytes));
+  scratch_.push_back(allocate_device(kLeastScratchBytes));
   for (const KernelEntry& kernel : registered_kernels()) {
     if (kernel.hopper_only && !hopper_) continue;
     check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
@@ -58,18 +60,14 @@ RowsView Context::scratch_rows(int count, int width) {
   return {scratch<Bf16>(static_cast<size_t>(count) * stride), count, width, stride};
 }
 
-size_t Context::reserve_scratch(const std::function<void()>& largest) {
-  sizing_ = true;
-  try {
-    largest();
-  } catch (...) {
-    sizing_ = false;
-    throw;
-  }
-  sizing_ = false;
-  if (scratch_peak_ > scratch_.back().size_bytes()) scratch_.push_back(allocate_device(scratch_peak_));
-  size_t held = 0;
+size_t Context::reserve_scratch(const std::function<void()>& largest, RunKind kind) {
+  const Restoring only_counts(sizing_, true);
+  scratch_peak_ = 0;
+  largest();
+  size_t held = scratch_peak_ > scratch_.back().size_bytes() ? scratch_peak_ : 0;
+  const bool grows = held > 0 && kind == RunKind::kReal;
   for (const Buffer& block : scratch_) held += block.size_bytes();
+  if (grows) scratch_.push_back(allocate_device(scratch_peak_));
   return held;
 }
 

@@ -7,7 +7,9 @@
 
 #include "backends/cuda/registry.h"
 #include "backends/cuda/runtime.h"
-#include "ops/backend.h"
+#include "ops/device.h"
+#include "ops/ops.h"
+#include "ops/weight_store.h"
 
 namespace lockstep::cuda {
 
@@ -44,7 +46,7 @@ class Context {
 
   // While sizing, ops only take scratch: nothing is launched.
   [[nodiscard]] bool sizing() const { return sizing_; }
-  size_t reserve_scratch(const std::function<void()>& largest);
+  size_t reserve_scratch(const std::function<void()>& largest, RunKind kind);
 
   // Between these two, each launch notes the time at which the one before it had ended.
   void begin_timeline();

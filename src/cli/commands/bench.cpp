@@ -47,11 +47,11 @@ class BenchCommand : public Command {
 
   int run() override {
     const LoadedModel loaded(flags_);
-    bytes_per_second_ = loaded.backend->measure_bandwidth();
+    bytes_per_second_ = loaded.backend->device.measure_bandwidth();
     fmt::print("{} on {}, which reads {:.1f} GB/s. Tokens are random, so no draft is kept.\n",
-               loaded.checkpoint->name(), loaded.backend->info().name, bytes_per_second_ / 1e9);
+               loaded.checkpoint->name(), loaded.backend->device.info().name, bytes_per_second_ / 1e9);
     Meter meter(*loaded.backend, loaded.model->info().layers);
-    Workspace workspace(meter, *loaded.model, engine_options());
+    Workspace workspace(meter.backend(), *loaded.model, engine_options());
     for (const int context : contexts_) {
       for (const int lanes : lanes_) {
         const bool is_read = int64_t{lanes} * context <= kMostReadTokens;
@@ -91,7 +91,7 @@ class BenchCommand : public Command {
     std::vector<double> served(repeats_);
     for (double& microseconds : served) microseconds = 1e6 * rehearsal.time(shape);
     measured.served_microseconds = median_of(served);
-    measured.costs = meter.count([&] { round.profile(rehearsal.next(shape)); });
+    measured.costs = meter.count([&] { round.run(rehearsal.next(shape)); });
 
     std::vector<std::vector<LaunchTime>> profiles(repeats_);
     for (std::vector<LaunchTime>& profile : profiles) profile = round.profile(rehearsal.next(shape));

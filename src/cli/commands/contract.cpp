@@ -19,6 +19,8 @@ class ContractCommand final : public Command {
     options.choice("--widths", widths_, {"small", "published"},
                    "published adds the full-size model's shapes (the default on CUDA)");
     options.integer("--max-rows", settings_.max_rows, "Leave out passes of more rows than this", 8);
+    options.text("--model", settings_.model,
+                 "A model with an MTP head, for the cases that need one (default: synthetic)");
     options.example("lockstep contract");
     options.example("lockstep contract linear,attend --backend cpu --max-rows 17");
   }
@@ -29,7 +31,7 @@ class ContractCommand final : public Command {
     mallopt(M_TRIM_THRESHOLD, std::numeric_limits<int>::max());
 
     const std::unique_ptr<Backend> backend = open_backend(device_);
-    const DeviceInfo device = backend->info();
+    const DeviceInfo device = backend->device.info();
     settings_.published = widths_.empty() ? device.backend == "cuda" : widths_ == "published";
     const auto print = [](const std::string& line) {
       std::puts(line.c_str());

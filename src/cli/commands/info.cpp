@@ -10,7 +10,7 @@
 #include "checkpoint/hub/hub.h"
 #include "checkpoint/hub/hub_cache.h"
 #include "cli/loading.h"
-#include "engine/memory/memory_plan.h"
+#include "engine/round/workspace.h"
 
 namespace lockstep {
 namespace {
@@ -37,23 +37,25 @@ class InfoCommand : public Command {
     for (const auto& [format, size_bytes] : survey.matrix_bytes)
       line(fmt::format("  {}", format_name(format)), format_bytes(size_bytes));
     if (model.host_table_bytes > 0) line("n-gram table", format_bytes(model.host_table_bytes) + ", on the host");
-    print_fit(*survey.outline, backend->info());
+    print_fit(*survey.outline, *backend);
     return 0;
   }
 
  private:
   static void line(const std::string& name, const std::string& value) { fmt::print("{:<14}{}\n", name, value); }
 
-  void print_fit(Model& outline, const DeviceInfo& device) const {
+  void print_fit(Model& outline, const Backend& backend) const {
+    const DeviceInfo device = backend.device.info();
     const ModelInfo& model = outline.info();
     const EngineOptions& options = flags_.engine;
-    const MemoryForecast forecast = forecast_memory(outline, options, after_loading(device, model.weight_bytes));
+    const MemoryForecast forecast =
+        forecast_workspace(backend, outline, options, after_loading(device, model.weight_bytes));
 
     const LayerBytes& bytes = model.lane_bytes;
     const size_t pass_bytes = forecast.round_bytes + 2 * bytes.log_row * forecast.limits.draft_rows;
     const size_t lanes_bytes = bytes.slot * options.parallel;
     const size_t context_bytes = bytes.page * forecast.limits.pages_per_lane;
-    line("passes", fmt::format("about {} for up to {} rows", format_bytes(pass_bytes), forecast.limits.rows));
+    line("passes", fmt::format("{} for up to {} rows", format_bytes(pass_bytes), forecast.limits.rows));
     line("lanes", fmt::format("{}: {} of {}", format_bytes(lanes_bytes), options.parallel, format_bytes(bytes.slot)));
     line("pages", fmt::format("{} for each stream of {} tokens", format_bytes(context_bytes),
                               options.context > 0 ? options.context : model.max_positions));
@@ -67,7 +69,7 @@ class InfoCommand : public Command {
     const MemoryPlan& plan = *forecast.plan;
     line("fits", fmt::format("yes: up to {} tokens a stream, {} in all, and {} snapshots", plan.context,
                              int64_t{plan.store.pages} * kPageTokens, plan.snapshots()));
-    if ((device.is_integrated || device.is_host) && plan.table_bytes < model.host_table_bytes) {
+    if (device.shares_host_memory() && plan.table_bytes < model.host_table_bytes) {
       line("", fmt::format("only {} of the table stays in memory", format_bytes(plan.table_bytes)));
     }
   }

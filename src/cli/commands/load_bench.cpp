@@ -78,7 +78,7 @@ size_t compare_rates(Backend& backend, const std::string& folder, bool cold) {
   fmt::print("{:<6}{:>12}{:>9.3f}{:>11.2f}{:>9.3f}{:>9.3f}{:>11.2f}{:>10.0f}%{:>12.0f}%\n", cold ? "cold" : "warm",
              format_bytes(file_bytes), reading, read_rate / 1e9, opening, loading, loaded_bytes / loading / 1e9,
              100 * loaded_bytes / loading / read_rate, 100 * loaded_bytes / (opening + loading) / read_rate);
-  if (backend.info().is_host) return table_bytes;
+  if (backend.device.info().is_host) return table_bytes;
   const LoadTimes times = take_cuda_load_times(backend);
   fmt::print(
       "      a reader's seconds: reading {:.2f}, waiting for the GPU {:.2f}, queuing copies {:.2f}, idle {:.2f}\n",
@@ -92,11 +92,11 @@ double link_rate(Backend& backend) {
   constexpr size_t kCopyBytes = size_t{64} << 20;
   constexpr int kCopies = 4;
   constexpr int kTries = 32;
-  const Buffer from = backend.allocate_staging(kCopyBytes);
-  const Buffer to = backend.allocate(kCopyBytes);
+  const Buffer from = backend.device.allocate_staging(kCopyBytes);
+  const Buffer to = backend.device.allocate(kCopyBytes);
   const auto copy = [&] {
-    for (int i = 0; i < kCopies; ++i) backend.upload(to.data(), from.data(), kCopyBytes);
-    backend.wait();
+    for (int i = 0; i < kCopies; ++i) backend.device.upload(to.data(), from.data(), kCopyBytes);
+    backend.device.wait();
   };
   double least_seconds = seconds_of(copy);
   for (int i = 1; i < kTries; ++i) least_seconds = std::min(least_seconds, seconds_of(copy));
@@ -109,7 +109,7 @@ KeptReply score_a_prompt(Backend& backend, const std::string& name) {
   Checkpoint checkpoint(name);
   const std::unique_ptr<Model> model = load_model(checkpoint, backend);
   Engine engine(backend, *model, {.context = kContext, .parallel = 1, .prompt_cache_gib = 0, .warm_up = false});
-  const int tokens = backend.info().is_host ? 8 : kContext - 64;
+  const int tokens = backend.device.info().is_host ? 8 : kContext - 64;
   KeptReply reply =
       run_alone(engine, {.prompt = random_tokens(tokens, model->info().vocabulary, 1), .score_prompt = true});
   if (reply.outcome.finish == Finish::kError) fail("{}: {}", name, reply.outcome.error);
@@ -140,8 +140,9 @@ class BenchLoadCommand final : public Command {
       fmt::print("written in {:.1f} s\n", seconds_of([&] { write_checkpoint(make_synthetic(synthetic_), folder_); }));
     }
     if (!std::filesystem::is_directory(folder_)) fail("{}: no such folder", folder_);
-    fmt::print("loading on {}\n", backend->info().name);
-    if (!backend->info().is_host) fmt::print("pinned memory to the GPU: {:.2f} GB/s\n", link_rate(*backend) / 1e9);
+    fmt::print("loading on {}\n", backend->device.info().name);
+    if (!backend->device.info().is_host)
+      fmt::print("pinned memory to the GPU: {:.2f} GB/s\n", link_rate(*backend) / 1e9);
     fmt::print("{:<6}{:>12}{:>9}{:>11}{:>9}{:>9}{:>11}{:>11}{:>13}\n", "cache", "files", "read s", "read GB/s",
                "open s", "load s", "load GB/s", "of read", "with open");
     compare_rates(*backend, folder_, true);

@@ -143,7 +143,7 @@ class QuantizeCommand : public Command {
                                                    std::span<const Token> tokens) const {
     const std::unique_ptr<Backend> backend = open_backend(device_);
     const size_t weight_bytes = survey_model(model, *backend).info.weight_bytes;
-    if (const DeviceInfo device = backend->info(); weight_bytes > device.free_bytes / 10 * 9) {
+    if (const DeviceInfo device = backend->device.info(); weight_bytes > device.free_bytes / 10 * 9) {
       line(name, fmt::format("not scored: its weights take {}, and {} has {} free", format_bytes(weight_bytes),
                              device.name, format_bytes(device.free_bytes)));
       return {};

@@ -25,7 +25,7 @@ class VerifyCommand : public Command {
 
   int run() override {
     const LoadedModel loaded(flags_);
-    const DeviceInfo device = loaded.backend->info();
+    const DeviceInfo device = loaded.backend->device.info();
     log_info("checking {} on {} ({})", loaded.checkpoint->name(), device.name, device.backend);
     const VerifyOptions options{
         .long_prompt = long_ ? kLongVerifyTokens : 0, .note = log_line, .show = [](const EqualityRow& row) {

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "base/restoring.h"
+
 namespace lockstep {
 namespace {
 
@@ -19,6 +21,10 @@ void add_mlp(OpCost& cost, const Mlp& mlp, int rows, double share = 1) {
   add_product(cost, *mlp.down, rows, share);
 }
 
+void add_rows(OpCost& cost, std::initializer_list<RowsView> activations) {
+  for (const RowsView rows : activations) cost.bytes += static_cast<double>(sizeof(Bf16)) * rows.count * rows.width;
+}
+
 RowsView router_logits(const Experts& experts, Bf16* data, int rows) {
   return {data, rows, experts.router->outputs(), round_up(experts.router->outputs(), kRowAlignment)};
 }
@@ -26,36 +32,26 @@ RowsView router_logits(const Experts& experts, Bf16* data, int rows) {
 }  // namespace
 
 std::vector<OpCost> Meter::count(const std::function<void()>& round) {
-  costs_.clear();
-  counting_ = true;
+  const Restoring counting(counting_, true);
   round();
-  counting_ = false;
   return std::exchange(costs_, {});
 }
 
-std::vector<LaunchTime> Meter::profile(const std::function<void()>& work) {
-  if (!counting_) return device_.profile(work);
-  work();
-  return {};
-}
-
-size_t Meter::reserve_scratch(const std::function<void()>& largest) {
-  reserving_ = true;
-  const size_t size_bytes = ForwardingBackend::reserve_scratch(largest);
-  reserving_ = false;
-  return size_bytes;
-}
-
-OpCost& Meter::note(std::string label, std::initializer_list<RowsView> activations) {
-  if (!counting_) costs_.clear();
-  OpCost& cost = costs_.emplace_back(OpCost{std::move(label), layer() == trunk_layers_});
-  for (const RowsView rows : activations) cost.bytes += static_cast<double>(sizeof(Bf16)) * rows.count * rows.width;
-  return cost;
+void Meter::queue(const Op& call) {
+  if (const auto* mix = std::get_if<op::MixExperts>(&call); mix != nullptr && is_reserving()) {
+    inner().ops.run(
+        op::Linear{*mix->experts.router, mix->in, router_logits(mix->experts, mix->out.data, mix->in.count)});
+  }
+  if (counting_) {
+    OpCost& cost = costs_.emplace_back(OpCost{name_of(call), layer() == trunk_layers_});
+    if (!std::holds_alternative<op::Recur>(call)) add_rows(cost, {output_of(call)});
+    std::visit([&](const auto& own) { this->add(cost, own); }, call);
+  }
+  inner().ops.run(call);
 }
 
 std::vector<Segment> Meter::live_segments(const Batch& batch) {
-  if (!counting_) return {};
-  std::vector<Segment> segments = fetch(batch.segments, batch.segment_count);
+  std::vector<Segment> segments = inner().device.fetch(batch.segments, batch.segment_count);
   std::erase_if(segments, [](const Segment& segment) { return segment.rows == 0; });
   return segments;
 }
@@ -64,9 +60,9 @@ std::vector<Segment> Meter::live_segments(const Batch& batch) {
 // near tie the other way but does not bias the count.
 int Meter::count_chosen(const Experts& experts, const Batch& batch, RowsView in) {
   const auto stride = static_cast<size_t>(router_logits(experts, nullptr, 0).stride);
-  const Buffer memory = allocate(sizeof(Bf16) * in.count * stride);
-  device_.linear(*experts.router, in, router_logits(experts, memory.data<Bf16>(), in.count));
-  const std::vector<Bf16> logits = fetch(memory.data<Bf16>(), in.count * stride);
+  const Buffer memory = inner().device.allocate(sizeof(Bf16) * in.count * stride);
+  inner().ops.run(op::Linear{*experts.router, in, router_logits(experts, memory.data<Bf16>(), in.count)});
+  const std::vector<Bf16> logits = inner().device.fetch(memory.data<Bf16>(), in.count * stride);
   std::vector<bool> chosen(experts.count);
   int count = 0;
   std::vector<std::pair<float, int>> ranked(experts.count);
@@ -85,78 +81,67 @@ int Meter::count_chosen(const Experts& experts, const Batch& batch, RowsView in)
   return count;
 }
 
-void Meter::do_embed(const Matrix& table, const Batch& batch, TokenField field, RowsView out) {
-  note("embed", {out.columns(0, table.inputs()), out});
-  device_.embed(table, batch, field, out);
+void Meter::add(OpCost& cost, const op::Embed& call) { add_rows(cost, {call.out.columns(0, call.table.inputs())}); }
+void Meter::add(OpCost& cost, const op::Gather& call) { add_rows(cost, {call.out}); }
+void Meter::add(OpCost& cost, const op::Sample& call) { add_rows(cost, {call.logits}); }
+void Meter::add(OpCost& cost, const op::HcWrite& call) {
+  add_rows(cost, {call.residuals.values, call.residuals.pending});
 }
 
-void Meter::do_gather(RowsView in, const int32_t* rows, int step, RowsView out) {
-  note("gather", {out, out});
-  device_.gather(in, rows, step, out);
+void Meter::add(OpCost& cost, const op::Normalize& call) {
+  add_rows(cost, {call.residual, call.pending, call.pending});
+  cost.bytes += static_cast<double>(call.norm.weight.size_bytes());
 }
 
-void Meter::do_norm(const Norm& norm, RowsView residual, RowsView pending, RowsView out) {
-  note("norm", {residual, pending, pending, out}).bytes += static_cast<double>(norm.weight.size_bytes());
-  device_.norm(norm, residual, pending, out);
+void Meter::add(OpCost& cost, const op::Linear& call) {
+  cost.label += fmt::format(" [{}, {}]", call.matrix.outputs(), call.matrix.inputs());
+  add_rows(cost, {call.in});
+  add_product(cost, call.matrix, call.in.count);
 }
 
-void Meter::do_linear(const Matrix& matrix, RowsView in, RowsView out) {
-  add_product(note(fmt::format("linear [{}, {}]", matrix.outputs(), matrix.inputs()), {in, out}), matrix, in.count);
-  device_.linear(matrix, in, out);
+void Meter::add(OpCost& cost, const op::ApplyMlp& call) {
+  add_rows(cost, {call.in});
+  add_mlp(cost, call.mlp, call.in.count);
 }
 
-void Meter::do_mlp(const Mlp& mlp, RowsView in, RowsView out) {
-  add_mlp(note("mlp", {in, out}), mlp, in.count);
-  device_.mlp(mlp, in, out);
-}
-
-void Meter::do_experts(const Experts& experts, const Batch& batch, RowsView in, RowsView out) {
-  // While room is reserved, no pointer is followed.
-  if (reserving_) device_.linear(*experts.router, in, router_logits(experts, out.data, in.count));
-  OpCost& cost = note("experts", {in, out});
+void Meter::add(OpCost& cost, const op::MixExperts& call) {
+  const auto& [experts, batch, in, out] = call;
+  add_rows(cost, {in});
   int rows = 0;
   for (const Segment& segment : live_segments(batch)) rows += segment.rows;
-  if (counting_) cost.experts = count_chosen(experts, batch, in);
+  cost.experts = count_chosen(experts, batch, in);
   add_product(cost, *experts.router, rows);
   add_mlp(cost, experts.routed, rows * experts.chosen, static_cast<double>(cost.experts) / experts.count);
   if (experts.shared.down) add_mlp(cost, experts.shared, rows);
-  device_.experts(experts, batch, in, out);
 }
 
-void Meter::do_hc_write(const Residuals& streams) {
-  note("hc_write", {streams.values, streams.values, streams.pending});
-  device_.hc_write(streams);
-}
-
-void Meter::do_hc_read(const HyperConnection& connection, const Residuals& streams, RowsView out) {
-  const RowsView written_back = streams.pending.empty() ? RowsView{} : streams.values;
-  OpCost& cost = note("hc_read", {streams.values, streams.pending, written_back, out});
+void Meter::add(OpCost& cost, const op::HcRead& call) {
+  const auto& [connection, residuals, out] = call;
+  add_rows(cost, {residuals.values, residuals.pending, residuals.pending.empty() ? RowsView{} : residuals.values});
   add_product(cost, *connection.down, out.count);
   add_product(cost, *connection.up, out.count);
   cost.bytes += static_cast<double>(connection.norm.weight.size_bytes());
-  device_.hc_read(connection, streams, out);
 }
 
-void Meter::do_ngram(const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams) {
-  const size_t state_bytes = live_segments(batch).size() * layer_bytes(layer).slot;
-  note("ngram", {projected, streams, streams}).bytes +=
-      static_cast<double>(state_bytes + layer.convolution.size_bytes());
-  device_.ngram(layer, batch, projected, streams);
+void Meter::add(OpCost& cost, const op::AddNgram& call) {
+  const size_t state_bytes = live_segments(call.batch).size() * layer_bytes(call.layer).slot;
+  add_rows(cost, {call.projected, call.out});
+  cost.bytes += static_cast<double>(state_bytes + call.layer.convolution.size_bytes());
 }
 
-void Meter::do_deltanet(const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out) {
-  OpCost& cost = note("deltanet", {});
+void Meter::add(OpCost& cost, const op::Recur& call) {
+  const auto& [layer, batch, projected, out] = call;
   for (const Segment& segment : live_segments(batch)) {
     cost.bytes +=
         static_cast<double>(2 * layer_bytes(layer).slot + sizeof(Bf16) * segment.rows * (projected.width + out.width));
     // For each value of the state: a decay, and a multiply-add each to recall, to update and to read out.
     cost.flops += 7.0 * (segment.rows + segment.pending_rows) * out.width * layer.key_width;
   }
-  device_.deltanet(layer, batch, projected, out);
 }
 
-void Meter::do_attend(const Attention& layer, const Batch& batch, RowsView projected, RowsView out) {
-  OpCost& cost = note("attend", {projected, out});
+void Meter::add(OpCost& cost, const op::Attend& call) {
+  const auto& [layer, batch, projected, out] = call;
+  add_rows(cost, {projected});
   for (const Segment& segment : out.empty() ? std::vector<Segment>() : live_segments(batch)) {
     const double length = segment.position + segment.rows;
     const double mean_length = length - (segment.rows - 1) / 2.0;
@@ -170,22 +155,6 @@ void Meter::do_attend(const Attention& layer, const Batch& batch, RowsView proje
     cost.bytes += sizeof(Bf16) * length / layer.index_block * layer.index_width;
     cost.flops += 2.0 * segment.rows * mean_length / layer.index_block * layer.index_heads * layer.index_width;
   }
-  device_.attend(layer, batch, projected, out);
-}
-
-void Meter::do_sample(const Sampling& sampling, RowsView logits) {
-  note("sample", {logits});
-  device_.sample(sampling, logits);
-}
-
-void Meter::do_accept(const Batch& batch, const Drawn* drawn, const Chain& chain) {
-  note("accept", {});
-  device_.accept(batch, drawn, chain);
-}
-
-void Meter::do_extend(const Drawn* drawn, const Chain& chain) {
-  note("extend", {});
-  device_.extend(drawn, chain);
 }
 
 }  // namespace lockstep

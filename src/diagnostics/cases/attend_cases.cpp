@@ -64,7 +64,7 @@ void check_attend(Trial& trial, const AttentionShape& shape, int budget_error = 
   const int first_index = queries * (shape.gated ? 2 : 1) + 2 * shape.kv_heads * shape.head_width;
   LaneOp op{{"projected", first_index + (index.heads + 1) * index.width},
             {"out", queries, Field::Role::kOutput},
-            trial.backend.layer_bytes(layer)};
+            trial.backend.ops.layer_bytes(layer)};
   op.longest_text = shape.longest_text;
   op.threshold = index.budget;
   op.paged = true;
@@ -75,7 +75,9 @@ void check_attend(Trial& trial, const AttentionShape& shape, int budget_error = 
       std::copy_n(&row[first_index], index.width, &row[first_index + head * index.width]);
     }
   };
-  op.launch = [&](const Batch& batch, RowsView in, RowsView out) { trial.backend.attend(layer, batch, in, out); };
+  op.launch = [&](const Batch& batch, RowsView in, RowsView out) {
+    trial.backend.ops.run(op::Attend{layer, batch, in, out});
+  };
   op.reference = [&](const Reading& reading) {
     return attention_reference(trial.pool, describe(index.budget), weights, reading);
   };

@@ -74,12 +74,12 @@ class ChainCheck {
                       results.data<LaneResult>(),
                       rivals.data<Drawn>()};
 
-    trial_.launch([&] { trial_.backend.accept(batch, drawn.data<Drawn>(), chain); });
+    trial_.launch([&] { trial_.backend.ops.run(op::Accept{batch, drawn.data<Drawn>(), chain}); });
     check_accepted(rows.read<RowInfo>(), segments.read<Segment>(), sources.read<int32_t>());
     for (int steps = 0; steps <= kChainSteps; ++steps) {
       if (steps > 0) {
         const GuardedBytes drafts = guarded(trial_, "the head's draws", mtp_draws(steps - 1));
-        trial_.launch([&] { trial_.backend.extend(drafts.data<Drawn>(), chain); });
+        trial_.launch([&] { trial_.backend.ops.run(op::Extend{drafts.data<Drawn>(), chain}); });
         drafts.expect_unchanged();
       }
       check_chain(steps, chain_rows.read<RowInfo>(), chain_segments.read<Segment>(), chain_draws.read<Draw>());

@@ -176,7 +176,7 @@ void check_deltanet(Trial& trial, const DeltaNetShape& shape, DeltaNetFault faul
   const HostDeltaNet host(trial, shape, Dice(shape.channels()));
   LaneOp op{{"projected", shape.channels() + shape.values() + 2 * shape.value_heads},
             {"out", shape.values(), Field::Role::kOutput},
-            trial.backend.layer_bytes(host.layer)};
+            trial.backend.ops.layer_bytes(host.layer)};
   op.longest_text = shape.longest_text;
   op.shape_input = [&](int position, std::span<Bf16> row) {
     // Queries and keys so short that the epsilons matter.
@@ -188,7 +188,7 @@ void check_deltanet(Trial& trial, const DeltaNetShape& shape, DeltaNetFault faul
     if (position > 30) strength = to_bf16(to_float(strength) - 7);
   };
   op.launch = [&](const Batch& batch, RowsView in, RowsView out) {
-    trial.backend.deltanet(host.layer, batch, in, out);
+    trial.backend.ops.run(op::Recur{host.layer, batch, in, out});
   };
   op.variant = [&](const Batch& batch, RowsView in, RowsView out) {
     for (int segment = 0; segment < batch.segment_count; ++segment) {
@@ -205,15 +205,15 @@ void check_deltanet(Trial& trial, const DeltaNetShape& shape, DeltaNetFault faul
 
 void shift_convolution(Backend& backend, const DeltaNetShape& shape, const Batch& /*batch*/, RowsView in) {
   for (int row = in.count - 1; row > 0; --row)
-    backend.copy(in.row(row), in.row(row - 1), shape.channels() * sizeof(Bf16));
+    backend.device.copy(in.row(row), in.row(row - 1), shape.channels() * sizeof(Bf16));
 }
 
 void drop_kept_draft(Backend& backend, const DeltaNetShape& /*shape*/, const Batch& batch, RowsView /*in*/) {
   Segment segment;
-  backend.download(&segment, batch.segments, sizeof segment);
-  backend.wait();
+  backend.device.download(&segment, batch.segments, sizeof segment);
+  backend.device.wait();
   if (segment.pending_rows > 1) --segment.pending_rows;
-  backend.upload(batch.segments, &segment, sizeof segment);
+  backend.device.upload(batch.segments, &segment, sizeof segment);
 }
 
 }  // namespace

@@ -110,7 +110,9 @@ void check_experts(Trial& trial, const ExpertsShape& shape) {
   op.shape_input = [&](int row, int /*field*/, std::span<Bf16> values) {
     if (host.cancels() && row % 4 == 3) add_cancelling_terms(values);
   };
-  op.launch = [&](const RowPass& pass) { trial.backend.experts(experts, pass.batch, pass.views[0], pass.views[1]); };
+  op.launch = [&](const RowPass& pass) {
+    trial.backend.ops.run(op::MixExperts{experts, pass.batch, pass.views[0], pass.views[1]});
+  };
   op.reference = [&](const RowInputs& in) { return std::vector{Approxes{}, host.reference(in.fields[0])}; };
   check_row_op(trial, op);
   if (host.rows_not_called > op.referenced_rows / 8) {

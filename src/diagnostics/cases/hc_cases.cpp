@@ -46,7 +46,7 @@ Approxes written_streams(const HcShape& shape, const RowInputs& in) {
 
 void check_hc_write(Trial& trial, const HcShape& shape) {
   RowOp op = streams_op(shape);
-  op.launch = [&](const RowPass& pass) { trial.backend.hc_write(streams_of(shape, pass)); };
+  op.launch = [&](const RowPass& pass) { trial.backend.ops.run(op::HcWrite{streams_of(shape, pass)}); };
   op.reference = [&](const RowInputs& in) { return std::vector<Approxes>{written_streams(shape, in)}; };
   check_row_op(trial, op);
 }
@@ -73,14 +73,14 @@ void check_hc_read(Trial& trial, const HcShape& shape) {
       values[at] = to_bf16(std::ldexp(to_float(values[at]), at / shape.width - 1));
   };
   op.launch = [&](const RowPass& pass) {
-    trial.backend.hc_read(connection, streams_of(shape, pass), pass.views.back());
+    trial.backend.ops.run(op::HcRead{connection, streams_of(shape, pass), pass.views.back()});
   };
   if (shape.pending != Pending::kNothing) {
     op.variant = [&](const RowPass& pass) {
       Residuals streams = streams_of(shape, pass);
-      trial.backend.hc_write(streams);
+      trial.backend.ops.run(op::HcWrite{streams});
       streams.pending = {};
-      trial.backend.hc_read(connection, streams, pass.views.back());
+      trial.backend.ops.run(op::HcRead{connection, streams, pass.views.back()});
     };
   }
   op.reference = [&](const RowInputs& in) {

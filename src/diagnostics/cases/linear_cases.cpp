@@ -51,7 +51,7 @@ void check_linear(Trial& trial, const LinearShape& shape, LinearFault fault = nu
   const MatrixPtr matrix = load_parts(trial.backend, parts);
   RowOp op = matrix_op(shape.columns, matrix->outputs(), std::ranges::all_of(parts, &HostMatrix::cancels));
   op.most_rows = shape.most_rows;
-  op.launch = [&](const RowPass& pass) { trial.backend.linear(*matrix, pass.views[0], pass.views[1]); };
+  op.launch = [&](const RowPass& pass) { trial.backend.ops.run(op::Linear{*matrix, pass.views[0], pass.views[1]}); };
   op.reference = [&](const RowInputs& in) {
     Approxes out;
     for (const HostMatrix& part : parts) {
@@ -71,7 +71,7 @@ void check_linear(Trial& trial, const LinearShape& shape, LinearFault fault = nu
     std::vector<HostMatrix> twins;
     std::ranges::transform(parts, std::back_inserter(twins), &HostMatrix::plain_twin);
     twin = load_parts(trial.backend, twins);
-    op.variant = [&](const RowPass& pass) { trial.backend.linear(*twin, pass.views[0], pass.views[1]); };
+    op.variant = [&](const RowPass& pass) { trial.backend.ops.run(op::Linear{*twin, pass.views[0], pass.views[1]}); };
   }
   if (fault != nullptr)
     op.tamper = [&](const RowPass& pass) { fault(trial.backend, parts[0], pass.views[0], pass.views[1]); };
@@ -89,16 +89,16 @@ void check_subset(Trial& trial, Stored stored, int full_rows, int columns, int r
   const GuardedBytes list = guarded(trial, "the subset's rows", taken);
   const int gap_start = rows / 3;
   const int gap_end = gap_start + 5;
-  const MatrixPtr subset = trial.backend.make_subset(*loaded, rows, Fidelity::kExact);
+  const MatrixPtr subset = trial.backend.weights.make_subset(*loaded, rows, Fidelity::kExact, RunKind::kReal);
   trial.launch([&] {
-    trial.backend.fill_subset(*subset, *loaded, 0, list.data<int32_t>(), gap_start);
-    trial.backend.fill_subset(*subset, *loaded, gap_end, list.data<int32_t>() + gap_end, rows - gap_end);
+    trial.backend.weights.fill_subset(*subset, *loaded, 0, list.data<int32_t>(), gap_start);
+    trial.backend.weights.fill_subset(*subset, *loaded, gap_end, list.data<int32_t>() + gap_end, rows - gap_end);
   });
   list.expect_unchanged();
 
   RowOp op = matrix_op(columns, rows, full.cancels());
   op.most_rows = 129;
-  op.launch = [&](const RowPass& pass) { trial.backend.linear(*subset, pass.views[0], pass.views[1]); };
+  op.launch = [&](const RowPass& pass) { trial.backend.ops.run(op::Linear{*subset, pass.views[0], pass.views[1]}); };
   op.reference = [&](const RowInputs& in) {
     Approxes out(rows, kUnchecked);
     for (int row = 0; row < rows; row += row < 100 || row + 100 > rows ? 1 : 97)
@@ -128,7 +128,7 @@ void check_mlp(Trial& trial, const MlpShape& shape, bool swapped = false) {
   RowOp op = matrix_op(shape.width, shape.width, gate.cancels());
   op.referenced_rows = 16;
   if (swapped) op.most_rows = kControlRows;
-  op.launch = [&](const RowPass& pass) { trial.backend.mlp(mlp, pass.views[0], pass.views[1]); };
+  op.launch = [&](const RowPass& pass) { trial.backend.ops.run(op::ApplyMlp{mlp, pass.views[0], pass.views[1]}); };
   op.reference = [&](const RowInputs& in) { return std::vector{Approxes{}, gated_mlp(gate, up, down, in.fields[0])}; };
   check_row_op(trial, op);
 }

@@ -1,6 +1,4 @@
 // The MTP layer's batched passes against each lane drafting alone, through the engine's own round on a whole model.
-#include <filesystem>
-
 #include "checkpoint/checkpoint.h"
 #include "diagnostics/cases/cases.h"
 #include "diagnostics/verify/mtp_check.h"
@@ -8,14 +6,8 @@
 namespace lockstep::contract {
 namespace {
 
-// Small widths come from the toy, where the sources are at hand.
-std::string mtp_case_model(const Trial& trial) {
-  const bool small = !trial.settings.published || trial.backend.info().is_host;
-  return small && std::filesystem::exists(LOCKSTEP_TOY) ? LOCKSTEP_TOY : "synthetic:flash-next-fp4,layers=2,experts=32";
-}
-
 void compare_mtp_records(Trial& trial, std::span<const MtpShape> shapes, bool planted) {
-  Checkpoint checkpoint(mtp_case_model(trial));
+  Checkpoint checkpoint(trial.settings.model);
   const std::unique_ptr<Model> model = load_model(checkpoint, trial.backend);
   MtpCheck check(trial.backend, *model);
   int stopped_chains = 0;

@@ -68,8 +68,10 @@ void check_ngram(Trial& trial, int streams, int width, int dilation) {
   const HostNgram host(trial, Dice(width), layer);
   LaneOp op{{"projected", (streams + 1) * width},
             {"streams", streams * width, Field::Role::kUpdated},
-            trial.backend.layer_bytes(layer)};
-  op.launch = [&](const Batch& batch, RowsView in, RowsView out) { trial.backend.ngram(layer, batch, in, out); };
+            trial.backend.ops.layer_bytes(layer)};
+  op.launch = [&](const Batch& batch, RowsView in, RowsView out) {
+    trial.backend.ops.run(op::AddNgram{layer, batch, in, out});
+  };
   op.reference = [&](const Reading& reading) {
     std::vector<Approxes> expected(reading.positions.size());
     trial.pool.run(std::ssize(expected), 1 << 20,

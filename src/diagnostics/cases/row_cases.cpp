@@ -13,7 +13,7 @@ void check_embed(Trial& trial, Stored stored, int vocabulary, int width, int cop
   const HostMatrix table(dice, stored, vocabulary, width);
   const MatrixPtr loaded = load_part(trial.backend, table);
   RowOp op{.fields = {{"out", copies * width, Field::Role::kOutput}}, .vocabulary = vocabulary, .takes_batch = true};
-  op.launch = [&](const RowPass& pass) { trial.backend.embed(*loaded, pass.batch, field, pass.views[0]); };
+  op.launch = [&](const RowPass& pass) { trial.backend.ops.run(op::Embed{*loaded, pass.batch, field, pass.views[0]}); };
   op.reference = [&](const RowInputs& in) {
     const std::vector<float> weights = table.row(field == TokenField::kToken ? in.row.token : in.row.next_token);
     const float scale = table.source().global_scale;
@@ -31,7 +31,7 @@ void check_gather(Trial& trial, int width) {
   RowOp op{.fields = {{"out", width, Field::Role::kOutput}}, .vocabulary = kSourceRows};
   op.launch = [&](const RowPass& pass) {
     const auto* tokens = reinterpret_cast<const int32_t*>(pass.batch.rows) + offsetof(RowInfo, token) / sizeof(int32_t);
-    trial.backend.gather(source.view(), tokens, sizeof(RowInfo) / sizeof(int32_t), pass.views[0]);
+    trial.backend.ops.run(op::Gather{source.view(), tokens, sizeof(RowInfo) / sizeof(int32_t), pass.views[0]});
   };
   op.reference = [&](const RowInputs& in) {
     std::vector<Bf16> row(width);
@@ -55,7 +55,7 @@ void check_norm(Trial& trial, int width, bool pending, const std::function<void(
     for (Bf16& value : values) value = to_bf16(to_float(value) * (row == 1 ? 0x1p-10F : 0x1p12F));
   };
   op.launch = [&](const RowPass& pass) {
-    trial.backend.norm(norm, pass.views[0], pending ? pass.views[2] : RowsView{}, pass.views[1]);
+    trial.backend.ops.run(op::Normalize{norm, pass.views[0], pending ? pass.views[2] : RowsView{}, pass.views[1]});
   };
   op.reference = [&](const RowInputs& in) {
     Approxes residual = in.fields[0];

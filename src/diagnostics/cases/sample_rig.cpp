@@ -71,7 +71,7 @@ std::vector<SampleResult> sample_on_backend(Trial& trial, std::span<const Sample
                           drawn.data<Drawn>(),
                           top.data<Drawn>()};
   const RowsView view{logits.data<Bf16>(), static_cast<int>(rows.size()), tables.width, tables.stride};
-  trial.launch([&] { trial.backend.sample(sampling, view); });
+  trial.launch([&] { trial.backend.ops.run(op::Sample{sampling, view}); });
   for (const GuardedBytes& input : inputs) input.expect_unchanged();
 
   const std::vector<Drawn> all_drawn = drawn.read<Drawn>();

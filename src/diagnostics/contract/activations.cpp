@@ -129,15 +129,15 @@ void expect_misalignment_refused(Trial& trial, const Field& field, RowsView view
 
 std::vector<float> read_row(Backend& backend, RowsView rows, int row) {
   std::vector<Bf16> values(rows.width);
-  backend.download(values.data(), rows.row(row), values.size() * sizeof(Bf16));
-  backend.wait();
+  backend.device.download(values.data(), rows.row(row), values.size() * sizeof(Bf16));
+  backend.device.wait();
   return to_floats(values);
 }
 
 void write_row(Backend& backend, RowsView rows, int row, std::span<const float> values) {
   std::vector<Bf16> narrowed(values.size());
   std::ranges::transform(values, narrowed.begin(), to_bf16);
-  backend.upload(rows.row(row), narrowed.data(), narrowed.size() * sizeof(Bf16));
+  backend.device.upload(rows.row(row), narrowed.data(), narrowed.size() * sizeof(Bf16));
 }
 
 }  // namespace lockstep::contract

@@ -46,7 +46,7 @@ class ContractRun {
   }
 
   void check_coverage() {
-    for (const std::string& kernel : backend_.kernel_names()) {
+    for (const std::string& kernel : backend_.ops.kernel_names()) {
       if (!kernel_passes_.emplace(kernel, false).second) continue;
       print_(fmt::format("FAIL    {}: no case launches this kernel", kernel));
       ++failed_;

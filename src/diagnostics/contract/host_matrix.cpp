@@ -374,7 +374,7 @@ Approxes HostMatrix::times(std::span<const Approx> in) const {
 MatrixPtr load_parts(Backend& backend, std::span<const HostMatrix> parts, MatrixLayout layout) {
   std::vector<MatrixSource> sources;
   for (const HostMatrix& part : parts) sources.push_back(part.source());
-  return backend.load(sources, layout);
+  return backend.weights.load(sources, layout);
 }
 
 MatrixPtr load_part(Backend& backend, const HostMatrix& part, MatrixLayout layout) {

@@ -32,7 +32,7 @@ LaneBench::Store::Store(Trial& trial, const char* store_name, int count, size_t 
 
 int LaneBench::Store::take(Backend& backend, int copy_of) {
   if (next == 0) fail("the contract has run out of {}", name);
-  if (used_bytes > 0) backend.copy(part(next) + offset, part(copy_of) + offset, used_bytes);
+  if (used_bytes > 0) backend.device.copy(part(next) + offset, part(copy_of) + offset, used_bytes);
   return next--;
 }
 

@@ -16,12 +16,12 @@ Trial::Trial(Backend& device, ThreadPool& threads, const Settings& chosen)
 Trial::~Trial() = default;
 
 void Trial::launch(const std::function<void()>& work, bool profiled) {
-  backend.reserve_scratch(work);
+  backend.ops.reserve_scratch(work, RunKind::kReal);
   if (!profiled) {
     work();
-    return backend.wait();
+    return backend.device.wait();
   }
-  for (const LaunchTime& time : backend.profile(work)) kernels.insert(time.kernel);
+  for (const LaunchTime& time : backend.device.profile(work)) kernels.insert(time.kernel);
 }
 
 void Trial::add_breach(Gate gate, const std::string& message) {
@@ -51,29 +51,29 @@ GuardedBytes::GuardedBytes(Trial& trial, std::string name, size_t size_bytes)
       name_(std::move(name)),
       size_bytes_(size_bytes),
       dirt_(trial.dirt),
-      buffer_(trial.backend.allocate(size_bytes + 2 * kGuardBytes)) {
+      buffer_(trial.backend.device.allocate(size_bytes + 2 * kGuardBytes)) {
   // One piece is uploaded and then doubled, which is faster than uploading it all.
   const size_t total = buffer_.size_bytes();
   const std::vector<uint8_t> piece(std::min<size_t>(total, 1 << 16), dirt_);
-  trial.backend.upload(buffer_.data(), piece.data(), piece.size());
+  trial.backend.device.upload(buffer_.data(), piece.data(), piece.size());
   for (size_t done = piece.size(); done < total; done *= 2) {
-    trial.backend.copy(buffer_.data() + done, buffer_.data(), std::min(done, total - done));
+    trial.backend.device.copy(buffer_.data() + done, buffer_.data(), std::min(done, total - done));
   }
 }
 
 GuardedBytes::GuardedBytes(Trial& trial, std::string name, std::span<const std::byte> contents)
     : GuardedBytes(trial, std::move(name), contents.size()) {
   contents_.assign(contents.begin(), contents.end());
-  if (!contents.empty()) trial.backend.upload(data(), contents.data(), contents.size());
+  if (!contents.empty()) trial.backend.device.upload(data(), contents.data(), contents.size());
 }
 
 void GuardedBytes::read_into(void* host) const {
   std::array<uint8_t, 2 * kGuardBytes> guards{};
   Backend& backend = trial_->backend;
-  backend.download(guards.data(), buffer_.data(), kGuardBytes);
-  backend.download(guards.data() + kGuardBytes, data() + size_bytes_, kGuardBytes);
-  if (size_bytes_ > 0) backend.download(host, data(), size_bytes_);
-  backend.wait();
+  backend.device.download(guards.data(), buffer_.data(), kGuardBytes);
+  backend.device.download(guards.data() + kGuardBytes, data() + size_bytes_, kGuardBytes);
+  if (size_bytes_ > 0) backend.device.download(host, data(), size_bytes_);
+  backend.device.wait();
   const size_t at = std::ranges::find_if(guards, [&](uint8_t byte) { return byte != dirt_; }) - guards.begin();
   if (at < kGuardBytes) {
     trial_->breach(Gate::kBounds, "{} was written {} bytes before its start", name_, kGuardBytes - at);

@@ -22,6 +22,7 @@ struct Settings {
   bool published = false;  // the published widths run as well as the small ones
   int max_rows = std::numeric_limits<int>::max();
   std::string filter;  // parts of names, with commas between them; empty for every case
+  std::string model = "synthetic:flash-next-fp4,layers=2,experts=32";  // for the cases that need a whole one
 };
 
 struct Breach {

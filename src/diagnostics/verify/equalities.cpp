@@ -43,12 +43,13 @@ std::vector<Specimen> make_specimens(Engine& engine, std::span<const PromptChoic
 }
 
 // Runs a comparison again, on the prompts up to the one that differed, with every op's output hashed.
-std::string trace_difference(Backend& ops, Model& model, const EngineOptions& options, const Comparison& comparison,
+std::string trace_difference(Backend& backend, Model& model, EngineOptions options, const Comparison& comparison,
                              std::span<const PromptChoice> prompts, const Finding::Difference& difference) {
-  Tracer tracer(ops, model, std::max(difference.position - kTracedPositions, 0));
+  Tracer tracer(backend, model, std::max(difference.position - kTracedPositions, 0));
+  options.make_round = {};  // every pass must call the same ops
   Finding again;
   {
-    Engine engine(tracer, tracer.model(), options);
+    Engine engine(tracer.backend(), tracer.model(), options);
     const auto specimens = make_specimens(engine, prompts.first(difference.specimen + 1), model.info().vocabulary);
     again = comparison.run(engine, options, specimens);
   }
@@ -65,19 +66,19 @@ std::string trace_difference(Backend& ops, Model& model, const EngineOptions& op
 
 }  // namespace
 
-std::vector<EqualityRow> verify_equalities(Backend& ops, Model& model, const EngineOptions& engine_options,
+std::vector<EqualityRow> verify_equalities(Backend& backend, Model& model, const EngineOptions& engine_options,
                                            const VerifyOptions& options) {
   const auto note = [&](const std::string& text) { options.note ? options.note(text) : void(); };
   const ModelInfo& info = model.info();
   EngineOptions served = engine_options;
   // Left to itself, the engine may find that drafts do not pay on this machine, and make none.
   served.drafts = served.drafts.value_or(kVerifiedDrafts);
-  auto engine = std::make_unique<Engine>(ops, model, served);
+  auto engine = std::make_unique<Engine>(backend, model, served);
   const int context = engine->context();
   const int needed = std::max(options.long_prompt, 1) + kSpecimenReplyTokens;
   if (context < needed) fail("the check needs a context of {} tokens, but there is room for {}", needed, context);
 
-  const int past_budget = std::max(info.index_budget + kPastBudget, ops.info().is_host ? 0 : kLongOnDevice);
+  const int past_budget = std::max(info.index_budget + kPastBudget, backend.device.info().is_host ? 0 : kLongOnDevice);
   const std::vector<PromptChoice> prompts = choose_prompts(past_budget, options.long_prompt, context);
   note(fmt::format("{} prompts of 1 to {} random tokens, greedy and sampled, with replies of {}", prompts.size(),
                    prompts.back().tokens, kSpecimenReplyTokens));
@@ -85,7 +86,7 @@ std::vector<EqualityRow> verify_equalities(Backend& ops, Model& model, const Eng
 
   std::vector<EqualityRow> rows;
   for (const Comparison& comparison : kComparisons) {
-    if (!engine) engine = std::make_unique<Engine>(ops, model, served);
+    if (!engine) engine = std::make_unique<Engine>(backend, model, served);
     Finding finding = comparison.run(*engine, served, specimens);
     if (finding.shortfall.empty() && prompts.back().tokens <= info.index_budget) {
       finding.shortfall =
@@ -99,7 +100,7 @@ std::vector<EqualityRow> verify_equalities(Backend& ops, Model& model, const Eng
       note(fmt::format("{}: {}; tracing it", comparison.name, where));
       engine.reset();
       row.verdict = Verdict::kDiffers;
-      row.detail = where + "; " + trace_difference(ops, model, served, comparison, prompts, *difference);
+      row.detail = where + "; " + trace_difference(backend, model, served, comparison, prompts, *difference);
     } else if (!finding.shortfall.empty()) {
       row = {comparison.name, Verdict::kUnverified, finding.shortfall};
     }

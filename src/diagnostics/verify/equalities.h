@@ -24,7 +24,7 @@ struct VerifyOptions {
 
 // Checks the five equalities through an engine of its own, greedy and sampled, on short prompts and on one past the
 // indexer's budget. A difference is run again op by op, to find where it begins. Throws an Error if a request fails.
-std::vector<EqualityRow> verify_equalities(Backend& ops, Model& model, const EngineOptions& engine_options,
+std::vector<EqualityRow> verify_equalities(Backend& backend, Model& model, const EngineOptions& engine_options,
                                            const VerifyOptions& options);
 
 }  // namespace lockstep

@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "base/error.h"
-#include "diagnostics/verify/forwarding_backend.h"
+#include "diagnostics/verify/op_watcher.h"
 #include "diagnostics/verify/replies.h"
 #include "engine/round/workspace.h"
 
@@ -15,7 +15,7 @@ namespace {
 constexpr int kMostMtpLanes = 17;
 constexpr int kMostMtpDepth = 5;
 
-// All that one lane's head did.
+// All that the MTP layer did for one lane.
 struct MtpRecord {
   std::vector<uint64_t> logits;  // a hash of each row
   std::vector<Token> drafts;
@@ -41,9 +41,10 @@ EngineOptions mtp_check_options(const Model& model) {
 
 }  // namespace
 
-class MtpCheck::Rig : public ForwardingBackend {
+class MtpCheck::Rig : public OpWatcher {
  public:
-  Rig(Backend& ops, Model& model) : ForwardingBackend(ops), workspace_(*this, model, mtp_check_options(model)) {
+  Rig(const Backend& watched, Model& model)
+      : OpWatcher(watched), workspace_(backend(), model, mtp_check_options(model)) {
     for (int lane = 0; lane < kMostMtpLanes; ++lane) workspace_.store.map_page(lane, 0, lane);
   }
 
@@ -79,9 +80,9 @@ class MtpCheck::Rig : public ForwardingBackend {
       tokens[index].push_back(report.drawn[0].token);
       tokens[index].insert(tokens[index].end(), report.drafts.begin(), report.drafts.begin() + drafts);
       if (drafts > 0 && work[index].lane % 3 == 0) tokens[index].back() ^= 1;
-      work[index].tokens = tokens[index];
+      work[index].tokens = std::span(tokens[index]).first(tokens[index].size() - drafts);
+      work[index].drafts = std::span(tokens[index]).last(drafts);
       work[index].rows = drafts + 1;
-      work[index].drafts = drafts;
     }
     run(work);
     return records_;
@@ -104,17 +105,20 @@ class MtpCheck::Rig : public ForwardingBackend {
     }
   }
 
-  void after_sample(const Sampling& sampling, RowsView logits) override {
+  void after_op(const Op& call) override {
+    if (const auto* sample = std::get_if<op::Sample>(&call)) after_sample(sample->sampling, sample->logits);
+    if (const auto* accept = std::get_if<op::Accept>(&call); accept != nullptr && planted_ && records_.size() > 1) {
+      inner().device.copy(accept->chain.source_rows + 1, accept->chain.source_rows, sizeof(int32_t));
+    }
+  }
+
+  void after_sample(const Sampling& sampling, RowsView logits) {
     if (sampling.adjustments != nullptr) return;  // the trunk's
-    const std::vector<Draw> draws = fetch(sampling.draws, logits.count);
+    const std::vector<Draw> draws = inner().device.fetch(sampling.draws, logits.count);
     const std::vector<uint64_t> hashes = hash_rows(logits);
     for (int index = 0; index < logits.count; ++index) {
       if (draws[index].segment != kNone) records_[index].logits.push_back(hashes[index]);
     }
-  }
-
-  void after_accept(const Chain& chain) override {
-    if (planted_ && records_.size() > 1) copy(chain.source_rows + 1, chain.source_rows, sizeof(int32_t));
   }
 
   Workspace workspace_;
@@ -143,7 +147,7 @@ std::vector<MtpShape> mtp_shapes() {
   return shapes;
 }
 
-MtpCheck::MtpCheck(Backend& ops, Model& model) : rig_(std::make_unique<Rig>(ops, model)) {}
+MtpCheck::MtpCheck(Backend& backend, Model& model) : rig_(std::make_unique<Rig>(backend, model)) {}
 
 MtpCheck::~MtpCheck() = default;
 

@@ -32,7 +32,7 @@ struct MtpResult {
 class MtpCheck {
  public:
   // The model must have an MTP layer.
-  MtpCheck(Backend& ops, Model& model);
+  MtpCheck(Backend& backend, Model& model);
   MtpCheck(const MtpCheck&) = delete;
   MtpCheck& operator=(const MtpCheck&) = delete;
   ~MtpCheck();

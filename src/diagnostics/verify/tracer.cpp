@@ -6,24 +6,22 @@
 
 namespace lockstep {
 
-// Tells the tracer whose rows a pass holds, and when its trunk runs. It never splits deltanet by lane, since every
-// pass must call the same ops.
+// Tells the tracer whose rows a pass holds, and when its trunk runs.
 class Tracer::TracedModel : public Model {
  public:
   TracedModel(Tracer& tracer, Model& inner) : tracer_(tracer), inner_(inner) {}
 
   [[nodiscard]] const ModelInfo& info() const override { return inner_.info(); }
   [[nodiscard]] const Matrix& lm_head() const override { return inner_.lm_head(); }
-  size_t reserve(Backend& ops, int rows, int segments) override { return inner_.reserve(ops, rows, segments); }
-  void split_deltanet_by_lane(bool /*split*/) override { inner_.split_deltanet_by_lane(false); }
+  void reserve(Allocator& allocator, int rows, int segments) override { inner_.reserve(allocator, rows, segments); }
 
-  void prepare(Backend& ops, std::span<const SegmentTokens> segments) override {
+  void prepare(Device& device, std::span<const SegmentTokens> segments) override {
     tracer_.name_rows(segments);
-    inner_.prepare(ops, segments);
+    inner_.prepare(device, segments);
   }
   void prepare_ahead(std::span<const SegmentTokens> segments) override { inner_.prepare_ahead(segments); }
 
-  RowsView forward(Backend& ops, const Batch& batch) override {
+  RowsView forward(Ops& ops, const Batch& batch) override {
     tracer_.in_trunk_ = true;
     tracer_.call_ = 0;
     const RowsView hidden = inner_.forward(ops, batch);
@@ -31,13 +29,13 @@ class Tracer::TracedModel : public Model {
     return hidden;
   }
 
-  RowsView absorb(Backend& ops, const Batch& batch, bool cache_only) override {
+  RowsView absorb(Ops& ops, const Batch& batch, bool cache_only) override {
     return inner_.absorb(ops, batch, cache_only);
   }
-  RowsView start_chain(Backend& ops, const Batch& batch, const Chain& chain) override {
+  RowsView start_chain(Ops& ops, const Batch& batch, const Chain& chain) override {
     return inner_.start_chain(ops, batch, chain);
   }
-  RowsView step_chain(Backend& ops, const Chain& chain) override { return inner_.step_chain(ops, chain); }
+  RowsView step_chain(Ops& ops, const Chain& chain) override { return inner_.step_chain(ops, chain); }
 
  private:
   Tracer& tracer_;
@@ -45,7 +43,7 @@ class Tracer::TracedModel : public Model {
 };
 
 Tracer::Tracer(Backend& inner, Model& model, int first_position)
-    : ForwardingBackend(inner), model_(std::make_unique<TracedModel>(*this, model)), first_position_(first_position) {}
+    : OpWatcher(inner), model_(std::make_unique<TracedModel>(*this, model)), first_position_(first_position) {}
 
 Tracer::~Tracer() = default;
 
@@ -54,24 +52,26 @@ void Tracer::name_rows(std::span<const SegmentTokens> segments) {
   for (const SegmentTokens& segment : segments) {
     rows_.resize(segment.first_row);
     uint64_t history = 1;
-    for (int position = 0; position < std::ssize(segment.tokens); ++position) {
-      history = mix_bits(history + 1) ^ static_cast<uint32_t>(segment.tokens[position]);
-      if (position < std::ssize(segment.tokens) - segment.rows) continue;
+    for (int position = 0; position < std::ssize(segment); ++position) {
+      history = mix_bits(history + 1) ^ static_cast<uint32_t>(segment[position]);
+      if (position < std::ssize(segment) - segment.rows) continue;
       rows_.push_back({position, position >= first_position_ ? &hashes_[history] : nullptr});
     }
   }
 }
 
-void Tracer::after_op(std::string_view op, RowsView out) {
+void Tracer::after_op(const Op& call) {
+  if (const auto* sample = std::get_if<op::Sample>(&call)) return after_sample(*sample);
   if (!in_trunk_ || std::ranges::all_of(rows_, [](const TracedRow& row) { return row.hashes == nullptr; })) return;
-  const std::vector<uint64_t> hashes = hash_rows(out.first(static_cast<int>(rows_.size())));
-  for (size_t row = 0; row < rows_.size(); ++row) compare(rows_[row], hashes[row], layer(), op);
+  const std::vector<uint64_t> hashes = hash_rows(output_of(call).first(static_cast<int>(rows_.size())));
+  for (size_t row = 0; row < rows_.size(); ++row) compare(rows_[row], hashes[row], layer(), name_of(call));
   ++call_;
 }
 
-void Tracer::after_sample(const Sampling& sampling, RowsView logits) {
+void Tracer::after_sample(const op::Sample& call) {
+  const auto& [sampling, logits] = call;
   if (sampling.adjustments == nullptr) return;  // the MTP layer's
-  const std::vector<Draw> draws = fetch(sampling.draws, logits.count);
+  const std::vector<Draw> draws = inner().device.fetch(sampling.draws, logits.count);
   const std::vector<uint64_t> hashes = hash_rows(logits);
   for (int index = 0; index < logits.count; ++index) {
     if (draws[index].segment != kNone)

@@ -4,7 +4,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "diagnostics/verify/forwarding_backend.h"
+#include "diagnostics/verify/op_watcher.h"
 #include "models/model.h"
 
 namespace lockstep {
@@ -15,9 +15,9 @@ struct TracedDifference {
   std::string op;
 };
 
-// A backend that holds every op of the trunk to the one rule: rows with the same tokens up to them get the same bits.
-// It needs no notion of which runs are being compared. An engine must run `model()` on it.
-class Tracer : public ForwardingBackend {
+// Holds every op of the trunk to the one rule: rows with the same tokens up to them get the same bits.
+// It needs no notion of which runs are being compared. An engine must run `model()` on `backend()`.
+class Tracer : public OpWatcher {
  public:
   // Rows before `first_position` are not traced.
   Tracer(Backend& inner, Model& model, int first_position);
@@ -35,8 +35,8 @@ class Tracer : public ForwardingBackend {
   };
 
   void name_rows(std::span<const SegmentTokens> segments);
-  void after_op(std::string_view op, RowsView out) override;
-  void after_sample(const Sampling& sampling, RowsView logits) override;
+  void after_op(const Op& call) override;
+  void after_sample(const op::Sample& call);
   void compare(const TracedRow& row, uint64_t hash, int at_layer, std::string_view op);
 
   std::unique_ptr<Model> model_;

@@ -4,8 +4,9 @@
 
 namespace lockstep {
 
-DraftVocabulary::DraftVocabulary(Backend& ops, const Matrix& lm_head, int low_ids, std::span<const Token> added_tokens)
-    : ops_(ops), lm_head_(lm_head) {
+DraftVocabulary::DraftVocabulary(const Backend& backend, const Matrix& lm_head, int low_ids,
+                                 std::span<const Token> added_tokens, RunKind kind)
+    : backend_(backend), lm_head_(lm_head) {
   constexpr int kColumnStep = 128;
   const int vocabulary = lm_head.outputs();
   if (low_ids >= vocabulary) return;
@@ -22,9 +23,10 @@ DraftVocabulary::DraftVocabulary(Backend& ops, const Matrix& lm_head, int low_id
   if (columns >= vocabulary) return;
 
   tokens_.resize(columns, kNone);
-  subset_ = ops.make_subset(lm_head, columns, Fidelity::kCoarse);
-  device_tokens_ = ops.allocate(columns * sizeof(Token));
-  ops.upload(device_tokens_.data(), tokens_.data(), columns * sizeof(Token));
+  subset_ = backend.weights.make_subset(lm_head, columns, Fidelity::kCoarse, kind);
+  device_tokens_ = Allocator(backend.device, kind).allocate(columns * sizeof(Token));
+  if (kind == RunKind::kDry) return;
+  backend.device.upload(device_tokens_.data(), tokens_.data(), columns * sizeof(Token));
   fill(0, ring_start_);
 }
 
@@ -51,8 +53,8 @@ void DraftVocabulary::flush() {
 void DraftVocabulary::fill(int first, int count) {
   if (count == 0) return;
   Token* rows = device_tokens_.data<Token>() + first;
-  ops_.upload(rows, &tokens_[first], count * sizeof(Token));
-  ops_.fill_subset(*subset_, lm_head_, first, rows, count);
+  backend_.device.upload(rows, &tokens_[first], count * sizeof(Token));
+  backend_.weights.fill_subset(*subset_, lm_head_, first, rows, count);
 }
 
 }  // namespace lockstep

@@ -11,7 +11,8 @@ namespace lockstep {
 // in use, so that no language is shut out. A small vocabulary is used whole.
 class DraftVocabulary {
  public:
-  DraftVocabulary(Backend& ops, const Matrix& lm_head, int low_ids, std::span<const Token> added_tokens);
+  DraftVocabulary(const Backend& backend, const Matrix& lm_head, int low_ids, std::span<const Token> added_tokens,
+                  RunKind kind = RunKind::kReal);
 
   [[nodiscard]] const Matrix& matrix() const { return subset_ ? *subset_ : lm_head_; }
   // In the backend's memory; null for the whole vocabulary.
@@ -25,7 +26,7 @@ class DraftVocabulary {
  private:
   void fill(int first, int count);
 
-  Backend& ops_;
+  Backend backend_;
   const Matrix& lm_head_;
   MatrixPtr subset_;
   Buffer device_tokens_;

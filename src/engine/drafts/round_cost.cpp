@@ -13,8 +13,8 @@ namespace {
 constexpr double kFirstDoubt = 0.2 * 0.2;  // of each factor alone, and of all together
 
 // A GPU's tiles end at powers of two and halfway between them, so it is timed on both sides of each of those.
-int next_timed_rows(int rows, bool on_host) {
-  if (on_host) return 2 * rows;
+int next_timed_rows(int rows, bool has_tiles) {
+  if (!has_tiles) return 2 * rows;
   const int step = std::max(static_cast<int>(std::bit_floor(static_cast<unsigned>(rows))) / 2, 1);
   return rows < 8 || rows % step == 0 ? rows + 1 : round_up(rows, step);
 }
@@ -49,7 +49,7 @@ RoundCost RoundCost::measure(Workspace& workspace) {
   const RoundLimits& limits = workspace.round->limits();
   const int room = workspace.plan.context - kMaxDrafts - 1 - kPasses;
   if (room < 1) return {};
-  Rehearsal rehearsal(workspace, limits.lanes, std::min(room, workspace.on_host ? 16 : 1024), false);
+  Rehearsal rehearsal(workspace, limits.lanes, std::min(room, workspace.traits.timed_context), false);
   const auto time = [&](int lanes, int rows, int depth) {
     double least = HUGE_VAL;
     for (int run = 0; run < (least < kLongRoundSeconds / 8 ? 3 : 2); ++run) {
@@ -64,11 +64,11 @@ RoundCost RoundCost::measure(Workspace& workspace) {
   for (int rows = 1; rows - lanes_at(rows) <= limits.draft_rows;) {
     timed.push_back({static_cast<double>(rows), time(lanes_at(rows), rows, 0)});
     if (rows == most_rows || (rows > 1 && timed.back().seconds > kLongRoundSeconds)) break;
-    rows = std::min(next_timed_rows(rows, workspace.on_host), most_rows);
+    rows = std::min(next_timed_rows(rows, workspace.traits.records_passes), most_rows);
   }
 
   // What lanes add shows in a round of the same rows with one row a lane.
-  Parts parts{.rows = {}, .has_tiles = !workspace.on_host};
+  Parts parts{.rows = {}, .has_tiles = workspace.traits.records_passes};
   const CostCurve::Point widest = *std::ranges::prev(
       std::ranges::upper_bound(timed, static_cast<double>(limits.lanes), {}, &CostCurve::Point::count));
   const auto most_lanes = static_cast<int>(widest.count);

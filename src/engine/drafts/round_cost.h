@@ -29,7 +29,7 @@ class CostCurve {
 };
 
 // The seconds that a round of windows takes: a curve over its rows, a part for each lane and a part for each of the
-// head's passes. The curves are measured at the start, with the steps that the kernels' tiles put in them. Served
+// MTP layer's passes. The curves are measured at the start, with the steps that the kernels' tiles put in them. Served
 // rounds then correct a factor on each part, and so leave those steps where they are.
 class RoundCost {
  public:

@@ -2,7 +2,8 @@
 
 #include <vector>
 
-#include "ops/backend.h"
+#include "ops/batch.h"
+#include "ops/device.h"
 
 namespace lockstep {
 
@@ -20,7 +21,7 @@ struct StoreSizes {
 // what. Its copies are queued, and it must be left alone while a round is under way.
 class LaneStore {
  public:
-  LaneStore(Backend& ops, const LayerBytes& bytes, const StoreSizes& sizes);
+  LaneStore(Device& device, const LayerBytes& bytes, const StoreSizes& sizes);
 
   [[nodiscard]] const LaneMemory& memory() const { return memory_; }
   [[nodiscard]] const StoreSizes& sizes() const { return sizes_; }
@@ -39,7 +40,7 @@ class LaneStore {
     int count = 0;
   };
 
-  Backend& ops_;
+  Device& device_;
   StoreSizes sizes_;
   Buffer slots_;
   Buffer log_;

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "engine/memory/sizing.h"
 
 namespace lockstep {
 namespace {
@@ -20,11 +19,13 @@ std::string bytes_text(size_t bytes) {
   return fmt::format("{:.1f} MiB", static_cast<double>(bytes) / kMebibyte);
 }
 
+size_t share_of(size_t bytes, double share) { return static_cast<size_t>(share * static_cast<double>(bytes)); }
+
 // What the plan leaves alone: on a GPU, room for the driver and the recorded passes; on the host, for other programs.
 size_t headroom_bytes(const DeviceInfo& device, const ModelInfo& model, const RoundLimits& limits) {
-  constexpr size_t kRecordingBytesPerLayer = size_t{64} << 10;
-  if (device.is_host) return device.free_bytes / 4;
-  return 256 * kMebibyte + recorded_shapes(limits.rows, limits.lanes).size() * model.layers * kRecordingBytesPerLayer;
+  const DeviceTraits& traits = device.traits;
+  return traits.headroom_bytes + share_of(device.free_bytes, traits.headroom_share) +
+         recorded_shapes(limits.rows, limits.lanes).size() * model.layers * traits.recording_bytes;
 }
 
 // A GPU's pool is all taken at once, and a machine whose one memory runs out stops answering. So the server's own heap
@@ -37,7 +38,7 @@ size_t host_reserve_bytes(const DeviceInfo& device, const ModelInfo& model) {
 
 // The table is only slower for being partly on the disk, so it gives way to one context and a small prompt cache.
 size_t table_share(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device, size_t spare) {
-  if (!device.is_integrated && !device.is_host) return 0;
+  if (!device.shares_host_memory()) return 0;
   const size_t cache = options.prompt_cache_gib ? static_cast<size_t>(*options.prompt_cache_gib * kGibibyte)
                                                 : model.lane_bytes.slot * options.parallel;
   return std::min(model.host_table_bytes, spare - std::min(spare, cache));
@@ -45,7 +46,7 @@ size_t table_share(const EngineOptions& options, const ModelInfo& model, const D
 
 size_t cache_cap(const EngineOptions& options, const DeviceInfo& device, size_t room) {
   if (options.prompt_cache_gib) return std::min(room, static_cast<size_t>(*options.prompt_cache_gib * kGibibyte));
-  return device.is_host ? std::min(room / 4, 4 * kGibibyte) : std::min(room / 4 * 3, 32 * kGibibyte);
+  return std::min(share_of(room, device.traits.cache_share), device.traits.most_cache_bytes);
 }
 
 // Snapshots have memory of their own; cached pages stay in the pool, where lanes can take them back. `spare` is the
@@ -80,7 +81,7 @@ std::vector<std::string> describe_plan(const MemoryPlan& plan, const ModelInfo& 
       line("pages", bytes.page * store.pages,
            fmt::format("{} tokens in all, and up to {} a stream", int64_t{store.pages} * kPageTokens, plan.context)),
       line("snapshots", bytes.slot * plan.snapshots(), cache)};
-  if (model.host_table_bytes > 0 && (device.is_integrated || device.is_host)) {
+  if (model.host_table_bytes > 0 && device.shares_host_memory()) {
     const bool whole = plan.table_bytes == model.host_table_bytes;
     lines.push_back(line("table", plan.table_bytes, whole ? "all of it" : "the rest is read from the disk as needed"));
   }
@@ -109,7 +110,7 @@ RoundLimits round_limits(const EngineOptions& options, const ModelInfo& model, c
   const int lanes = options.parallel;
   const int context = options.context > 0 ? options.context : model.max_positions;
   const int drafts = options.drafts ? *options.drafts * lanes : std::max(kAutoWindowDrafts, kAutoDraftsPerLane * lanes);
-  const int suited = device.is_host ? 256 : 8192;
+  const int suited = device.traits.prompt_rows;
   const auto chunk = static_cast<int>(
       std::min<int64_t>(options.prompt_chunk > 0 ? options.prompt_chunk : suited, int64_t{context} * lanes));
   // One row more than the windows can take, so that prompts always move.
@@ -158,23 +159,23 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelInfo& model, con
   return plan;
 }
 
-// A GPU pads matrices, rounds each allocation up, and keeps the loader's staging: 0.4 GiB for Flash Next on an H100.
 DeviceInfo after_loading(DeviceInfo device, size_t weight_bytes) {
-  const size_t overhead = device.is_host ? 0 : 128 * kMebibyte + weight_bytes / 160;
+  const size_t overhead = device.traits.loading_bytes + share_of(weight_bytes, device.traits.loading_share);
   device.free_bytes -= std::min(device.free_bytes, weight_bytes + overhead);
   return device;
 }
 
-MemoryForecast forecast_memory(Model& model, const EngineOptions& options, const DeviceInfo& device) {
-  RoundLimits limits = round_limits(options, model.info(), device);
+MemoryForecast forecast_memory(const ModelInfo& model, const EngineOptions& options, const DeviceInfo& device,
+                               const std::function<size_t(const RoundLimits&)>& round_bytes) {
+  RoundLimits limits = round_limits(options, model, device);
   const int least_rows =
       options.prompt_chunk > 0 ? limits.rows : std::max(kLeastPassRows, limits.lanes + limits.draft_rows + 1);
   for (;; limits.rows = std::max(limits.rows / 2, least_rows)) {
-    MemoryForecast forecast{limits, estimate_round_bytes(model, options, device, limits)};
+    MemoryForecast forecast{limits, round_bytes(limits)};
     DeviceInfo after = device;
     after.free_bytes -= std::min(device.free_bytes, forecast.round_bytes);
     try {
-      forecast.plan = plan_memory(options, model.info(), after, limits, forecast.round_bytes);
+      forecast.plan = plan_memory(options, model, after, limits, forecast.round_bytes);
     } catch (const Error& refusal) {
       forecast.refusal = refusal.what();
     }

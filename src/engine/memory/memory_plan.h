@@ -46,8 +46,9 @@ struct MemoryForecast {
   std::string refusal;  // why there is no plan
 };
 
-// `device` is as the weights leave it, and `model` may be an outline. Unless the user gave their size, passes are the
-// widest that keep to a quarter of the free memory and leave room for what else was asked.
-MemoryForecast forecast_memory(Model& model, const EngineOptions& options, const DeviceInfo& device);
+// `device` is as the weights leave it. Unless the user gave their size, passes are the widest that keep to a quarter of
+// the free memory and leave room for what else was asked.
+MemoryForecast forecast_memory(const ModelInfo& model, const EngineOptions& options, const DeviceInfo& device,
+                               const std::function<size_t(const RoundLimits&)>& round_bytes);
 
 }  // namespace lockstep

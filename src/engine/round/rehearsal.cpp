@@ -39,15 +39,16 @@ std::span<const LaneWork> Rehearsal::next(const RehearsalShape& shape) {
   work_.resize(shape.lanes);
   for (int lane = 0; lane < shape.lanes; ++lane) {
     const int rows = (shape.rows + lane) / shape.lanes;
-    const int kept = std::min(ceil_div(work_[lane].drafts, 2), context_);
+    const int drafts = shape.prompt ? 0 : rows - 1;
+    const int kept = std::min(ceil_div(work_[lane].draft_count(), 2), context_);
     map_pages(lane, context_ + rows + depth);
     tokens_[lane].resize(context_ + rows);
     randomize(std::span(tokens_[lane]).last(rows));
     work_[lane] = {.lane = lane,
                    .slot = lane,
-                   .tokens = tokens_[lane],
+                   .tokens = std::span(tokens_[lane]).first(context_ + rows - drafts),
+                   .drafts = std::span(tokens_[lane]).last(drafts),
                    .rows = rows,
-                   .drafts = shape.prompt ? 0 : rows - 1,
                    .pending_rows = kept,
                    .draws = true,
                    .settings = shape.settings,

@@ -4,7 +4,7 @@
 #include <atomic>
 
 #include "base/error.h"
-#include "ops/sampler_rule.h"
+#include "base/restoring.h"
 
 namespace lockstep {
 namespace {
@@ -17,60 +17,50 @@ uint64_t next_round_identity() {
   return ++count;
 }
 
-int most_drafts(std::span<const LaneWork> lanes) {
-  int drafts = 0;
-  for (const LaneWork& work : lanes) drafts = std::max(drafts, work.max_drafts);
-  return drafts;
-}
-
 }  // namespace
 
-Round::Round(Backend& ops, Model& model, DraftVocabulary& vocabulary, const RoundLimits& limits,
-             const Ablations& ablate)
-    : ops_(ops),
-      model_(model),
-      vocabulary_(vocabulary),
-      limits_(limits),
-      ablate_(ablate),
+Round::Round(const RoundParts& parts)
+    : backend_(parts.backend),
+      model_(parts.model),
+      vocabulary_(parts.vocabulary),
+      limits_(parts.limits),
       identity_(next_round_identity()),
-      padded_(!ops.info().is_host),
-      logit_rows_(std::max(row_bucket(limits.lanes + limits.draft_rows), kLeastLogitRows)),
-      mask_words_(ceil_div(model.lm_head().outputs(), 32)),
-      most_adjustments_(std::clamp<size_t>(kRoundAdjustments, model.lm_head().outputs(),
-                                           static_cast<size_t>(model.lm_head().outputs()) * limits.lanes)),
-      log_rows_(limits.lanes) {
+      padded_(backend_.device.info().traits.records_passes),
+      logit_rows_(std::max(row_bucket(limits_.lanes + limits_.draft_rows), kLeastLogitRows)),
+      mask_words_(ceil_div(model_.lm_head().outputs(), 32)),
+      most_adjustments_(std::clamp<size_t>(kRoundAdjustments, model_.lm_head().outputs(),
+                                           static_cast<size_t>(model_.lm_head().outputs()) * limits_.lanes)),
+      log_rows_(limits_.lanes) {
+  const RoundLimits& limits = parts.limits;
+  Model& model = parts.model;
   limits_.rows = row_bucket(std::max(limits.rows, limits.lanes + limits.draft_rows));
   logit_rows_ = std::min(logit_rows_, limits_.rows);
   trunk_outputs_.resize(limits_.rows + 1);
-  const auto allocate = [&](size_t bytes) {
-    size_bytes_ += bytes;
-    return ops.allocate(bytes);
-  };
+  Allocator memory(backend_.device, parts.kind);
   const PassShape largest{limits_.rows, limits_.lanes, limits_.rows};
-  input_ = allocate(InputTables::size_bytes(largest, most_adjustments_));
-  output_ = allocate(OutputTables::size_bytes(largest, true));
-  masks_ = allocate(sizeof(uint32_t) * mask_words_ * (limits.lanes + limits.draft_rows));
-  host_input_ = ops.allocate_staging(input_.size_bytes());
-  host_output_ = ops.allocate_staging(output_.size_bytes());
-  host_masks_ = ops.allocate_staging(masks_.size_bytes());
-  chain_tables_ = allocate(InputTables::size_bytes({limits.lanes, limits.lanes, limits.lanes}, 0));
-  source_rows_ = allocate(sizeof(int32_t) * limits.lanes);
-  chain_drawn_ = allocate(sizeof(Drawn) * limits.lanes);
-  chain_rivals_ = allocate(sizeof(Drawn) * kMaxTopLogprobs * limits.lanes);
-  gathered_ = allocate(sizeof(Bf16) * model.lm_head().inputs() * logit_rows_);
-  logits_ = allocate(sizeof(Bf16) * logits_of(model.lm_head(), 1).stride * logit_rows_);
+  input_ = memory.allocate(InputTables::size_bytes(largest, most_adjustments_));
+  output_ = memory.allocate(OutputTables::size_bytes(largest, true));
+  masks_ = memory.allocate(sizeof(uint32_t) * mask_words_ * (limits.lanes + limits.draft_rows));
+  host_input_ = memory.allocate_staging(input_.size_bytes());
+  host_output_ = memory.allocate_staging(output_.size_bytes());
+  host_masks_ = memory.allocate_staging(masks_.size_bytes());
+  chain_tables_ = memory.allocate(InputTables::size_bytes({limits.lanes, limits.lanes, limits.lanes}, 0));
+  source_rows_ = memory.allocate(sizeof(int32_t) * limits.lanes);
+  chain_drawn_ = memory.allocate(sizeof(Drawn) * limits.lanes);
+  chain_rivals_ = memory.allocate(sizeof(Drawn) * kMaxTopLogprobs * limits.lanes);
+  gathered_ = memory.allocate(sizeof(Bf16) * model.lm_head().inputs() * logit_rows_);
+  logits_ = memory.allocate(sizeof(Bf16) * logits_of(model.lm_head(), 1).stride * logit_rows_);
 
   const LayerBytes& bytes = model.info().lane_bytes;
   memory_ = {nullptr, bytes.slot, nullptr, bytes.log_row, nullptr, bytes.page, nullptr, limits.pages_per_lane};
-  model.split_deltanet_by_lane(ablate.deltanet_lanes);
-  size_bytes_ += model.reserve(ops, limits_.rows, limits.lanes);
-  launch_ = Launch::kDirect;
-  size_bytes_ += ops.reserve_scratch([&] {
+  model.reserve(memory, limits_.rows, limits.lanes);
+  const Restoring direct(launch_, Launch::kDirect);
+  const auto largest_round = [&] {
     launch_trunk(largest);
     launch_draws(largest, model.info().has_mtp ? MtpWork::kDraft : MtpWork::kSkip);
     if (model.info().has_mtp) launch_chain(largest, {0, limits.lanes}, 1);
-  });
-  launch_ = Launch::kReplay;
+  };
+  size_bytes_ = memory.size_bytes() + backend_.ops.reserve_scratch(largest_round, parts.kind);
 }
 
 void Round::attach(LaneStore& store) {
@@ -79,8 +69,8 @@ void Round::attach(LaneStore& store) {
 }
 
 void Round::record_all(int depth) {
-  if (!padded_) return;
-  launch_ = Launch::kRecord;
+  if (!padded_ || !backend_.ops.can_be_recorded()) return;
+  const Restoring recording(launch_, Launch::kRecord);
   for (const PassShape& shape : recorded_shapes(limits_.rows, limits_.lanes)) {
     launch_trunk(shape);
     if (shape.rows > row_bucket(shape.segments + limits_.draft_rows)) continue;  // only prompts make such a pass
@@ -91,7 +81,6 @@ void Round::record_all(int depth) {
     if (shape.rows != row_bucket(shape.segments)) continue;
     for (int steps = 1; steps < depth; ++steps) launch_chain(shape, {0, shape.segments}, steps);
   }
-  launch_ = Launch::kReplay;
 }
 
 void Round::start_trunk(std::span<const LaneWork> lanes) {
@@ -134,12 +123,11 @@ void Round::run(std::span<const LaneWork> lanes) {
 
 std::vector<LaunchTime> Round::profile(std::span<const LaneWork> lanes) {
   stage(lanes);
-  launch_ = Launch::kDirect;
-  std::vector<LaunchTime> times = ops_.profile([&] {
+  const Restoring direct(launch_, Launch::kDirect);
+  std::vector<LaunchTime> times = backend_.device.profile([&] {
     launch_trunk(shape_);
     launch_tail();
   });
-  launch_ = Launch::kReplay;
   download();
   wait();
   return times;
@@ -152,13 +140,13 @@ void Round::stage(std::span<const LaneWork> lanes) {
   TableWriter writer(host_input_.data(), shape_, log_part_ * limits_.draft_rows);
   segment_tokens_.clear();
   for (const LaneWork& work : lanes) {
-    if (work.rows > 0) segment_tokens_.push_back({work.tokens, writer.rows(), work.rows});
+    if (work.rows > 0) segment_tokens_.push_back(work.segment(writer.rows()));
     writer.add(work, log_rows_[work.lane]);
   }
   mask_rows_ = writer.masks();
   store_->flush_page_table();
-  ops_.upload(input_.data(), host_input_.data(), writer.finish());
-  model_.prepare(ops_, segment_tokens_);
+  backend_.device.upload(input_.data(), host_input_.data(), writer.finish());
+  model_.prepare(backend_.device, segment_tokens_);
 }
 
 PassShape Round::shape_of(std::span<const LaneWork> lanes) const {
@@ -168,7 +156,7 @@ PassShape Round::shape_of(std::span<const LaneWork> lanes) const {
   for (const LaneWork& work : lanes) {
     live.rows += work.rows;
     live.draws += work.scored_rows + work.window();
-    drafts += work.drafts;
+    drafts += work.draft_count();
     adjustments += work.adjustments.size();
   }
   if (live.segments < 1 || live.segments > limits_.lanes || live.rows > limits_.rows || drafts > limits_.draft_rows ||
@@ -185,64 +173,48 @@ PassShape Round::shape_of(std::span<const LaneWork> lanes) const {
   return shape;
 }
 
-void Round::split_groups() {
-  groups_.clear();
-  if (!ablate_.batch_mtp && !ablate_.sampled_mtp) return;
-  bool joinable = false;
-  for (int index = 0; index < std::ssize(lanes_); ++index) {
-    const bool shares = !ablate_.batch_mtp && is_greedy(lanes_[index].settings);
-    if (!shares || !joinable) groups_.push_back({index, 0});
-    ++groups_.back().count;
-    joinable = shares;
-  }
+int Round::most_drafts(std::span<const LaneWork> lanes) {
+  return std::ranges::max_element(lanes, {}, &LaneWork::max_drafts)->max_drafts;
 }
 
 void Round::upload_masks() {
-  if (mask_rows_ > 0) ops_.upload(masks_.data(), host_masks_.data(), sizeof(uint32_t) * mask_words_ * mask_rows_);
+  if (mask_rows_ > 0)
+    backend_.device.upload(masks_.data(), host_masks_.data(), sizeof(uint32_t) * mask_words_ * mask_rows_);
 }
 
 void Round::download() {
   const bool with_top = std::ranges::any_of(lanes_, [](const LaneWork& work) { return work.top_logprobs > 0; });
-  ops_.download(host_output_.data(), output_.data(), OutputTables::size_bytes(shape_, with_top));
+  backend_.device.download(host_output_.data(), output_.data(), OutputTables::size_bytes(shape_, with_top));
 }
 
 template <typename Work>
 void Round::launch(Stage stage, bool recordable, const PassShape& shape, int variant, const Work& work) {
-  if (!recordable || !padded_ || launch_ == Launch::kDirect || shape.rows > kMostRecordedRows) return work();
+  recordable = recordable && padded_ && backend_.ops.can_be_recorded();
+  if (!recordable || launch_ == Launch::kDirect || shape.rows > kMostRecordedRows) return work();
   const auto field = [](auto value, int shift) { return static_cast<uint64_t>(value) << shift; };
   const uint64_t key =
       field(identity_, 46) | field(stage, 44) | field(shape.segments, 31) | field(shape.rows, 22) | field(variant, 0);
-  if (launch_ == Launch::kRecord) return ops_.record(key, work);
-  ops_.replay(key, work);
+  if (launch_ == Launch::kRecord) return backend_.device.record(key, work);
+  backend_.device.replay(key, work);
 }
 
 void Round::launch_trunk(const PassShape& shape) {
   launch(Stage::kTrunk, true, shape, 0,
-         [this, shape] { trunk_outputs_[shape.rows] = model_.forward(ops_, batch_of(shape)); });
+         [this, shape] { trunk_outputs_[shape.rows] = model_.forward(backend_.ops, batch_of(shape)); });
 }
 
 void Round::launch_tail() {
-  const int depth = most_drafts(lanes_);
-  if (depth == 0) {
-    const bool absorbs = model_.info().has_mtp && std::ranges::any_of(lanes_, &LaneWork::absorbs);
-    return launch_draws(shape_, absorbs ? MtpWork::kAbsorb : MtpWork::kSkip);
+  if (most_drafts(lanes_) > 0) {
+    vocabulary_.flush();
+    return launch_drafting();
   }
-  vocabulary_.flush();
-  split_groups();
-  if (groups_.size() < 2) {
-    launch_draws(shape_, MtpWork::kDraft);
-    return launch_chain(shape_, {0, shape_.segments}, depth - 1);
-  }
-  draw(shape_);
-  for (const Group group : groups_) accept(shape_, group);
-  model_.absorb(ops_, batch_of(shape_), false);
-  for (const Group group : groups_) {
-    const int own_depth = most_drafts(lanes_.subspan(group.first, group.count));
-    if (own_depth == 0) continue;
-    const Chain chain = chain_of(shape_, group);
-    draft(chain, model_.start_chain(ops_, batch_of(shape_), chain));
-    launch_chain(shape_, group, own_depth - 1);
-  }
+  const bool absorbs = model_.info().has_mtp && std::ranges::any_of(lanes_, &LaneWork::absorbs);
+  launch_draws(shape_, absorbs ? MtpWork::kAbsorb : MtpWork::kSkip);
+}
+
+void Round::launch_drafting() {
+  launch_draws(shape_, MtpWork::kDraft);
+  launch_chain(shape_, {0, shape_.segments}, most_drafts(lanes_) - 1);
 }
 
 // A pass with prompt rows launches these few ops one by one: the host is far ahead of the trunk by then.
@@ -251,11 +223,14 @@ void Round::launch_draws(const PassShape& shape, MtpWork mtp) {
     const Group all{0, shape.segments};
     draw(shape);
     accept(shape, all);
-    if (mtp != MtpWork::kSkip) model_.absorb(ops_, batch_of(shape), mtp == MtpWork::kAbsorb);
-    if (mtp != MtpWork::kDraft) return;
-    const Chain chain = chain_of(shape, all);
-    draft(chain, model_.start_chain(ops_, batch_of(shape), chain));
+    if (mtp != MtpWork::kSkip) absorb(shape, mtp == MtpWork::kAbsorb);
+    if (mtp == MtpWork::kDraft) start_chain(shape, all);
   });
+}
+
+void Round::start_chain(const PassShape& shape, Group group) {
+  const Chain chain = chain_of(shape, group);
+  draft(chain, model_.start_chain(backend_.ops, batch_of(shape), chain));
 }
 
 void Round::launch_chain(const PassShape& shape, Group group, int steps) {
@@ -264,7 +239,7 @@ void Round::launch_chain(const PassShape& shape, Group group, int steps) {
   const PassShape own{group.count, shape.segments};
   launch(Stage::kChain, true, own, group.first * (kMaxDrafts + 1) + steps, [this, own, group, steps] {
     const Chain chain = chain_of(own, group);
-    for (int step = 0; step < steps; ++step) draft(chain, model_.step_chain(ops_, chain));
+    for (int step = 0; step < steps; ++step) draft(chain, model_.step_chain(backend_.ops, chain));
   });
 }
 
@@ -297,18 +272,18 @@ void Round::draw(const PassShape& shape) {
     if (shape.draws == shape.rows) {
       block = {hidden.row(first), count, hidden.width, hidden.stride};
     } else {
-      ops_.gather(hidden, &input.draws[first].row, sizeof(Draw) / sizeof(int32_t), block);
+      backend_.ops.run(op::Gather{hidden, &input.draws[first].row, sizeof(Draw) / sizeof(int32_t), block});
     }
     const RowsView logits = logits_of(model_.lm_head(), count);
-    ops_.linear(model_.lm_head(), block, logits);
-    ops_.sample({.draws = input.draws + first,
-                 .rules = input.rules,
-                 .rows = input.rows,
-                 .adjustments = input.adjustments,
-                 .masks = masks_.data<uint32_t>(),
-                 .drawn = output.drawn + first,
-                 .top = output.top + ptrdiff_t{first} * kMaxTopLogprobs},
-                logits);
+    backend_.ops.run(op::Linear{model_.lm_head(), block, logits});
+    backend_.ops.run(op::Sample{{.draws = input.draws + first,
+                                 .rules = input.rules,
+                                 .rows = input.rows,
+                                 .adjustments = input.adjustments,
+                                 .masks = masks_.data<uint32_t>(),
+                                 .drawn = output.drawn + first,
+                                 .top = output.top + ptrdiff_t{first} * kMaxTopLogprobs},
+                                logits});
   }
 }
 
@@ -316,20 +291,20 @@ void Round::accept(const PassShape& shape, Group group) {
   Batch batch = batch_of(shape);
   batch.segments += group.first;
   batch.segment_count = group.count;
-  ops_.accept(batch, OutputTables(output_.data(), shape).drawn, chain_of(shape, group));
+  backend_.ops.run(op::Accept{batch, OutputTables(output_.data(), shape).drawn, chain_of(shape, group)});
 }
 
 void Round::draft(const Chain& chain, RowsView input) {
   const RowsView logits = logits_of(vocabulary_.matrix(), input.count);
-  ops_.linear(vocabulary_.matrix(), input, logits);
-  ops_.sample({.draws = chain.draws,
-               .rules = chain.rules,
-               .rows = chain.batch.rows,
-               .column_tokens = vocabulary_.column_tokens(),
-               .drawn = chain_drawn_.data<Drawn>(),
-               .top = chain.rivals},
-              logits);
-  ops_.extend(chain_drawn_.data<Drawn>(), chain);
+  backend_.ops.run(op::Linear{vocabulary_.matrix(), input, logits});
+  backend_.ops.run(op::Sample{{.draws = chain.draws,
+                               .rules = chain.rules,
+                               .rows = chain.batch.rows,
+                               .column_tokens = vocabulary_.column_tokens(),
+                               .drawn = chain_drawn_.data<Drawn>(),
+                               .top = chain.rivals},
+                              logits});
+  backend_.ops.run(op::Extend{chain_drawn_.data<Drawn>(), chain});
 }
 
 }  // namespace lockstep

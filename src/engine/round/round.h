@@ -19,6 +19,14 @@ struct RoundLimits {
   int pages_per_lane = 1;
 };
 
+struct RoundParts {
+  Backend backend;
+  Model& model;
+  DraftVocabulary& vocabulary;
+  RoundLimits limits;
+  RunKind kind = RunKind::kReal;  // a dry one only knows its size
+};
+
 // What a round found for one lane. It is valid until the next round starts.
 struct LaneReport {
   std::span<const Drawn> scored;
@@ -34,7 +42,10 @@ struct LaneReport {
 class Round {
  public:
   // Reserves the model's activations and the backend's scratch, so a model serves one Round at a time.
-  Round(Backend& ops, Model& model, DraftVocabulary& vocabulary, const RoundLimits& limits, const Ablations& ablate);
+  explicit Round(const RoundParts& parts);
+  Round(const Round&) = delete;
+  Round& operator=(const Round&) = delete;
+  virtual ~Round() = default;
 
   [[nodiscard]] const RoundLimits& limits() const { return limits_; }
   [[nodiscard]] size_t size_bytes() const { return size_bytes_; }
@@ -50,27 +61,40 @@ class Round {
   // For a masked lane: its window's rows, filled with ones.
   std::span<uint32_t> masks(int index);
   void start_tail();
-  void wait() { ops_.wait(); }
+  void wait() { backend_.device.wait(); }
   [[nodiscard]] LaneReport report(int index) const;
 
   // All the steps at once.
   void run(std::span<const LaneWork> lanes);
-  // The same, through Backend::profile.
+  // The same, through Device::profile.
   std::vector<LaunchTime> profile(std::span<const LaneWork> lanes);
 
- private:
-  enum class Stage { kTrunk, kDraws, kChain };
-  enum class MtpWork { kSkip, kAbsorb, kDraft };
-  enum class Launch { kReplay, kRecord, kDirect };
-  // Segments that share the MTP layer's passes: all of them, unless an ablation splits them.
+ protected:
+  // Segments that share the MTP layer's passes.
   struct Group {
     int first = 0;
     int count = 0;
   };
 
+  [[nodiscard]] std::span<const LaneWork> lanes() const { return lanes_; }
+  [[nodiscard]] const PassShape& pass() const { return shape_; }
+  static int most_drafts(std::span<const LaneWork> lanes);
+
+  // All that follows the trunk in a round that drafts, and then its steps.
+  virtual void launch_drafting();
+  void draw(const PassShape& shape);
+  void accept(const PassShape& shape, Group group);
+  void absorb(const PassShape& shape, bool cache_only) { model_.absorb(backend_.ops, batch_of(shape), cache_only); }
+  void start_chain(const PassShape& shape, Group group);
+  void launch_chain(const PassShape& shape, Group group, int steps);
+
+ private:
+  enum class Stage { kTrunk, kDraws, kChain };
+  enum class MtpWork { kSkip, kAbsorb, kDraft };
+  enum class Launch { kReplay, kRecord, kDirect };
+
   void stage(std::span<const LaneWork> lanes);
   [[nodiscard]] PassShape shape_of(std::span<const LaneWork> lanes) const;
-  void split_groups();
   void upload_masks();
   void download();
 
@@ -79,20 +103,16 @@ class Round {
   void launch_trunk(const PassShape& shape);
   void launch_tail();
   void launch_draws(const PassShape& shape, MtpWork mtp);
-  void launch_chain(const PassShape& shape, Group group, int steps);
 
   [[nodiscard]] Batch batch_of(const PassShape& shape) const;
   [[nodiscard]] Chain chain_of(const PassShape& shape, Group group) const;
   [[nodiscard]] RowsView logits_of(const Matrix& matrix, int rows) const;
-  void draw(const PassShape& shape);
-  void accept(const PassShape& shape, Group group);
   void draft(const Chain& chain, RowsView input);
 
-  Backend& ops_;
+  Backend backend_;
   Model& model_;
   DraftVocabulary& vocabulary_;
   RoundLimits limits_;
-  Ablations ablate_;
   uint64_t identity_;  // keeps its recordings apart from those of other rounds on the backend
   bool padded_;
   int logit_rows_;
@@ -115,7 +135,6 @@ class Round {
   // The round under way.
   std::span<const LaneWork> lanes_;
   std::vector<SegmentTokens> segment_tokens_;
-  std::vector<Group> groups_;
   PassShape shape_;
   int mask_rows_ = 0;
 };

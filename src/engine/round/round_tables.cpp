@@ -73,7 +73,7 @@ void TableWriter::add(const LaneWork& work, int& log_row) {
                                  .first_row = rows_,
                                  .rows = work.rows,
                                  .position = work.position(),
-                                 .committed_rows = work.rows - work.drafts,
+                                 .committed_rows = work.rows - work.draft_count(),
                                  .log_row = next_log_row_,
                                  .pending_rows = work.pending_rows,
                                  .pending_log_row = work.pending_rows > 0 ? log_row : 0};
@@ -88,7 +88,7 @@ void TableWriter::add(const LaneWork& work, int& log_row) {
   add_rows(work);
   add_draws(work);
   log_row = next_log_row_;
-  next_log_row_ += work.drafts;
+  next_log_row_ += work.draft_count();
   adjustments_ += static_cast<int>(work.adjustments.size());
   rows_ += work.rows;
   ++segments_;
@@ -96,10 +96,11 @@ void TableWriter::add(const LaneWork& work, int& log_row) {
 
 void TableWriter::add_rows(const LaneWork& work) {
   RowInfo* rows = tables_.rows + rows_;
+  const SegmentTokens tokens = work.segment(rows_);
   for (int row = 0; row < work.rows; ++row) {
     const int position = work.position() + row;
-    const Token next = row + 1 < work.rows ? work.tokens[position + 1] : work.next_token;
-    rows[row] = {segments_, position, work.tokens[position], next};
+    const Token next = row + 1 < work.rows ? tokens[position + 1] : work.next_token;
+    rows[row] = {segments_, position, tokens[position], next};
   }
   for (const Snapshot& snapshot : work.snapshots) {
     rows[snapshot.length - 1 - work.position()].snapshot_slot = snapshot.slot;

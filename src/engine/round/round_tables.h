@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "models/segment_tokens.h"
 #include "ops/sampling.h"
 
 namespace lockstep {
@@ -17,14 +18,14 @@ struct Snapshot {
 struct LaneWork {
   int lane = 0;
   int slot = 0;
-  std::span<const Token> tokens;  // from position 0 through the last row
-  int rows = 0;
-  int drafts = 0;        // the last rows, which are logged and not committed
-  int pending_rows = 0;  // of the drafts that this lane had in the round before, how many were kept
-  Token next_token = 0;  // in a prompt, the one after the last row
-  int scored_rows = 0;   // the first rows, which report the token that follows them
-  bool draws = false;    // at the last committed row and at each draft
-  std::span<const Snapshot> snapshots;
+  std::span<const Token> tokens;  // from position 0 through the last committed row
+  std::span<const Token> drafts;  // the rows after those, which are logged and not committed
+  int rows = 0;                   // the drafts too
+  int pending_rows = 0;           // of the drafts that this lane had in the round before, how many were kept
+  Token next_token = 0;           // in a prompt, the one after the last row
+  int scored_rows = 0;            // the first rows, which report the token that follows them
+  bool draws = false;             // at the last committed row and at each draft
+  std::vector<Snapshot> snapshots;
 
   SamplingSettings settings;
   std::span<const Adjustment> adjustments;
@@ -35,8 +36,10 @@ struct LaneWork {
   int max_drafts = 0;    // for the MTP layer to make; its rows reach max_drafts - 1 positions past the last
   float confidence = 0;
 
-  [[nodiscard]] int position() const { return static_cast<int>(tokens.size()) - rows; }
-  [[nodiscard]] int window() const { return draws ? drafts + 1 : 0; }
+  [[nodiscard]] int draft_count() const { return static_cast<int>(drafts.size()); }
+  [[nodiscard]] int position() const { return static_cast<int>(tokens.size()) + draft_count() - rows; }
+  [[nodiscard]] int window() const { return draws ? draft_count() + 1 : 0; }
+  [[nodiscard]] SegmentTokens segment(int first_row) const { return {tokens, first_row, rows, drafts}; }
 };
 
 // The sizes of a pass, padding included. They decide every pointer and size that its ops get.

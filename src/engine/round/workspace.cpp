@@ -1,17 +1,38 @@
 #include "engine/round/workspace.h"
 
 namespace lockstep {
+namespace {
 
-Workspace::Workspace(Backend& backend, Model& loaded_model, const EngineOptions& options)
-    : ops(backend),
-      model(loaded_model),
-      on_host(ops.info().is_host),
-      forecast(forecast_memory(model, options, ops.info())),
-      vocabulary(ops, model.lm_head(), draft_low_ids(model, options), options.added_tokens),
-      round(std::make_unique<Round>(ops, model, vocabulary, forecast.limits, options.ablate)),
-      plan(plan_memory(options, model.info(), ops.info(), round->limits(),
+std::unique_ptr<Round> make_round(const RoundParts& parts, const EngineOptions& options) {
+  return options.make_round ? options.make_round(parts) : std::make_unique<Round>(parts);
+}
+
+}  // namespace
+
+MemoryForecast forecast_workspace(const Backend& backend, Model& model, const EngineOptions& options,
+                                  const DeviceInfo& device) {
+  DraftVocabulary vocabulary(backend, model.lm_head(), draft_low_ids(model, options), options.added_tokens,
+                             RunKind::kDry);
+  return forecast_memory(model.info(), options, device, [&](const RoundLimits& limits) {
+    return make_round({backend, model, vocabulary, limits, RunKind::kDry}, options)->size_bytes() +
+           vocabulary.size_bytes();
+  });
+}
+
+// The forecast sets the round's size. The plan then divides what is really left.
+Workspace::Workspace(const Backend& backend, Model& loaded_model, const EngineOptions& options)
+    : Workspace(backend, loaded_model, options,
+                forecast_workspace(backend, loaded_model, options, backend.device.info()).limits) {}
+
+Workspace::Workspace(const Backend& backend, Model& loaded_model, const EngineOptions& options,
+                     const RoundLimits& limits)
+    : model(loaded_model),
+      traits(backend.device.info().traits),
+      vocabulary(backend, model.lm_head(), draft_low_ids(model, options), options.added_tokens),
+      round(make_round({backend, model, vocabulary, limits}, options)),
+      plan(plan_memory(options, model.info(), backend.device.info(), round->limits(),
                        round->size_bytes() + vocabulary.size_bytes())),
-      store(ops, model.info().lane_bytes, plan.store) {
+      store(backend.device, model.info().lane_bytes, plan.store) {
   round->attach(store);
 }
 

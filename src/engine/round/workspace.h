@@ -11,16 +11,22 @@ namespace lockstep {
 // and checks drive its round themselves.
 struct Workspace {
   // Throws an Error that says what does not fit.
-  Workspace(Backend& backend, Model& loaded_model, const EngineOptions& options);
+  Workspace(const Backend& backend, Model& loaded_model, const EngineOptions& options);
 
-  Backend& ops;
   Model& model;
-  const bool on_host;
-  const MemoryForecast forecast;  // sets the round's size; `plan` divides what is really left
+  const DeviceTraits traits;
   DraftVocabulary vocabulary;
   const std::unique_ptr<Round> round;
   const MemoryPlan plan;
   LaneStore store;
+
+ private:
+  Workspace(const Backend& backend, Model& loaded_model, const EngineOptions& options, const RoundLimits& limits);
 };
+
+// What a Workspace would come to, by dry runs of its round. `model` may be an outline, and loses its activations.
+// `device` is as the weights leave it.
+MemoryForecast forecast_workspace(const Backend& backend, Model& model, const EngineOptions& options,
+                                  const DeviceInfo& device);
 
 }  // namespace lockstep

@@ -45,7 +45,7 @@ TEST(CpuBackend, BitsDoNotDependOnThreads) {
 [[noreturn]] void exit_with_failures_on(int64_t targets, const char* chosen) {
   hwy::SetSupportedTargetsForTest(targets);
   const std::unique_ptr<Backend> backend = make_cpu_backend(1);
-  int failures = backend->info().generation == chosen ? 0 : 1;
+  int failures = backend->device.info().generation == chosen ? 0 : 1;
   contract_digests(*backend, 17, failures);
   std::_Exit(failures);
 }
@@ -76,12 +76,15 @@ TEST(CpuBackend, ReservedScratchServesFewerRowsAndFollowsNoPointer) {
   const MatrixPtr matrix = contract::load_part(*backend, {dice, contract::Stored::kBf16, 16, 64});
   std::vector<Bf16> values(3 * 80);
   const auto multiply = [&](int rows) {
-    backend->linear(*matrix, {values.data(), rows, 64, 80}, {values.data() + 64, rows, 16, 80});
+    backend->ops.run(op::Linear{*matrix, {values.data(), rows, 64, 80}, {values.data() + 64, rows, 16, 80}});
   };
-  const size_t reserved = backend->reserve_scratch([&] { multiply(100'000); });
+  const size_t forecast = backend->ops.reserve_scratch([&] { multiply(100'000); }, RunKind::kDry);
+  EXPECT_EQ(backend->ops.reserve_scratch([] {}, RunKind::kReal), 0);
+  const size_t reserved = backend->ops.reserve_scratch([&] { multiply(100'000); }, RunKind::kReal);
+  EXPECT_EQ(reserved, forecast);
   EXPECT_GE(reserved, size_t{100'000} * 64 * sizeof(Bf16));
   multiply(3);
-  EXPECT_EQ(backend->reserve_scratch([] {}), reserved);
+  EXPECT_EQ(backend->ops.reserve_scratch([] {}, RunKind::kReal), reserved);
 }
 
 // Two rows of 32 ones, the first with a NaN code among them.
@@ -91,7 +94,8 @@ void expect_one_spoilt_output(WeightFormat format, const std::vector<std::byte>&
   codes[5] = std::byte{0xFF};
   const MatrixSource source{"w", format, 2, 32, {codes.data(), {}, 64}, {scales.data(), {}, scales.size()}};
   std::vector<Bf16> values(40, to_bf16(1));
-  backend->linear(*backend->load({&source, 1}, {}), {values.data(), 1, 32, 32}, {&values[32], 1, 2, 8});
+  backend->ops.run(
+      op::Linear{*backend->weights.load({&source, 1}, {}), {values.data(), 1, 32, 32}, {&values[32], 1, 2, 8}});
   EXPECT_TRUE(std::isnan(to_float(values[32])));
   EXPECT_EQ(to_float(values[33]), 32);
 }
@@ -122,9 +126,9 @@ TEST(CpuBackend, RefusesWhatItCannotServe) {
   const ByteSource bytes{nullptr, Recipe{}, 1024};
   const std::vector<MatrixSource> uneven{{"a", WeightFormat::kBf16, 4, 8, bytes},
                                          {"b", WeightFormat::kBf16, 4, 16, bytes}};
-  EXPECT_THROW(backend->load(uneven, {}), Error);
+  EXPECT_THROW(backend->weights.load(uneven, {}), Error);
   const MatrixSource ragged{"c", WeightFormat::kMxfp8, 4, 48, bytes, bytes};
-  EXPECT_THROW(backend->load({&ragged, 1}, {}), Error);
+  EXPECT_THROW(backend->weights.load({&ragged, 1}, {}), Error);
   for (const auto& [bits, group] : {std::pair{7, 32}, {4, 16}, {4, 128}}) {
     const MatrixSource affine{.format = WeightFormat::kAffine,
                               .rows = 4,
@@ -134,12 +138,12 @@ TEST(CpuBackend, RefusesWhatItCannotServe) {
                               .biases = bytes,
                               .bits = bits,
                               .group = group};
-    EXPECT_THROW(backend->load({&affine, 1}, {}), Error);
+    EXPECT_THROW(backend->weights.load({&affine, 1}, {}), Error);
   }
   const MatrixSource cut_off{"d", WeightFormat::kBf16, 400, 8, bytes};
-  EXPECT_THROW(backend->load({&cut_off, 1}, {}), Error);
-  EXPECT_THROW(std::ignore = backend->layer_bytes(Attention{3, 2, 64}), Error);
-  EXPECT_THROW(std::ignore = backend->layer_bytes(DeltaNet{2, 3, 128, 128}), Error);
+  EXPECT_THROW(backend->weights.load({&cut_off, 1}, {}), Error);
+  EXPECT_THROW(std::ignore = backend->ops.layer_bytes(Attention{3, 2, 64}), Error);
+  EXPECT_THROW(std::ignore = backend->ops.layer_bytes(DeltaNet{2, 3, 128, 128}), Error);
 }
 
 }  // namespace

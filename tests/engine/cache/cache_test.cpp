@@ -20,7 +20,7 @@ class Cache : public ToyTest {
 
 TEST_F(Cache, KeepsAllButTheLastTokenOfAPrompt) {
   for (const char* name : {kFlashToy, kLlamaToy}) {
-    Stepper engine(ops(), toy(name), toy_options());
+    Stepper engine(backend(), toy(name), toy_options());
     for (const int size : {1, 2, 64, 65, 67}) {
       const Request request = toy_request(toy_prompt(size, size), size == 65 ? 0 : 5, size);
       EXPECT_EQ(engine.run(request).outcome.cached_tokens, 0);
@@ -30,7 +30,7 @@ TEST_F(Cache, KeepsAllButTheLastTokenOfAPrompt) {
 }
 
 TEST_F(Cache, ReadsOnlyWhatIsNewInTwentyTurnsAndAnEdit) {
-  Stepper engine(ops(), toy(), toy_options());
+  Stepper engine(backend(), toy(), toy_options());
   Request turn = toy_request(toy_prompt(30, 1), 6, 1);
   turn.boundaries = {20, 28};
   int known = 0;
@@ -55,14 +55,14 @@ TEST_F(Cache, ReadsOnlyWhatIsNewInTwentyTurnsAndAnEdit) {
 }
 
 TEST_F(Cache, ResumesFromTheLastPromptWhenTheReplyIsRenderedOtherwise) {
-  Stepper engine(ops(), toy(), toy_options());
+  Stepper engine(backend(), toy(), toy_options());
   const Request first = toy_request(toy_prompt(40, 1), 6);
   const Token other = engine.run(first).tokens[0].token ^ 1;
   EXPECT_EQ(resumed(engine, toy_request(joined(first.prompt, std::vector{other, other}), 4)), 39);
 }
 
 TEST_F(Cache, LearnsWherePromptsBranch) {
-  Stepper engine(ops(), toy(), toy_options());
+  Stepper engine(backend(), toy(), toy_options());
   const auto branch = [](int seed) { return toy_request(joined(toy_prompt(70, 1), std::vector{seed, 1, 2}), 3); };
   engine.run(branch(1));
   EXPECT_EQ(engine.run(branch(2)).outcome.cached_tokens, 0);
@@ -73,7 +73,7 @@ TEST_F(Cache, TakesSnapshotsAtIntervalsInALongPrompt) {
   EngineOptions options = toy_options();
   options.context = 1400;
   options.prompt_chunk = 200;
-  Stepper engine(ops(), toy(kQwenToy), options);
+  Stepper engine(backend(), toy(kQwenToy), options);
   Request request = toy_request(toy_prompt(1300, 1), 2);
   engine.run(request);
   request.prompt.resize(1100);
@@ -81,7 +81,7 @@ TEST_F(Cache, TakesSnapshotsAtIntervalsInALongPrompt) {
 }
 
 TEST_F(Cache, ResumesAnywhereWithoutRecurrentState) {
-  Stepper engine(ops(), toy(kLlamaToy), toy_options());
+  Stepper engine(backend(), toy(kLlamaToy), toy_options());
   Request request = toy_request(toy_prompt(150, 1), 5);
   engine.run(request);
   request.prompt[101] ^= 1;
@@ -89,7 +89,7 @@ TEST_F(Cache, ResumesAnywhereWithoutRecurrentState) {
 }
 
 TEST_F(Cache, ReadsACommonPrefixOnceAndSharesItsPages) {
-  Stepper engine(ops(), toy(), toy_options());
+  Stepper engine(backend(), toy(), toy_options());
   std::vector<Request> requests;
   std::vector<std::shared_ptr<Probe>> probes;
   for (int seed = 0; seed < 4; ++seed) {
@@ -106,7 +106,7 @@ TEST_F(Cache, ReadsACommonPrefixOnceAndSharesItsPages) {
 }
 
 TEST_F(Cache, ReadsTheShortPromptOfSeveralChoicesOnce) {
-  Stepper engine(ops(), toy(), toy_options());
+  Stepper engine(backend(), toy(), toy_options());
   std::vector<std::shared_ptr<Probe>> choices;
   for (int seed = 1; seed < 12; seed += 2) choices.push_back(engine.add(toy_request(toy_prompt(6, 1), 5, seed)));
   engine.drain();
@@ -115,7 +115,7 @@ TEST_F(Cache, ReadsTheShortPromptOfSeveralChoicesOnce) {
 }
 
 TEST_F(Cache, ServesATurnThatArrivesBeforeTheLastIsPutAway) {
-  Stepper engine(ops(), toy(), toy_options());
+  Stepper engine(backend(), toy(), toy_options());
   Request first = toy_request(toy_prompt(10, 1), 7);
   const KeptReply plain = engine.fresh(first);
   const auto probe = std::make_shared<Probe>();
@@ -128,7 +128,7 @@ TEST_F(Cache, ServesATurnThatArrivesBeforeTheLastIsPutAway) {
 }
 
 TEST_F(Cache, IsPassedByScoringSaltsAndRequestsThatOptOut) {
-  Stepper engine(ops(), toy(), toy_options());
+  Stepper engine(backend(), toy(), toy_options());
   Request request = toy_request(toy_prompt(40, 1), 2);
   request.cache = false;
   engine.run(request);
@@ -150,7 +150,7 @@ TEST_F(Cache, IsPassedByScoringSaltsAndRequestsThatOptOut) {
 TEST_F(Cache, EvictsTheLeastRecentlyUsed) {
   EngineOptions options = toy_options();
   options.prompt_cache_gib = gib_of(4, 3);
-  Stepper engine(ops(), toy(), options);
+  Stepper engine(backend(), toy(), options);
   ASSERT_EQ(engine.plan().snapshots(), 3);
   const auto cached = [&](int seed) { return engine.run(toy_request(toy_prompt(5, seed), 0)).outcome.cached_tokens; };
   for (const int seed : {1, 2, 3, 1, 4}) cached(seed);
@@ -161,7 +161,7 @@ TEST_F(Cache, EvictsTheLeastRecentlyUsed) {
 TEST_F(Cache, StaysUnderItsCapThroughThreeHundredChats) {
   EngineOptions options = toy_options();
   options.prompt_cache_gib = gib_of(1, 5);
-  Stepper engine(ops(), toy(), options);
+  Stepper engine(backend(), toy(), options);
   const Request larger_than_the_cap = toy_request(toy_prompt(330, 1), 2);
   for (int chat = 0; chat < 300; ++chat) {
     engine.run(toy_request(toy_prompt(2, chat), 0));

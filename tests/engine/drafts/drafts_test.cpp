@@ -12,7 +12,7 @@ using Drafts = ToyTest;
 TEST_F(Drafts, StopAtTheEndOfTheContext) {
   EngineOptions options = toy_options();
   options.drafts = 5;
-  Stepper engine(ops(), toy(kQwenToy), options);
+  Stepper engine(backend(), toy(kQwenToy), options);
   const Request request = toy_request(toy_prompt(509, 1), 100);
   const KeptReply reply = engine.run(request);
   EXPECT_EQ(reply.tokens.size(), 3);
@@ -22,7 +22,7 @@ TEST_F(Drafts, StopAtTheEndOfTheContext) {
 }
 
 TEST_F(Drafts, CountTowardsPenaltiesRowByRow) {
-  Stepper engine(ops(), toy(), toy_options());
+  Stepper engine(backend(), toy(), toy_options());
   for (const uint64_t seed : {0, 1}) {
     Request request = toy_request(toy_prompt(9, seed), 30, seed);
     request.logit_bias = {{7, 40}, {11, 40}, {request.prompt[0], 41}};
@@ -41,7 +41,7 @@ TEST_F(Drafts, CountTowardsPenaltiesRowByRow) {
 }
 
 TEST_F(Drafts, EndAtMinTokensExactly) {
-  Stepper engine(ops(), toy(), toy_options());
+  Stepper engine(backend(), toy(), toy_options());
   for (int least = 0; least < 9; ++least) {
     Request request = toy_request(toy_prompt(4, 2), 30, least);
     request.stop_tokens = {5};
@@ -73,7 +73,7 @@ class AlternatingGrammar : public Probe {
 };
 
 TEST_F(Drafts, DrawUnderTheMaskOfTheirOwnRow) {
-  Stepper engine(ops(), toy(), toy_options());
+  Stepper engine(backend(), toy(), toy_options());
   const auto constrained = [](bool draft) {
     Request request = toy_request(toy_prompt(12, 3), 24, 1);
     request.constrained = true;
@@ -91,7 +91,7 @@ TEST_F(Drafts, DrawUnderTheMaskOfTheirOwnRow) {
 }
 
 TEST_F(Drafts, LeaveNothingBehindAStopInsideAWindow) {
-  Stepper engine(ops(), toy(), toy_options());
+  Stepper engine(backend(), toy(), toy_options());
   const Request request = toy_request(toy_prompt(58, 4), 20, 1);
   const KeptReply plain = engine.fresh(request);
   const std::vector<Token> ids = plain.ids();
@@ -114,7 +114,7 @@ TEST_F(Drafts, LeaveNothingBehindAStopInsideAWindow) {
 }
 
 TEST_F(Drafts, AreCopiedFromTheContextWhereThereIsNoHead) {
-  Stepper engine(ops(), toy(kLlamaToy), toy_options());
+  Stepper engine(backend(), toy(kLlamaToy), toy_options());
   Request request = toy_request(toy_prompt(10, 6), 40);
   request.logit_bias = {{9, 100}};
   const KeptReply reply = engine.run(request);
@@ -126,7 +126,7 @@ TEST_F(Drafts, StopUnderTheConfidenceFloor) {
   const auto drafted = [](float confidence) {
     EngineOptions options = toy_options();
     options.confidence = confidence;
-    const Outcome outcome = Stepper(ops(), toy(), options).run(toy_request(toy_prompt(10, 7), 16, 1)).outcome;
+    const Outcome outcome = Stepper(backend(), toy(), options).run(toy_request(toy_prompt(10, 7), 16, 1)).outcome;
     return static_cast<double>(outcome.drafted) / outcome.rounds;
   };
   EXPECT_GT(drafted(0), 2);
@@ -135,10 +135,10 @@ TEST_F(Drafts, StopUnderTheConfidenceFloor) {
 
 TEST_F(Drafts, ComeFromLowIdsAddedTokensAndTokensInUse) {
   const std::vector<Token> added = {1001, 3};
-  DraftVocabulary vocabulary(ops(), toy().lm_head(), 100, added);
+  DraftVocabulary vocabulary(backend(), toy().lm_head(), 100, added);
   const auto columns = [&] {
     vocabulary.flush();
-    const auto tokens = ForwardingBackend(ops()).fetch(vocabulary.column_tokens(), vocabulary.matrix().outputs());
+    const auto tokens = backend().device.fetch(vocabulary.column_tokens(), vocabulary.matrix().outputs());
     return std::multiset(tokens.begin(), tokens.end());
   };
   EXPECT_EQ(columns().count(3) + columns().count(99) + columns().count(1001), 3);
@@ -155,7 +155,7 @@ TEST_F(Drafts, ComeFromLowIdsAddedTokensAndTokensInUse) {
 TEST_F(Drafts, AreKeptThroughASmallDraftVocabulary) {
   EngineOptions options = toy_options();
   options.draft_low_ids = 130;
-  Stepper engine(ops(), toy(), options);
+  Stepper engine(backend(), toy(), options);
   const Request request = toy_request(toy_prompt(10, 8), 40);
   const KeptReply first = engine.run(request);
   const KeptReply second = engine.run(request);

@@ -22,6 +22,14 @@ class FullSizePlan : public testing::Test {
     return *survey.outline;
   }
 
+  // A GPU's round for this model, as its dry run gives it: a fixed part, the indexer's scores, and each row's share.
+  static MemoryForecast forecast_on(const DeviceInfo& device, const EngineOptions& options) {
+    return forecast_memory(outline().info(), options, device, [](const RoundLimits& limits) {
+      const size_t rows = limits.rows;
+      return (size_t{583} << 20) + std::min(size_t{512} << 20, rows << 18) + rows * (122 << 10);
+    });
+  }
+
   static DeviceInfo gpu(double total_gib, double free_gib) {
     return after_loading({.name = "the GPU", .total_bytes = gib(total_gib), .free_bytes = gib(free_gib)}, gib(71.3));
   }
@@ -49,20 +57,20 @@ class FullSizePlan : public testing::Test {
 TEST_F(FullSizePlan, AnH200TakesSixtyFourLongLanesAndTheirCache) {
   for (const std::optional<double> cap : {std::optional(32.0), std::optional<double>()}) {
     const MemoryForecast forecast =
-        forecast_memory(outline(), {.context = 140000, .parallel = 64, .prompt_cache_gib = cap}, gpu(139.8, 139));
+        forecast_on(gpu(139.8, 139), {.context = 140000, .parallel = 64, .prompt_cache_gib = cap});
     ASSERT_TRUE(forecast.plan) << forecast.refusal;
     EXPECT_EQ(forecast.limits.rows, 8192);
     EXPECT_GE(forecast.plan->snapshots(), 3 * 64);
     EXPECT_GE(forecast.plan->store.pages, 16 * pages_for(30128));
     EXPECT_GE(forecast.plan->cache_cap_bytes, size_t{3} * 64 * (111 + 20 * 2) << 20);
   }
-  EXPECT_EQ(forecast_memory(outline(), {}, gpu(139.8, 139)).plan.value().context, 262144);
+  EXPECT_EQ(forecast_on(gpu(139.8, 139), {}).plan.value().context, 262144);
 }
 
 TEST_F(FullSizePlan, AnH100StartsWithNarrowerPassesAndAShorterContext) {
   for (const double free_gib : {77.5, 78.0, 78.6}) {
     const DeviceInfo device = gpu(79.2, free_gib);
-    const MemoryForecast forecast = forecast_memory(outline(), {}, device);
+    const MemoryForecast forecast = forecast_on(device, {});
     ASSERT_TRUE(forecast.plan) << forecast.refusal;
     EXPECT_GE(forecast.limits.rows, 2048);
     EXPECT_LT(forecast.limits.rows, 8192);
@@ -74,7 +82,7 @@ TEST_F(FullSizePlan, AnH100StartsWithNarrowerPassesAndAShorterContext) {
 
 // Served on an H100 with 78.5 GiB free, the default plan had passes of 4,096 rows and a context of 98,752.
 TEST_F(FullSizePlan, TheForecastForAnH100IsALittleUnderWhatOneGave) {
-  const MemoryForecast forecast = forecast_memory(outline(), {}, gpu(79.2, 78.5));
+  const MemoryForecast forecast = forecast_on(gpu(79.2, 78.5), {});
   EXPECT_EQ(forecast.limits.rows, 4096);
   EXPECT_LE(forecast.plan.value().context, 98752);
   EXPECT_GE(forecast.plan.value().context, 88000);
@@ -82,16 +90,14 @@ TEST_F(FullSizePlan, TheForecastForAnH100IsALittleUnderWhatOneGave) {
 
 TEST_F(FullSizePlan, PassesGiveWayToAContextThatWasAskedFor) {
   const DeviceInfo device = gpu(79.2, 78);
-  const int most = forecast_memory(outline(), {.prompt_cache_gib = 0}, device).plan.value().context;
-  const MemoryForecast longer = forecast_memory(outline(), {.context = most + 16384}, device);
+  const int most = forecast_on(device, {.prompt_cache_gib = 0}).plan.value().context;
+  const MemoryForecast longer = forecast_on(device, {.context = most + 16384});
   ASSERT_TRUE(longer.plan) << longer.refusal;
-  EXPECT_LT(longer.limits.rows, forecast_memory(outline(), {}, device).limits.rows);
+  EXPECT_LT(longer.limits.rows, forecast_on(device, {}).limits.rows);
 }
 
 TEST_F(FullSizePlan, NamesTheFlagThatDoesNotFit) {
-  const auto refusal = [](const EngineOptions& options) {
-    return forecast_memory(outline(), options, gpu(79.2, 78)).refusal;
-  };
+  const auto refusal = [](const EngineOptions& options) { return forecast_on(gpu(79.2, 78), options).refusal; };
   EXPECT_TRUE(refusal({.parallel = 64}).starts_with("--parallel 64 needs ")) << refusal({.parallel = 64});
   EXPECT_TRUE(refusal({.context = 262144}).starts_with("--context 262144 needs ")) << refusal({.context = 262144});
   EXPECT_THROW(refusal({.context = 300000}), std::runtime_error);
@@ -126,21 +132,20 @@ TEST_F(FullSizePlan, ASparkWithoutATableLeavesTheHostAnEighth) {
   EXPECT_GE(taken_bytes + device.total_bytes / 8 + gib(1), device.free_bytes);
 }
 
-using RoundEstimate = BackendTest;
+using DryRun = BackendTest;
 
-// The estimate restates what the backends' ops hold. This keeps the two together.
-TEST_F(RoundEstimate, IsNearWhatARoundTakes) {
+TEST_F(DryRun, OfAnOutlineGivesTheBytesThatARoundTakes) {
   for (const char* toy : {"flash-next", "qwen3.5", "tiny-qwen3.5-moe", "tiny-llama"}) {
     SetUp();  // a backend keeps its scratch
     Checkpoint checkpoint(std::string("tests/models/") + toy);
-    const EngineOptions options{.prompt_chunk = 4096, .prompt_cache_gib = 0};
-    const size_t estimate =
-        forecast_memory(*survey_model(checkpoint, *ops_).outline, options, ops_->info()).round_bytes;
-    const std::unique_ptr<Model> model = load_model(checkpoint, *ops_);
-    const Workspace workspace(*ops_, *model, options);
-    const double ratio = static_cast<double>(estimate) / static_cast<double>(workspace.round->size_bytes());
-    EXPECT_GT(ratio, 0.8) << toy;
-    EXPECT_LT(ratio, 1.25) << toy;
+    const EngineOptions options{.prompt_chunk = 4096, .prompt_cache_gib = 0, .draft_low_ids = 100};
+    const ModelSurvey survey = survey_model(checkpoint, *backend_);
+    const size_t forecast =
+        forecast_workspace(*backend_, *survey.outline, options, backend_->device.info()).round_bytes;
+    const std::unique_ptr<Model> model = load_model(checkpoint, *backend_);
+    EXPECT_EQ(survey.info.weight_bytes, model->info().weight_bytes) << toy;
+    const Workspace workspace(*backend_, *model, options);
+    EXPECT_EQ(forecast, workspace.round->size_bytes() + workspace.vocabulary.size_bytes()) << toy;
   }
 }
 

@@ -341,7 +341,8 @@ LayerBytes cpu_layer_bytes(const Attention& layer) {
   return {0, 0, whole_layer_bytes(elements * sizeof(Bf16))};
 }
 
-void cpu_attend(Context& work, const Attention& layer, const Batch& batch, RowsView projected, RowsView out) {
+void cpu_run(Context& work, const op::Attend& call) {
+  const auto& [layer, batch, projected, out] = call;
   const AttendPass pass(work, layer, batch, projected);
   if (work.reserving) return;
 

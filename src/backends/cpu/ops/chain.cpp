@@ -3,12 +3,14 @@
 
 namespace lockstep {
 
-void cpu_accept(Context& work, const Batch& batch, const Drawn* drawn, const Chain& chain) {
+void cpu_run(Context& work, const op::Accept& call) {
+  const auto& [batch, drawn, chain] = call;
   if (work.reserving) return;
   for (int index = 0; index < batch.segment_count; ++index) accept_segment(batch, drawn, chain, index);
 }
 
-void cpu_extend(Context& work, const Drawn* drawn, const Chain& chain) {
+void cpu_run(Context& work, const op::Extend& call) {
+  const auto& [drawn, chain] = call;
   if (work.reserving) return;
   for (int index = 0; index < chain.batch.segment_count; ++index) extend_segment(drawn, chain, index);
 }

@@ -157,7 +157,8 @@ LayerBytes cpu_layer_bytes(const DeltaNet& layer) {
           whole_layer_bytes(Convolution::log_row_bytes(shape.channels) + sizeof(float) * shape.step_floats), 0};
 }
 
-void cpu_deltanet(Context& work, const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out) {
+void cpu_run(Context& work, const op::Recur& call) {
+  const auto& [layer, batch, projected, out] = call;
   const DeltaShape shape(layer);
   const int tiles = layer.value_heads * shape.head_tiles;
   const Grid<float> steps = work.take<float>(batch.row_count, shape.step_floats);

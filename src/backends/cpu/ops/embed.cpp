@@ -5,7 +5,8 @@
 
 namespace lockstep {
 
-void cpu_embed(Context& work, const Matrix& table, const Batch& batch, TokenField field, RowsView out) {
+void cpu_run(Context& work, const op::Embed& call) {
+  const auto& [table, batch, field, out] = call;
   if (work.reserving) return;
   const int width = table.inputs();
   work.pool.run(out.count, int64_t{10} * width, [&](int index, int /*thread*/) {

@@ -70,7 +70,8 @@ void add_weighted(const Bf16* values, float weight, int count, float* sums) {
 
 }  // namespace
 
-void cpu_experts(Context& work, const Experts& experts, const Batch& batch, RowsView in, RowsView out) {
+void cpu_run(Context& work, const op::MixExperts& call) {
+  const auto& [experts, batch, in, out] = call;
   const int rows = in.count;
   const int most_sorted = rows * experts.chosen;
   const bool shared = experts.shared.down != nullptr;

@@ -30,13 +30,15 @@ void mix_streams(const Bf16* normed, float* mix, int count, int width, Bf16* out
 
 }  // namespace
 
-void cpu_hc_write(Context& work, const Residuals& streams) {
+void cpu_run(Context& work, const op::HcWrite& call) {
+  const Residuals& streams = call.residuals;
   if (work.reserving) return;
   work.pool.run(streams.values.count, streams.values.width,
                 [&](int row, int /*thread*/) { write_pending(streams, row); });
 }
 
-void cpu_hc_read(Context& work, const HyperConnection& connection, const Residuals& streams, RowsView out) {
+void cpu_run(Context& work, const op::HcRead& call) {
+  const auto& [connection, streams, out] = call;
   const int count = connection.streams;
   const int width = out.width;
   InputChunk* room = take_input_room(work, out.count, std::max(count * width, connection.rank));

@@ -79,7 +79,8 @@ void multiply(ThreadPool& pool, InputChunk* room, const Product& product) {
   multiply(pool, room, product, {&all, 1});
 }
 
-void cpu_linear(Context& work, const Matrix& matrix, RowsView in, RowsView out) {
+void cpu_run(Context& work, const op::Linear& call) {
+  const auto& [matrix, in, out] = call;
   InputChunk* room = take_input_room(work, in.count, in.width);
   if (work.reserving) return;
   multiply(work.pool, room, {.matrix = matrix, .in = in, .rounded = out});

@@ -5,7 +5,8 @@
 
 namespace lockstep {
 
-void cpu_mlp(Context& work, const Mlp& mlp, RowsView in, RowsView out) {
+void cpu_run(Context& work, const op::ApplyMlp& call) {
+  const auto& [mlp, in, out] = call;
   InputChunk* room = take_input_room(work, in.count, std::max(in.width, mlp.down->inputs()));
   const RowsView hidden = work.take_rows(in.count, mlp.down->inputs());
   if (work.reserving) return;

@@ -41,7 +41,8 @@ LayerBytes cpu_layer_bytes(const Ngram& layer) {
           whole_layer_bytes(Convolution::log_row_bytes(channels)), 0};
 }
 
-void cpu_ngram(Context& work, const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams) {
+void cpu_run(Context& work, const op::AddNgram& call) {
+  const auto& [layer, batch, projected, streams] = call;
   const int channels = streams.width;
   const Grid<float> gated = work.take<float>(batch.row_count, channels);
   const RowsView normed = work.take_rows(batch.row_count, channels);

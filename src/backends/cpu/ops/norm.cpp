@@ -3,7 +3,8 @@
 
 namespace lockstep {
 
-void cpu_norm(Context& work, const Norm& norm, RowsView residual, RowsView pending, RowsView out) {
+void cpu_run(Context& work, const op::Normalize& call) {
+  const auto& [norm, residual, pending, out] = call;
   const int width = out.width;
   const Grid<float> scratch = work.take_per_thread<float>(width);
   if (work.reserving) return;

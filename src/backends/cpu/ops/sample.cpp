@@ -10,6 +10,7 @@
 #include <span>
 #include <vector>
 
+#include "backends/cpu/ops/ops.h"
 #include "backends/cpu/simd/simd.h"
 #include "ops/sampler_rule.h"
 
@@ -228,6 +229,12 @@ void cpu_sample(const Sampling& sampling, RowsView logits, int row) {
   if (token == kNone) return;
   const auto column = tokens != nullptr ? std::find(tokens, tokens + logits.width, token) - tokens : token;
   if (column >= 0 && column < logits.width) sampling.drawn[row] = {token, logprob(to_float(own[column]))};
+}
+
+void cpu_run(Context& work, const op::Sample& call) {
+  if (work.reserving) return;
+  work.pool.run(call.logits.count, int64_t{8} * call.logits.width,
+                [&](int row, int /*thread*/) { cpu_sample(call.sampling, call.logits, row); });
 }
 
 }  // namespace lockstep

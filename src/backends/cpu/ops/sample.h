@@ -5,7 +5,7 @@
 
 namespace lockstep {
 
-// Backend::sample for one row. Threads may take different rows at once.
+// op::Sample for one row. Threads may take different rows at once.
 void cpu_sample(const Sampling& sampling, RowsView logits, int row);
 
 }  // namespace lockstep

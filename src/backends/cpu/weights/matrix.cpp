@@ -128,13 +128,18 @@ void patch_scales(const Panel* panels, const MatrixSource& source) {
 
 }  // namespace
 
+size_t CpuMatrix::bytes_for(std::span<const MatrixSource> parts) {
+  size_t size_bytes = 0;
+  for (const MatrixSource& part : parts)
+    size_bytes += ceil_div(part.rows, kPanelRows) * panel_layout(part).size_bytes();
+  return size_bytes;
+}
+
 CpuMatrix::CpuMatrix(WeightArena& arena, std::span<const MatrixSource> parts, int experts)
     : Matrix(rows_of_one_expert(parts, experts), parts.empty() ? 0 : parts[0].columns),
+      size_bytes_(bytes_for(parts)),
       parts_per_expert_(static_cast<int>(parts.size()) / experts) {
-  for (const MatrixSource& part : parts) {
-    size_bytes_ += ceil_div(part.rows, kPanelRows) * panel_layout(part).size_bytes();
-    has_biases_ |= part.format == WeightFormat::kAffine;
-  }
+  for (const MatrixSource& part : parts) has_biases_ |= part.format == WeightFormat::kAffine;
   storage_ = arena.allocate(size_bytes_);
   std::byte* next = storage_.get();
   int first_row = 0;

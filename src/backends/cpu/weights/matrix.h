@@ -15,6 +15,7 @@ namespace lockstep {
 class CpuMatrix final : public Matrix {
  public:
   static MatrixPtr load(ThreadPool& pool, WeightArena& arena, std::span<const MatrixSource> parts, int experts);
+  static size_t bytes_for(std::span<const MatrixSource> parts);
   static const CpuMatrix& of(const Matrix& matrix) { return static_cast<const CpuMatrix&>(matrix); }
 
   // Makes room for `parts`, and reads only their shapes, formats and global scales.

@@ -8,11 +8,14 @@
 #include "backends/cuda/attention/attend_prepare.cuh"
 #include "backends/cuda/attention/attend_spans.cuh"
 #include "backends/cuda/ops/ops.h"
-#include "ops/gpu_scratch.h"
 
 namespace lockstep::cuda {
 namespace attention {
 namespace {
+
+// Bounds on the op's scratch.
+constexpr size_t kMostScoreBytes = size_t{512} << 20;    // the indexer's scores
+constexpr size_t kMostPartialBytes = size_t{128} << 20;  // partial sums
 
 constexpr int kMaxIndexHeads = 32;
 constexpr int kFewRows = 4;    // reading each one's keys apart costs less than a second launch
@@ -88,7 +91,7 @@ void prepare(Context& context, const Attention& layer, const Arguments& args) {
 void choose_blocks(Context& context, const Arguments& args) {
   const int rows = args.batch.row_count;
   const int stride = round_up(capacity(args.batch) >> args.block_shift, Score::kThreads);
-  const int range_rows = static_cast<int>(std::clamp<size_t>(kGpuScoreBytes / sizeof(float) / stride, 1, rows));
+  const int range_rows = static_cast<int>(std::clamp<size_t>(kMostScoreBytes / sizeof(float) / stride, 1, rows));
   float* values = context.scratch<float>(static_cast<size_t>(range_rows) * stride);
   const int query_bytes = args.index_heads * Score::kChunks * 16;
   const int tile_rows = std::min({32, round_up(rows, 8), Score::kMaxSharedBytes / query_bytes / 8 * 8});
@@ -132,7 +135,7 @@ void attend_spans(Context& context, const Arguments& args) {
     tile_shares = shares_for(std::max(batch.segment_count, ceil_div(batch.row_count, tiling.tile_rows)));
   }
   const size_t results = static_cast<size_t>(batch.row_count) * args.query_heads * spans;
-  const size_t most_results = kGpuPartialBytes / sizeof(float) / Width;
+  const size_t most_results = kMostPartialBytes / sizeof(float) / Width;
   const bool merges = results <= most_results && (shares_tiles ? tile_shares : row_shares) > 1;
   Partials partials;
   if (merges || context.sizing()) {
@@ -171,7 +174,8 @@ LayerBytes layer_bytes(const Attention& layer) {
   return {.page = values * sizeof(Bf16)};
 }
 
-void attend(Context& context, const Attention& layer, const Batch& batch, RowsView projected, RowsView out) {
+void run(Context& context, const op::Attend& call) {
+  const auto& [layer, batch, projected, out] = call;
   const attention::Arguments args = attention::arguments_of(context, layer, batch, projected, out);
   attention::prepare(context, layer, args);
   if (out.empty()) return;

@@ -82,7 +82,8 @@ void combine(Context& context, const Routing& routing, RowsView routed, RowsView
 
 }  // namespace
 
-void experts(Context& context, const Experts& experts, const Batch& batch, RowsView in, RowsView out) {
+void run(Context& context, const op::MixExperts& call) {
+  const auto& [experts, batch, in, out] = call;
   if (experts.count > kMostExperts || experts.chosen > kMostChosen) {
     fail("the CUDA backend chooses up to {} of up to {} experts, found {} of {}", kMostChosen, kMostExperts,
          experts.chosen, experts.count);

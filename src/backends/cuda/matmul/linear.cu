@@ -83,15 +83,17 @@ std::vector<Product> band_products(const Matrix& matrix, RowsView in, const Outp
   return products;
 }
 
-void linear(Context& context, const Matrix& matrix, RowsView in, RowsView out) {
+void run(Context& context, const op::Linear& call) {
+  const auto& [matrix, in, out] = call;
   multiply(context, band_products(matrix, in, Output::of(out)));
 }
 
-void mlp(Context& context, const Mlp& mlp, RowsView in, RowsView out) {
+void run(Context& context, const op::ApplyMlp& call) {
+  const auto& [mlp, in, out] = call;
   const RowsView hidden = scratch_hidden(context, mlp, in.count);
   const Product gate_up{packed_of(*mlp.gate_up), in, Output::of(hidden, Output::Kind::kGated)};
   multiply(context, {&gate_up, 1});
-  linear(context, *mlp.down, hidden, out);
+  run(context, op::Linear{*mlp.down, hidden, out});
 }
 
 RowsView scratch_hidden(Context& context, const Mlp& mlp, int rows) {

@@ -33,11 +33,13 @@ struct Extend : Kernel {
 
 }  // namespace
 
-void accept(Context& context, const Batch& batch, const Drawn* drawn, const Chain& chain) {
+void run(Context& context, const op::Accept& call) {
+  const auto& [batch, drawn, chain] = call;
   launch(context, Accept{{}, batch, drawn, chain}, ceil_div(batch.segment_count, Accept::kThreads));
 }
 
-void extend(Context& context, const Drawn* drawn, const Chain& chain) {
+void run(Context& context, const op::Extend& call) {
+  const auto& [drawn, chain] = call;
   launch(context, Extend{{}, drawn, chain}, ceil_div(chain.batch.segment_count, Extend::kThreads));
 }
 

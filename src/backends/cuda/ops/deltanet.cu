@@ -64,7 +64,8 @@ LayerBytes layer_bytes(const DeltaNet& layer) {
           .log_row = round_up<size_t>(logged * sizeof(Bf16), 256)};
 }
 
-void deltanet(Context& context, const DeltaNet& layer, const Batch& batch, RowsView projected, RowsView out) {
+void run(Context& context, const op::Recur& call) {
+  const auto& [layer, batch, projected, out] = call;
   const delta_net::Arguments args{.batch = batch,
                                   .projected = projected,
                                   .out = out,

@@ -68,12 +68,14 @@ struct HcBottleneck : Kernel {
 
 }  // namespace
 
-void hc_write(Context& context, const Residuals& streams) {
+void run(Context& context, const op::HcWrite& call) {
+  const Residuals& streams = call.residuals;
   launch(context, HcWrite{{}, streams},
          dim3(streams.values.count, ceil_div(streams.values.width / 8, HcWrite::kThreads)));
 }
 
-void hc_read(Context& context, const HyperConnection& connection, const Residuals& streams, RowsView out) {
+void run(Context& context, const op::HcRead& call) {
+  const auto& [connection, streams, out] = call;
   if (connection.rank % kRowAlignment != 0) {
     fail("the CUDA backend needs a hyper-connection rank that is a multiple of 8, found {}", connection.rank);
   }

@@ -194,7 +194,8 @@ LayerBytes layer_bytes(const Ngram& layer) {
           .log_row = round_up<size_t>(row_bytes, 256)};
 }
 
-void ngram(Context& context, const Ngram& layer, const Batch& batch, RowsView projected, RowsView streams) {
+void run(Context& context, const op::AddNgram& call) {
+  const auto& [layer, batch, projected, streams] = call;
   const int history = ngram_op::history_rows(layer);
   const ngram_op::Arguments args{.batch = batch,
                                  .projected = projected,

@@ -71,7 +71,8 @@ void launch_norm(Context& context, const NormTask& task) {
   launch_chunks<4>(context, task);
 }
 
-void norm(Context& context, const Norm& norm, RowsView residual, RowsView pending, RowsView out) {
+void run(Context& context, const op::Normalize& call) {
+  const auto& [norm, residual, pending, out] = call;
   launch_norm(context,
               {residual, pending, nullptr, norm.weight.data<float>(), norm.epsilon, 1, out.width, residual, out});
 }

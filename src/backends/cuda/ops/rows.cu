@@ -78,7 +78,8 @@ struct Gather : RowKernel {
 
 }  // namespace
 
-void embed(Context& context, const Matrix& table, const Batch& batch, TokenField field, RowsView out) {
+void run(Context& context, const op::Embed& call) {
+  const auto& [table, batch, field, out] = call;
   if (bands_of(table).size() != 1) fail("embed: the table's parts must share one format");
   const Packed& packed = packed_of(table);
   const dim3 grid = RowKernel::grid(out.count, table.inputs());
@@ -86,7 +87,8 @@ void embed(Context& context, const Matrix& table, const Batch& batch, TokenField
   launch(context, Embed<false>{{}, packed, batch.rows, field, out}, grid);
 }
 
-void gather(Context& context, RowsView in, const int32_t* rows, int step, RowsView out) {
+void run(Context& context, const op::Gather& call) {
+  const auto& [in, rows, step, out] = call;
   launch(context, Gather{{}, in, rows, step, out}, RowKernel::grid(out.count, out.width));
 }
 

@@ -191,7 +191,8 @@ struct SampleDraw : Kernel {
 
 }  // namespace
 
-void sample(Context& context, const Sampling& sampling, RowsView logits) {
+void run(Context& context, const op::Sample& call) {
+  const auto& [sampling, logits] = call;
   constexpr int kMostRows = 65535;  // of a grid's second dimension
   if (logits.width > kMaxSampleColumns || logits.count > kMostRows) {
     fail("sample: expected at most {} rows of {} logits, found {} of {}", kMostRows, kMaxSampleColumns, logits.count,

@@ -249,9 +249,8 @@ void Loader::start_batch(std::span<const MatrixSource> parts, std::span<const Pl
   plan.start(*uploader_);
 }
 
-Band Loader::start_band(std::span<const MatrixSource> parts, MatrixLayout layout) {
+void Loader::start_band(Band& band, std::span<const MatrixSource> parts, MatrixLayout layout) {
   const size_t parts_per_bank = parts.size() / std::max(layout.experts, 1);
-  Band band{.packed = plan_packing(parts, layout), .rows = total_rows(parts.first(parts_per_bank))};
   std::vector<Placement> placements;
   for (size_t i = 0; i < parts.size(); ++i) {
     const size_t place = i % parts_per_bank;
@@ -272,24 +271,13 @@ Band Loader::start_band(std::span<const MatrixSource> parts, MatrixLayout layout
     start_batch(parts.subspan(first, count), std::span(placements).subspan(first, count), band.packed);
     first += count;
   }
-  return band;
 }
 
 MatrixPtr Loader::start_matrix(std::span<const MatrixSource> parts, MatrixLayout layout) {
-  const size_t parts_per_bank = parts.size() / std::max(layout.experts, 1);
-  if (parts_per_bank == 0) fail("load: a matrix needs at least one part");
-  if (layout.streams > 8) fail("{}: the CUDA backend takes up to 8 streams, found {}", parts[0].name, layout.streams);
-  if (layout.experts > 0 && layout.kind == Kind::kStacked && parts_per_bank > 1) {
-    fail("{}: expected one part for each expert, found {}", parts[0].name, parts_per_bank);
-  }
-  auto matrix = std::make_unique<PackedMatrix>(total_rows(parts.first(parts_per_bank)), parts.front().columns);
-  const bool banded = layout.kind == Kind::kStacked && layout.experts == 0;
-  for (size_t first = 0; first < parts.size();) {
-    size_t end = first + 1;
-    while (end < parts.size() && (!banded || alike(parts[end], parts[first]))) ++end;
-    matrix->bands.push_back(start_band(parts.subspan(first, end - first), layout));
-    matrix->bands.back().first_row = total_rows(parts.first(first));
-    first = end;
+  std::unique_ptr<PackedMatrix> matrix = plan_matrix(parts, layout);
+  for (Band& band : matrix->bands) {
+    start_band(band, parts.first(band.parts), layout);
+    parts = parts.subspan(band.parts);
   }
   return matrix;
 }
@@ -307,7 +295,7 @@ Buffer load_values(Context& context, std::span<const float> values) {
   return buffer;
 }
 
-MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity fidelity) {
+MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity fidelity, RunKind kind) {
   if (bands_of(full).size() != 1 || packed_of(full).scales != nullptr) fail("a subset needs a matrix of one part");
   auto subset = std::make_unique<PackedMatrix>(rows, full.inputs());
   Band& band = subset->bands.emplace_back(Band{.packed = packed_of(full), .rows = rows});
@@ -316,7 +304,7 @@ MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity f
   layout.scale_rows = kTileRows / 2;
   const bool narrowed = fidelity == Fidelity::kCoarse && band.packed.format == Format::kBf16;
   band.packed.set_format(narrowed ? Format::kMxfp8 : band.packed.format, layout);
-  allocate_zeros(context, band);
+  if (kind == RunKind::kReal) allocate_zeros(context, band);
   return subset;
 }
 

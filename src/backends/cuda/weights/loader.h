@@ -41,7 +41,7 @@ class Loader {
   };
 
   MatrixPtr start_matrix(std::span<const MatrixSource> parts, MatrixLayout layout);
-  Band start_band(std::span<const MatrixSource> parts, MatrixLayout layout);
+  void start_band(Band& band, std::span<const MatrixSource> parts, MatrixLayout layout);
   void start_batch(std::span<const MatrixSource> parts, std::span<const Placement> placements, const Packed& packed);
   Buffer take_early_codes(const ByteSource& codes);
   std::span<std::byte> make_room(Batch& batch, size_t size_bytes);
@@ -63,7 +63,7 @@ class Loader {
 };
 
 Buffer load_values(Context& context, std::span<const float> values);
-MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity fidelity);
+MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity fidelity, RunKind kind);
 void fill_subset(Context& context, Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count);
 
 }  // namespace lockstep::cuda

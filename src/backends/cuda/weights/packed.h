@@ -92,6 +92,7 @@ struct Band {
   Packed packed;
   int first_row = 0;
   int rows = 0;
+  size_t parts = 0;  // stored ones, of all banks
   Buffer data;
   Buffer scales;
 };
@@ -102,7 +103,7 @@ class PackedMatrix final : public Matrix {
 
   [[nodiscard]] size_t size_bytes() const override {
     size_t total = 0;
-    for (const Band& band : bands) total += band.data.size_bytes() + band.scales.size_bytes();
+    for (const Band& band : bands) total += band.packed.bank_bytes() * band.packed.banks + band.scales.size_bytes();
     return total;
   }
 

@@ -72,18 +72,11 @@ int packed_rows(const MatrixLayout& layout, int rows) {
   return layout.kind == MatrixLayout::Kind::kHcUp ? rows / layout.streams * padded_streams(layout.streams) : rows;
 }
 
-}  // namespace
-
+// Whether two parts of a stacked matrix go into one band.
 bool alike(const MatrixSource& a, const MatrixSource& b) {
   if (packed_format(a) != packed_format(b) || a.global_scale != b.global_scale) return false;
   return packed_format(a) != Format::kScaled ||
          (a.format == b.format && a.bits == b.bits && a.group == b.group && a.scale_type == b.scale_type);
-}
-
-int total_rows(std::span<const MatrixSource> parts) {
-  int rows = 0;
-  for (const MatrixSource& part : parts) rows += part.rows;
-  return rows;
 }
 
 Packed plan_packing(std::span<const MatrixSource> parts, MatrixLayout layout) {
@@ -98,6 +91,34 @@ Packed plan_packing(std::span<const MatrixSource> parts, MatrixLayout layout) {
   packed.units = ceil_div(packed.columns, packed.unit_columns());
   choose_slices(packed, layout.experts > 0);
   return packed;
+}
+
+}  // namespace
+
+int total_rows(std::span<const MatrixSource> parts) {
+  int rows = 0;
+  for (const MatrixSource& part : parts) rows += part.rows;
+  return rows;
+}
+
+std::unique_ptr<PackedMatrix> plan_matrix(std::span<const MatrixSource> parts, MatrixLayout layout) {
+  const size_t banks = std::max(layout.experts, 1);
+  const bool stacked = layout.kind == MatrixLayout::Kind::kStacked;
+  if (parts.size() < banks) fail("load: a matrix needs at least one part");
+  if (layout.streams > 8) fail("{}: the CUDA backend takes up to 8 streams, found {}", parts[0].name, layout.streams);
+  if (layout.experts > 0 && stacked && parts.size() / banks > 1) {
+    fail("{}: expected one part for each expert, found {}", parts[0].name, parts.size() / banks);
+  }
+  auto matrix = std::make_unique<PackedMatrix>(total_rows(parts.first(parts.size() / banks)), parts.front().columns);
+  for (size_t first = 0, end = 1; first < parts.size(); first = end++) {
+    while (end < parts.size() && (!stacked || layout.experts > 0 || alike(parts[end], parts[first]))) ++end;
+    const std::span<const MatrixSource> own = parts.subspan(first, end - first);
+    matrix->bands.push_back({.packed = plan_packing(own, layout),
+                             .first_row = total_rows(parts.first(first)),
+                             .rows = total_rows(own.first(own.size() / banks)),
+                             .parts = own.size()});
+  }
+  return matrix;
 }
 
 }  // namespace lockstep::cuda
