@@ -3,7 +3,8 @@ include(GNUInstallDirs)
 set(share ${CMAKE_INSTALL_DATADIR})
 
 install(TARGETS lockstep)
-install(FILES README.md TYPE DOC)
+install(FILES README.md CHANGELOG.md LICENSE TYPE DOC)
+install(FILES LICENSE TYPE DOC RENAME copyright)  # where Debian looks for it
 install(DIRECTORY docs deploy TYPE DOC USE_SOURCE_PERMISSIONS)
 install(FILES deploy/lockstep.service DESTINATION lib/systemd/system)
 
@@ -22,10 +23,13 @@ endif()
 
 # The notices of others' code that is compiled into the program.
 set(notices ${CMAKE_INSTALL_DOCDIR}/notices)
-foreach(package libboost1.81-dev libcli11-dev libfmt-dev libhwy-dev libjs-marked libpcre2-dev libsimdjson-dev
+foreach(package libboost1.*-dev libcli11-dev libfmt-dev libhwy-dev libjs-marked libpcre2-dev libsimdjson-dev
                 libutf8proc-dev nlohmann-json3-dev)
-  file(REAL_PATH /usr/share/doc/${package}/copyright notice)
-  install(FILES ${notice} DESTINATION ${notices} RENAME ${package} OPTIONAL)
+  file(GLOB folders RELATIVE /usr/share/doc /usr/share/doc/${package})
+  foreach(folder ${folders})
+    file(REAL_PATH /usr/share/doc/${folder}/copyright notice)
+    install(FILES ${notice} DESTINATION ${notices} RENAME ${folder} OPTIONAL)
+  endforeach()
 endforeach()
 if(TARGET xgrammar)
   get_target_property(xgrammar_notices xgrammar NOTICES)
