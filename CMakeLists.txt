@@ -1,8 +1,9 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.22)
 project(lockstep VERSION 0.1.0 LANGUAGES CXX)
 
 option(LOCKSTEP_CUDA "Build the CUDA backend where nvcc is found" ON)
 option(LOCKSTEP_TESTS "Build the tests" ON)
+option(LOCKSTEP_WERROR "Fail on a compiler's warning, as ./check does" OFF)
 set(LOCKSTEP_SANITIZE OFF CACHE STRING "Check host code: ON for addresses and undefined behaviour, or thread")
 
 set(CMAKE_CXX_STANDARD 20)

@@ -1,5 +1,6 @@
-# Cross-compiles for 64-bit Arm with Debian's g++-aarch64-linux-gnu. tools/aarch64_sysroot.sh makes the sysroot.
-#   cmake -S . -B build-aarch64 --toolchain cmake/aarch64.cmake -DCMAKE_SYSROOT=FOLDER -DLOCKSTEP_CUDA=OFF
+# Cross-compiles for 64-bit Arm with g++-aarch64-linux-gnu. tools/aarch64_sysroot.sh makes the sysroot, and
+# tools/aarch64_cuda.sh the toolkit.
+#   cmake -S . -B build-aarch64 --toolchain cmake/aarch64.cmake -DCMAKE_SYSROOT=FOLDER -DCMAKE_CUDA_COMPILER=NVCC
 set(CMAKE_SYSTEM_NAME Linux)
 set(CMAKE_SYSTEM_PROCESSOR aarch64)
 set(CMAKE_CXX_COMPILER aarch64-linux-gnu-g++)
@@ -14,3 +15,10 @@ set(ENV{PKG_CONFIG_SYSROOT_DIR} ${CMAKE_SYSROOT})
 set(ENV{PKG_CONFIG_LIBDIR} ${CMAKE_SYSROOT}/usr/lib/aarch64-linux-gnu/pkgconfig)
 
 set(CMAKE_CROSSCOMPILING_EMULATOR qemu-aarch64 -L ${CMAKE_SYSROOT})
+
+set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
+set(CMAKE_CUDA_FLAGS_INIT -Xcompiler=--sysroot=${CMAKE_SYSROOT},-Wno-psabi)
+if(CMAKE_CUDA_COMPILER)
+  get_filename_component(toolkit ${CMAKE_CUDA_COMPILER}/../.. ABSOLUTE)
+  list(APPEND CMAKE_FIND_ROOT_PATH ${toolkit})
+endif()

@@ -1,5 +1,8 @@
 # No contraction is left to the compiler: a fused multiply-add is written where it is meant.
 set(LOCKSTEP_HOST_FLAGS -Wall -Wextra -Wshadow -Werror -Wno-missing-field-initializers -ffp-contract=off)
+if(NOT LOCKSTEP_WERROR)
+  list(REMOVE_ITEM LOCKSTEP_HOST_FLAGS -Werror)
+endif()
 if(CMAKE_UNITY_BUILD AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
   # GCC takes the .cpp files of a unity build for headers, where anonymous namespaces would be a fault.
   list(APPEND LOCKSTEP_HOST_FLAGS -Wno-subobject-linkage)

@@ -18,9 +18,7 @@ expect.set_options(timeout=60_000)
 
 @pytest.fixture(scope="module")
 def browser():
-    program = shutil.which("chromium")
-    if not program:
-        pytest.skip("chromium is not installed")
+    program = shutil.which("chromium")  # else Playwright's own
     with sync_playwright() as playwright:
         # The browser can look up no name, so it reaches nothing but the test's server.
         rules = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"

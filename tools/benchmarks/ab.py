@@ -108,7 +108,7 @@ def run(options: argparse.Namespace) -> bool:
     environment = [
         ["", ""],
         *([side, f"`{getattr(options, side)}`, system fingerprint `{system}`"] for side, system in systems.items()),
-        ["date", datetime.datetime.now(datetime.UTC).strftime("%Y-%m-%d %H:%M UTC")],
+        ["date", datetime.datetime.now(datetime.timezone.utc).strftime("%Y-%m-%d %H:%M UTC")],
         ["machine", f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}"],
         ["GPU", _gpus()],
         ["decoding", f"{options.tokens} tokens after {options.prompt_tokens} random ids"],
