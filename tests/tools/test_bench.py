@@ -17,7 +17,7 @@ sys.path.insert(0, str(ROOT / "tools"))
 
 from benchmarks.ab import Cell  # noqa: E402
 from benchmarks.client import Reply  # noqa: E402
-from benchmarks.figures import GROUPS, chosen_figures  # noqa: E402
+from benchmarks.figures import GROUPS  # noqa: E402
 from benchmarks.measures import Rates, longest_gap, middle, rates_of  # noqa: E402
 
 BINARY = os.environ.get("LOCKSTEP_BINARY", str(ROOT / "build/lockstep"))
@@ -64,12 +64,6 @@ def test_a_cell_is_slower_only_if_both_runs_are_past_the_margin(new, verdict):
     assert Cell({"base": [100, 110], "new": new}).verdict(0.02) == verdict
 
 
-def test_targets_point_the_right_way():
-    rate, wait = chosen_figures("plain-1,first-token")
-    assert [rate.verdict(value) for value in (349, 350, 480)] == ["MISSED", "met", "aim met"]
-    assert [wait.verdict(value) for value in (21, 20, 10)] == ["MISSED", "met", "aim met"]
-
-
 def test_concurrent_finds_the_toy_exact(tmp_path):
     results = bench_json(tmp_path, "concurrent", *SMALL, "--reps", 1, "--alone", "--serial", "--serve", TOY)
     assert len(results["cells"]) == 3 * 2 * 2
@@ -95,7 +89,7 @@ def test_rewrite_compares_drafted_with_plain(tmp_path):
 def test_every_figure_is_measured_on_the_toy_and_plotted(tmp_path):
     results = bench_json(tmp_path, "figures", "--shrink", 512, "--serve", f"{TOY} --parallel 64")
     assert results["figures"].keys() == {figure.name for figures in GROUPS.values() for figure in figures}
-    assert all(row["value"] > 0 and row["verdict"] == "" for row in results["figures"].values())
+    assert all(row["value"] > 0 for row in results["figures"].values())
     assert results["replies"]["equal"] > 64
 
     assert bench("plot", tmp_path / "out.json", "--output", tmp_path / "plot.svg", "--title", "a < b")[0] == 0

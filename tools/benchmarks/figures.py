@@ -1,4 +1,4 @@
-"""The project's own figures for decoding and prompts, beside their targets for one H200."""
+"""The project's own figures for decoding and prompts."""
 
 import argparse
 import json
@@ -23,18 +23,6 @@ class Figure:
     name: str
     unit: str
     measure: Measure
-    must: float | None = None
-    aim: float | None = None
-
-    def reaches(self, value: float, target: float) -> bool:
-        return value <= target if self.unit in ("s", "ms", "GiB") else value >= target
-
-    def verdict(self, value: float | None) -> str:
-        if value is None or self.must is None:
-            return ""
-        if self.aim is not None and self.reaches(value, self.aim):
-            return "aim met"
-        return "met" if self.reaches(value, self.must) else "MISSED"
 
 
 def _value(measure: Callable[[Scenarios], float | None]) -> Measure:
@@ -60,23 +48,23 @@ def _long_context(run: Scenarios) -> Measured:
 
 GROUPS: dict[str, list[Figure]] = {
     "start": [
-        Figure("ready", "s", _value(lambda run: run.server.ready_seconds), 60),
-        Figure("weights", "GiB", _value(Scenarios.weights_gib), 73),
+        Figure("ready", "s", _value(lambda run: run.server.ready_seconds)),
+        Figure("weights", "GiB", _value(Scenarios.weights_gib)),
     ],
     "decode": [
-        Figure("plain-1", "tok/s", _rate(1, "greedy/plain"), 350, 480),
-        Figure("greedy-1", "tok/s", _rate(1, "greedy"), 550, 800),
-        Figure("greedy-16", "tok/s", _rate(16, "greedy"), 1900, 2600),
-        Figure("greedy-64", "tok/s", _rate(64, "greedy"), 4000, 6000),
+        Figure("plain-1", "tok/s", _rate(1, "greedy/plain")),
+        Figure("greedy-1", "tok/s", _rate(1, "greedy")),
+        Figure("greedy-16", "tok/s", _rate(16, "greedy")),
+        Figure("greedy-64", "tok/s", _rate(64, "greedy")),
     ],
     "sampling": [
-        *(Figure(f"sampled-rounds-{n}", "x", _over("rounds_a_second", n, "sampled"), 0.97, 0.99) for n in (5, 16)),
-        *(Figure(f"wide-rounds-{n}", "x", _over("rounds_a_second", n, "wide"), 0.92, 0.97) for n in (5, 16)),
-        Figure("sampled-rate-16", "x", _over("total", 16, "sampled"), 0.92, 0.98),
+        *(Figure(f"sampled-rounds-{n}", "x", _over("rounds_a_second", n, "sampled")) for n in (5, 16)),
+        *(Figure(f"wide-rounds-{n}", "x", _over("rounds_a_second", n, "wide")) for n in (5, 16)),
+        Figure("sampled-rate-16", "x", _over("total", 16, "sampled")),
     ],
-    "drafting": [Figure(f"drafted-rate-{n}", "x", _over("total", n, "greedy", "greedy/plain"), 0.97) for n in (1, 64)],
+    "drafting": [Figure(f"drafted-rate-{n}", "x", _over("total", n, "greedy", "greedy/plain")) for n in (1, 64)],
     "grammar": [
-        Figure("grammar-rate", "x", _over("total", 1, "grammar"), 0.9),
+        Figure("grammar-rate", "x", _over("total", 1, "grammar")),
         Figure("grammar-rounds", "x", _over("rounds_a_second", 1, "grammar")),
     ],
     "ablation": [
@@ -84,19 +72,20 @@ GROUPS: dict[str, list[Figure]] = {
     ],
     "curve": [Figure(f"greedy-{n}", "tok/s", _rate(n, "greedy")) for n in (1, 2, 4, 8, 16, 32, 64)],
     "latency": [
-        Figure("first-token", "ms", _value(lambda run: run.short_first_token_ms(1)), 20, 10),
-        Figure("first-token-5", "ms", _value(lambda run: run.short_first_token_ms(5)), 35, 25),
-        Figure("kept-32k", "ms", _value(lambda run: run.kept_first_token_ms(32768)), 50, 20),
+        Figure("first-token", "ms", _value(lambda run: run.short_first_token_ms(1))),
+        Figure("first-token-5", "ms", _value(lambda run: run.short_first_token_ms(5))),
+        Figure("kept-32k", "ms", _value(lambda run: run.kept_first_token_ms(32768))),
     ],
     "prompts": [
-        Figure("cold-8k", "tok/s", _value(lambda run: prompt_rate(run.cold(8192, 1))), 14000, 25000),
-        Figure("cold-128k", "tok/s", _value(lambda run: prompt_rate(run.cold(131072, REPLY_TOKENS))), 11000, 20000),
+        Figure("cold-8k", "tok/s", _value(lambda run: prompt_rate(run.cold(8192, 1)))),
+        Figure("cold-128k", "tok/s", _value(lambda run: prompt_rate(run.cold(131072, REPLY_TOKENS)))),
         Figure("rounds-128k", "x", _long_context, 0.85, 0.95),
     ],
     "load": [
-        Figure("live-gap", "ms", _value(lambda run: run.longest_gap_ms(3, 65536)), 150, 80),
-        Figure("burst", "s", _value(lambda run: run.burst_seconds(16, 30000, 128)), 45, 25),
+        Figure("live-gap", "ms", _value(lambda run: run.longest_gap_ms(3, 65536))),
+        Figure("burst", "s", _value(lambda run: run.burst_seconds(16, 30000, 128))),
     ],
+    "rollouts": [Figure("rollouts-256", "tok/s", _value(lambda run: run.rollout_rate(256, 128, 768)))],
 }
 
 
@@ -106,16 +95,13 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--reps", type=count, default=1, help="runs of each rate; the median one is kept")
     parser.add_argument("--seconds", type=float, help="start no figure later than this after the command's start")
     parser.add_argument("--against", type=Path, metavar="FILE", help="an earlier --json whose replies must recur")
-    parser.add_argument("--shrink", type=count, default=1, help="divide every length by this, and judge no target")
+    parser.add_argument("--shrink", type=count, default=1, help="divide every length by this")
     declare_json(parser)
     server.declare(parser)
 
 
 def chosen_figures(names: str) -> list[Figure]:
-    known: dict[str, Figure] = {}
-    for figures in GROUPS.values():
-        for figure in figures:
-            known.setdefault(figure.name, figure)  # the first of a name has its targets
+    known = {figure.name: figure for figures in GROUPS.values() for figure in figures}
     chosen: dict[str, Figure] = {}
     for name in names.split(","):
         if name not in GROUPS and name not in known:
@@ -134,20 +120,18 @@ def read_results(path: Path) -> Json:
     raise BenchError(f"{path}: expected what `figures --json` writes")
 
 
-def _measure(figure: Figure, scenarios: Scenarios, *, judge: bool) -> Json:
+def _measure(figure: Figure, scenarios: Scenarios) -> Json:
     start = time.perf_counter()
-    row: Json = {"unit": figure.unit, "must": figure.must, "aim": figure.aim, "value": None}
+    row: Json = {"unit": figure.unit, "value": None}
     try:
         row["value"], runs = figure.measure(scenarios)
         remark = " against ".join(f"{shown(run.total)} tok/s at {shown(run.tokens_a_round)} a round" for run in runs)
     except BenchError as error:
         row["error"] = str(error)
         remark = f"FAILED: {error}"
-    row["verdict"] = figure.verdict(row["value"]) if judge else ""
-    targets = f"{shown(figure.must):>7}{shown(figure.aim):>7}"
     seconds = time.perf_counter() - start
     value = f"{shown(row['value']):>8} {figure.unit:<6}"
-    print(f"{figure.name:<18}{value}{targets}  {row['verdict']:<8}{seconds:5.1f} s  {remark}".rstrip(), flush=True)
+    print(f"{figure.name:<18}{value}  {seconds:5.1f} s  {remark}".rstrip(), flush=True)
     return row
 
 
@@ -157,14 +141,14 @@ def run(options: argparse.Namespace) -> bool:
     ledger = Ledger(read_results(options.against)["replies"]["fingerprints"] if options.against else {})
     rows: Json = {}
     with server.reach(options, options.serve) as served:
-        print(f"{served.greeting}{'figure':<18}{'value':>8}{'must':>14}{'aim':>7}{'took':>17}", flush=True)
+        print(f"{served.greeting}{'figure':<18}{'value':>8}{'took':>16}", flush=True)
         scenarios = Scenarios(served, ledger, options.reps, options.shrink)
         about = {"model": served.client.model, "command": options.serve, "shrink": options.shrink}
         for figure in figures:
             if options.seconds is not None and time.perf_counter() - start > options.seconds:
                 print(f"{figure.name:<18}skipped: out of time")
                 continue
-            rows[figure.name] = _measure(figure, scenarios, judge=options.shrink == 1)
+            rows[figure.name] = _measure(figure, scenarios)
             decoding = [{"mode": mode, **asdict(rates)} for (mode, _), rates in scenarios.decoded.items()]
             write_json(options.json, about | {"figures": rows, "decoding": decoding, "replies": asdict(ledger)})
     print(f"replies: {ledger}")

@@ -7,7 +7,7 @@ import statistics
 from benchmarks.client import BenchError, Json, Reply
 from benchmarks.measures import Ledger, Rates, longest_gap, middle, prompt_rate, rates_of
 from benchmarks.server import Server
-from benchmarks.workloads import GREEDY, PROMPT_TOKENS, Decoder, exactly, random_ids
+from benchmarks.workloads import GREEDY, PROMPT_TOKENS, SAMPLED, Decoder, exactly, random_ids
 
 REPLY_TOKENS = 256
 SHORT_PROMPT_TOKENS = 30
@@ -81,9 +81,17 @@ class Scenarios:
             self._ledger.note(key, reply)
         return 1000 * statistics.median(reply.first_token_seconds for reply in replies[1:])
 
-    def burst_seconds(self, streams: int, prompt_tokens: int, tokens: int) -> float:
-        replies = self._checked(self._client.together([self._fresh(prompt_tokens, tokens) for _ in range(streams)]))
+    def _seconds_for(self, bodies: list[Json]) -> float:
+        replies = self._checked(self._client.together(bodies))
         return max(reply.arrivals[-1] for reply in replies) - min(reply.sent for reply in replies)
+
+    def burst_seconds(self, streams: int, prompt_tokens: int, tokens: int) -> float:
+        return self._seconds_for([self._fresh(prompt_tokens, tokens) for _ in range(streams)])
+
+    def rollout_rate(self, streams: int, prompt_tokens: int, tokens: int) -> float:
+        """Sampled tokens a second, from the first request's sending to the last token."""
+        bodies = [self._fresh(prompt_tokens, tokens) | SAMPLED | {"seed": seed} for seed in range(self._size(streams))]
+        return len(bodies) * self._size(tokens) / self._seconds_for(bodies)
 
     def longest_gap_ms(self, prompts: int, prompt_tokens: int) -> float:
         """In a live stream, from the sending of the long prompts to the last one's first token."""

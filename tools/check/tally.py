@@ -1,4 +1,4 @@
-"""Adds up the test cases in the reports of ./check, one folder a stage, lists the skips, and prints the closing line."""
+"""Adds up the cases in the reports of ./check, one folder a stage, lists the skips, and prints the closing line."""
 
 import re
 import sys
