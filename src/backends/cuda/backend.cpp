@@ -51,7 +51,7 @@ class CudaDevice final : public Device {
   void copy(void* to, const void* from, size_t size_bytes) override {
     queue_copy(to, from, size_bytes, cudaMemcpyDeviceToDevice);
   }
-  void wait() override { check(cudaStreamSynchronize(context_.queue()), "running queued work"); }
+  void wait() override { check(cudaStreamSynchronize(context_.ordered_queue()), "running queued work"); }
 
   void record(uint64_t key, const std::function<void()>& work) override {
     if (!graphs_.contains(key)) graphs_.emplace(key, capture(work));
@@ -59,7 +59,7 @@ class CudaDevice final : public Device {
   void replay(uint64_t key, const std::function<void()>& work) override {
     if (capturing_ || context_.sizing()) return work();
     record(key, work);
-    check(cudaGraphLaunch(graphs_.at(key).get(), context_.queue()), "launching a graph");
+    check(cudaGraphLaunch(graphs_.at(key).get(), context_.ordered_queue()), "launching a graph");
   }
 
   std::vector<LaunchTime> profile(const std::function<void()>& work) override {
@@ -69,7 +69,7 @@ class CudaDevice final : public Device {
         work();
         mark_end(context_);
       });
-      check(cudaGraphLaunch(graph.get(), context_.queue()), "launching a graph");
+      check(cudaGraphLaunch(graph.get(), context_.ordered_queue()), "launching a graph");
       wait();
     } catch (...) {
       context_.end_timeline();
@@ -93,18 +93,18 @@ class CudaDevice final : public Device {
  private:
   void queue_copy(void* to, const void* from, size_t size_bytes, cudaMemcpyKind kind) {
     if (size_bytes == 0 || context_.sizing()) return;
-    check(cudaMemcpyAsync(to, from, size_bytes, kind, context_.queue()), "copying memory");
+    check(cudaMemcpyAsync(to, from, size_bytes, kind, context_.ordered_queue()), "copying memory");
   }
 
   Graph end_capture() {
     capturing_ = false;
     cudaGraph_t graph = nullptr;
-    cudaStreamEndCapture(context_.queue(), &graph);
+    cudaStreamEndCapture(context_.ordered_queue(), &graph);
     return Graph(graph);
   }
 
   GraphExec capture(const std::function<void()>& work) {
-    check(cudaStreamBeginCapture(context_.queue(), cudaStreamCaptureModeRelaxed), "recording a graph");
+    check(cudaStreamBeginCapture(context_.ordered_queue(), cudaStreamCaptureModeRelaxed), "recording a graph");
     capturing_ = true;
     try {
       work();
@@ -118,7 +118,7 @@ class CudaDevice final : public Device {
     cudaGraphExec_t built = nullptr;
     check(cudaGraphInstantiate(&built, graph.get(), 0), "building a graph");
     GraphExec exec(built);
-    check(cudaGraphUpload(built, context_.queue()), "uploading a graph");
+    check(cudaGraphUpload(built, context_.ordered_queue()), "uploading a graph");
     return exec;
   }
 

@@ -1,6 +1,7 @@
 #include "backends/cuda/context.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "base/error.h"
 #include "base/restoring.h"
@@ -38,6 +39,17 @@ Context::Context(const cudaDeviceProp& properties)
     if (overlaps_launches_ && !kernel.loads_weights)
       check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributePreferredSharedMemoryCarveout, 100), kernel.name);
   }
+}
+
+bool Context::admit(const KernelEntry& kernel, const Footprint& footprint) {
+  running_.start(kernel.name, footprint);
+  const bool follows_load = std::exchange(follows_load_, kernel.loads_weights);
+  return overlaps_launches_ && !kernel.loads_weights && !follows_load;
+}
+
+cudaStream_t Context::ordered_queue() {
+  running_.end_all();
+  return queue();
 }
 
 void Context::begin_op(const char* name) {

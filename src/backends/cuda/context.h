@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "backends/cuda/overlap.h"
 #include "backends/cuda/registry.h"
 #include "backends/cuda/runtime.h"
 #include "ops/device.h"
@@ -30,7 +31,11 @@ class Context {
   // These may choose a grid or a variant, never the order of a sum.
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
   [[nodiscard]] bool hopper() const { return hopper_; }
-  [[nodiscard]] bool overlaps_launches() const { return overlaps_launches_; }
+
+  // Checks the next launch against the kernels that may still be running, and says whether it starts beside them.
+  bool admit(const KernelEntry& kernel, const Footprint& footprint);
+  // The queue, for a copy, a graph or a wait: no kernel runs across those.
+  cudaStream_t ordered_queue();
 
   // Frees the previous op's scratch.
   void begin_op(const char* name);
@@ -62,6 +67,8 @@ class Context {
   bool hopper_;
   bool overlaps_launches_;
   Buffer counters_;
+  RunningKernels running_;
+  bool follows_load_ = false;
 
   std::vector<Buffer> scratch_;  // the last is in use; recorded graphs may still point into the others
   size_t scratch_taken_ = 0;

@@ -1,6 +1,7 @@
 // A kernel is a struct: its members are its arguments, and it has
 //
 //     static constexpr int kThreads = ...;
+//     Footprint footprint() const;  // unless it loads weights
 //     __device__ void run(Turn turn) const;
 //
 // It derives from Kernel, whose other constants it may replace.
@@ -29,13 +30,14 @@ struct Kernel {
 
 // A kernel starts while the one before it still runs. Until `wait` it writes no global memory. Every thread waits, or
 // skips, before it returns.
-//
-// As a rule a kernel lets the next one start only after its own wait, so that one may at once read whatever its
-// predecessor does not write. A short kernel can call `release_next_kernel` first instead, to give the next one longer
-// to fetch its weights; then the kernel after it must read nothing else that could still be written. Products keep to
-// that, and they stand between such kernels and all others in every architecture.
 struct Turn {
   uint64_t* stamp;
+  bool releases_early;
+
+  // If its footprint says so: a short kernel gives the next one longer to fetch its weights.
+  __device__ void release_early() const {
+    if (releases_early) release_next_kernel();
+  }
 
   // A block that does not release the next kernel here does so later, or by its end.
   __device__ void wait(bool releases = true) const {
@@ -77,7 +79,9 @@ void launch(Context& context, const K& kernel, dim3 grid, size_t shared_bytes = 
   if (context.sizing() || grid.x == 0 || grid.y == 0 || grid.z == 0) return;
   cudaLaunchAttribute attributes[2] = {};
   unsigned count = 0;
-  if (context.overlaps_launches() && !K::kLoadsWeights) {
+  Footprint footprint;
+  if constexpr (!K::kLoadsWeights) footprint = kernel.footprint();
+  if (context.admit(registered, footprint)) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -92,7 +96,8 @@ void launch(Context& context, const K& kernel, dim3 grid, size_t shared_bytes = 
   config.stream = context.queue();
   config.attrs = attributes;
   config.numAttrs = count;
-  check(cudaLaunchKernelEx(&config, entry<K>, kernel, Turn{context.stamp_for(registered)}), registered.name);
+  const Turn turn{context.stamp_for(registered), footprint.releases_early};
+  check(cudaLaunchKernelEx(&config, entry<K>, kernel, turn), registered.name);
 }
 
 }  // namespace lockstep::cuda

@@ -1,6 +1,5 @@
 // The indexer: scores a row's complete blocks, and lists the best of them in rising order. Rows under the budget skip
-// both. Each kernel releases the next at once, so that a round of short contexts is not held up by their starts; the
-// next ones read only the batch's tables before their waits.
+// both. Each kernel releases the next at once, so that a round of short contexts is not held up by their starts.
 #pragma once
 
 #include "backends/cuda/attention/attend_layout.cuh"
@@ -32,8 +31,12 @@ struct Score : Kernel {
     return dynamic_shared<uint4>() + row * args.index_heads * kChunks + (chunk ^ (row % 2 * 4));
   }
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {args.batch.segments}, .writes = {scores.values}, .releases_early = true};
+  }
+
   __device__ void run(Turn turn) const {
-    release_next_kernel();
+    turn.release_early();
     const RowTile tile = find_tile(args.batch, scores.tiling, static_cast<int>(blockIdx.x));
     const int last_position = tile.position + tile.rows - 1;
     const int blocks = args.complete_blocks(last_position);
@@ -149,9 +152,13 @@ struct Select : Kernel {
     uint32_t total;
   };
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {args.batch.rows}, .writes = {args.chosen}, .releases_early = true};
+  }
+
   __device__ void run(Turn turn) const {
     __shared__ Shared shared;
-    release_next_kernel();
+    turn.release_early();
     const int row = scores.tiling.first_row + static_cast<int>(blockIdx.x);
     const RowInfo entry = args.batch.rows[row];
     if (entry.segment == kNone || entry.position < args.first_sparse) return turn.skip();

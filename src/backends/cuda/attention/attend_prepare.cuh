@@ -145,9 +145,15 @@ struct Prepare : Kernel {
   Arguments args;
   Preparation how;
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {args.batch.rows, args.batch.segments},
+            .writes = {args.pages, args.queries, args.index_queries},
+            .releases_early = how.early};
+  }
+
   __device__ void run(Turn turn) const {
     __shared__ Eight staging[kPrepareWarps][32];
-    if (how.early) release_next_kernel();
+    turn.release_early();
     float* values = reinterpret_cast<float*>(staging[threadIdx.x / 32]);
     const int row = static_cast<int>(blockIdx.x);
     const int task = static_cast<int>(blockIdx.y * kPrepareWarps + threadIdx.x / 32);

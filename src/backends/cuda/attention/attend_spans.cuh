@@ -305,9 +305,14 @@ struct Spans : Kernel {
   int least_position;  // with one team: earlier rows are left to the kernel that shares tiles
   int stages;
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {args.batch.rows, args.batch.segments},
+            .writes = {args.out, partials.sums, partials.softmaxes},
+            .releases_early = Teams == 1 && least_position > 0};
+  }
+
   __device__ void run(Turn turn) const {
-    // The kernel that shares tiles is next, and reads only the batch's tables before its wait.
-    if (Teams == 1 && least_position > 0) release_next_kernel();
+    if (Teams == 1) turn.release_early();
     const Assignment work = assignment();
     if (work.first_key >= work.end_key) return turn.skip();
     if (partials.sums == nullptr) return walk<true>(turn, work);
@@ -383,11 +388,14 @@ struct Merge : Kernel {
   static constexpr int kInFlight = 12;  // spans
   Arguments args;
   Partials partials;
-  // The next launch starts while Spans still runs: o_proj, which reads only weights before its wait.
   bool releases_early;
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {args.batch.rows, args.projected}, .writes = {args.out}, .releases_early = releases_early};
+  }
+
   __device__ void run(Turn turn) const {
-    if (releases_early) release_next_kernel();
+    turn.release_early();
     const int row = static_cast<int>(blockIdx.x);
     const int head = static_cast<int>(blockIdx.y) * kHeads + thread_index() / kHeadThreads;
     const int column = thread_index() % kHeadThreads * 4;

@@ -56,6 +56,10 @@ struct DealtExperts : NarrowKernel {
     narrow.run(sink);
   }
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {kKnowsListEarly ? list : nullptr}, .writes = {dealt.product.written(dealt.pairs_per_row)}};
+  }
+
   __device__ void run(Turn turn) const {
     with_format(dealt.product.weights.format, [&](auto format) { multiply<decltype(format)::value>(turn); });
   }

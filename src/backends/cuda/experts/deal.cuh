@@ -47,7 +47,7 @@ struct Deal {
 };
 
 // A product over a list of up to `most` experts, on `blocks` blocks. It reads row pair / pairs_per_row of its input and
-// writes row `pair`. The list of a down projection must be written before the kernel before it lets it start.
+// writes row `pair`.
 struct DealtProduct {
   DealtProduct(const Context& context, const Product& of_bank, int most_touched, int grid, int tokens, int per_row);
 

@@ -33,10 +33,12 @@ struct CombineExperts : Kernel {
     }
   }
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {routing.rows, routing.logits}, .writes = {out}, .releases_early = true};
+  }
+
   __device__ void run(Turn turn) const {
-    // The kernel before this one writes only the op's scratch, and this one is too short to hide the next one's
-    // fetches.
-    release_next_kernel();
+    turn.release_early();
     const auto row = static_cast<int>(blockIdx.x);
     const auto column = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * 2 * kWords;
     const bool live = routing.live(row);

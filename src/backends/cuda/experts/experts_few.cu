@@ -144,6 +144,11 @@ struct FewExpertsUp : NarrowKernel {
     narrow.run(own.sink<Output::Kind::kGated>(product));
   }
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {routing.rows},
+            .writes = {product.written(routing.chosen), routing.weights, shared.product.written()}};
+  }
+
   __device__ void run(Turn turn) const {
     const int extra = static_cast<int>(blockIdx.x) - routed_blocks - 1;
     if (extra >= 0) return shared.run<Output::Kind::kBf16>(turn, extra);

@@ -39,6 +39,10 @@ struct RouteAndGroup : NarrowKernel {
   int routing_blocks;
   NarrowJob shared;
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.writes = {routing.weights, counters, pairs, groups, touched, shared.product.written()}};
+  }
+
   __device__ void run(Turn turn) const {
     const int extra = static_cast<int>(blockIdx.x) - routing_blocks;
     if (extra >= 0) return shared.run<Output::Kind::kBf16>(turn, extra);
@@ -112,13 +116,17 @@ struct RouteAndGroup : NarrowKernel {
 // Groups of up to eight tokens: a block takes some of one group's tiles.
 template <Output::Kind K>
 struct GroupedExperts : NarrowKernel {
+  static constexpr bool kKnowsGroupsEarly = K != Output::Kind::kGated;
   Product product;
   NarrowPlan plan;
   Groups groups;
 
+  [[nodiscard]] Footprint footprint() const {
+    const Groups early = kKnowsGroupsEarly ? groups : Groups{};
+    return {.early_reads = {early.list, early.pairs}, .writes = {product.written(groups.pairs_per_row)}};
+  }
+
   __device__ void run(Turn turn) const {
-    // The groups of a down projection were written two kernels ago.
-    constexpr bool kKnowsGroupsEarly = K != Output::Kind::kGated;
     if (!kKnowsGroupsEarly) turn.wait();
     const Group group = groups.list[blockIdx.y];
     if (group.count == 0) return kKnowsGroupsEarly ? turn.skip() : void();

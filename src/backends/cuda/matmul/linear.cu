@@ -14,6 +14,10 @@ struct NarrowLinear : NarrowKernel {
   static constexpr int kHeld = Short ? kShortUnits : 0;
   NarrowJob jobs[2];
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.writes = {jobs[0].product.written(), jobs[1].product.written()}};
+  }
+
   __device__ void run(Turn turn) const {
     // A block that only holds its place writes the last one's values again.
     const int block = min(static_cast<int>(blockIdx.x), jobs[0].plan.blocks() + jobs[1].plan.blocks() - 1);
@@ -31,6 +35,8 @@ struct NarrowLinear : NarrowKernel {
 struct HoldingLinear : NarrowKernel {
   static constexpr int kThreads = kHoldingThreads;
   NarrowJob job;
+
+  [[nodiscard]] Footprint footprint() const { return {.writes = {job.product.written()}}; }
 
   __device__ void run(Turn turn) const {
     job.run<Output::Kind::kBf16, kHeldUnits>(turn, min(static_cast<int>(blockIdx.x), job.plan.blocks() - 1));

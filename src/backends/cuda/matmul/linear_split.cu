@@ -133,6 +133,8 @@ struct SplitLinear : Kernel {
     sink(static_cast<int>(blockIdx.x), {{total.x, total.y, total.z, total.w}});
   }
 
+  [[nodiscard]] Footprint footprint() const { return {.writes = {product.written()}}; }
+
   __device__ void run(Turn turn) const {
     if constexpr (!kHasClusters) return turn.wait();
     with_format(product.weights.format, [&](auto format) { multiply<decltype(format)::value>(turn); });

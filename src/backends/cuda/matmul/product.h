@@ -35,6 +35,13 @@ struct Product {
   Packed weights;
   RowsView in;
   Output out;
+
+  // Each row of the input makes `copies` of the output.
+  [[nodiscard]] Region written(int copies = 1) const {
+    const size_t count = static_cast<size_t>(in.count) * copies * out.stride;
+    const bool floats = out.kind == Output::Kind::kFloat || out.kind == Output::Kind::kPartial;
+    return floats ? Region(static_cast<float*>(out.data), count) : Region(static_cast<Bf16*>(out.data), count);
+  }
 };
 
 // Tokens that chose one expert. A pair is row * chosen + rank.

@@ -89,6 +89,8 @@ struct ScaledProduct : Kernel {
     }
   }
 
+  [[nodiscard]] Footprint footprint() const { return {.writes = {task.product.written(task.groups.pairs_per_row)}}; }
+
   __device__ void run(Turn turn) const {
     const Packed& weights = task.product.weights;
     const bool grouped = task.groups.list != nullptr;

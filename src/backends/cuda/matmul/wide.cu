@@ -14,6 +14,8 @@ struct AddSlices : Kernel {
   Product product;
   Partials partials;
 
+  [[nodiscard]] Footprint footprint() const { return {.writes = {product.written()}}; }
+
   __device__ void run(Turn turn) const {
     turn.wait();
     const auto index = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);

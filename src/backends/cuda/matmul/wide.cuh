@@ -179,6 +179,8 @@ struct Wide : Kernel {
     return share;
   }
 
+  [[nodiscard]] Footprint footprint() const { return {.writes = {task.product.written(task.groups.pairs_per_row)}}; }
+
   __device__ void run(Turn turn) const {
     const Packed& weights = task.product.weights;
     const bool grouped = task.groups.list != nullptr;

@@ -12,6 +12,16 @@ struct Accept : Kernel {
   const Drawn* drawn;
   Chain chain;
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.writes = {{batch.rows, static_cast<size_t>(batch.row_count)},
+                       batch.segments,
+                       chain.batch.rows,
+                       chain.batch.segments,
+                       chain.draws,
+                       chain.source_rows,
+                       chain.results}};
+  }
+
   __device__ void run(Turn turn) const {
     turn.wait();
     const int index = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
@@ -23,6 +33,10 @@ struct Extend : Kernel {
   static constexpr int kThreads = 32;
   const Drawn* drawn;
   Chain chain;
+
+  [[nodiscard]] Footprint footprint() const {
+    return {.writes = {chain.batch.rows, chain.batch.segments, chain.draws, chain.results}};
+  }
 
   __device__ void run(Turn turn) const {
     turn.wait();

@@ -24,6 +24,8 @@ struct Prepare : Kernel {
   Arguments args;
   Prepared prepared;
 
+  [[nodiscard]] Footprint footprint() const { return {.writes = {prepared.keys, prepared.values, prepared.gates}}; }
+
   __device__ void run(Turn turn) const {
     const int thread = thread_in_warp();
     const int vector = static_cast<int>(blockIdx.y * kPrepareWarps + threadIdx.x / 32);
@@ -165,6 +167,10 @@ struct Scan : Kernel {
   Arguments args;
   Prepared prepared;
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {args.batch.segments}, .writes = {prepared.values, {args.batch, args.offset}}};
+  }
+
   __device__ void run(Turn turn) const {
     unsigned seen = 0;
     for (int base = 0; base < args.batch.segment_count; base += 32) {
@@ -203,6 +209,10 @@ struct Finish : Kernel {
   Arguments args;
   Prepared prepared;
   Tiling tiling;
+
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {args.batch.segments}, .writes = {args.out, {args.batch, args.offset}}};
+  }
 
   __device__ void run(Turn turn) const {
     const int thread = thread_in_warp();

@@ -225,8 +225,12 @@ struct Window : Kernel {
   int segments_ahead;  // whose state is asked into L2, so that memory stays busy while blocks compute
   // The state leaves by way of shared memory: stores that wait for the memory would hold up the recurrence's loads.
   bool stages_state;
-  // The next launch starts while the one before this still runs: out_proj, which reads only weights before its wait.
   bool releases_early;
+
+  [[nodiscard]] Footprint footprint() const {
+    const Region state(args.batch, args.offset);
+    return {.early_reads = {args.batch.segments, state}, .writes = {args.out, state}, .releases_early = releases_early};
+  }
 
   __device__ void run(Turn turn) const {
     const Segment segment = args.batch.segments[blockIdx.z];
@@ -240,7 +244,7 @@ struct Window : Kernel {
       if (first == 0) {
         if (releases_early) {
           __syncthreads();
-          release_next_kernel();
+          turn.release_early();
         }
         turn.wait();
       }

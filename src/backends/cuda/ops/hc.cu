@@ -12,6 +12,8 @@ struct HcWrite : Kernel {
   static constexpr int kThreads = 256;
   Residuals streams;
 
+  [[nodiscard]] Footprint footprint() const { return {.writes = {streams.values}}; }
+
   __device__ void run(Turn turn) const {
     turn.wait();
     const auto row = static_cast<int>(blockIdx.x);
@@ -33,8 +35,12 @@ struct HcBottleneck : Kernel {
   Partials partials;
   RowsView hidden;
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.writes = {hidden, task.gates}, .releases_early = task.norm.releases_early};
+  }
+
   __device__ void run(Turn turn) const {
-    if (task.norm.releases_early) release_next_kernel();
+    turn.release_early();
     const auto token = static_cast<int>(blockIdx.x);
     const int row = static_cast<int>(blockIdx.y * kRows) + warp_index() * 32 + thread_in_warp() % 8 * 4;
     const int streams = task.norm.streams;

@@ -23,6 +23,10 @@ struct HcDown : NarrowKernel {
   bool has_pending;
   bool is_gated;
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.writes = {norm.written, norm.normed, static_cast<float*>(out.data)}};
+  }
+
   __device__ void run(Turn turn) const {
     const SharedAddress base = shared_base();
     const auto stream = static_cast<int>(blockIdx.y);
@@ -229,8 +233,10 @@ struct HcUp : NarrowKernel {
     }
   }
 
+  [[nodiscard]] Footprint footprint() const { return {.writes = {values, gates, out}, .releases_early = true}; }
+
   __device__ void run(Turn turn) const {
-    release_next_kernel();
+    turn.release_early();
     const SharedAddress base = shared_base();
     const NarrowShare share(plan, static_cast<int>(blockIdx.x), out.count);
     NarrowProduct<Format::kBf16, Held, (Held > 0)> narrow(base, weights, plan);

@@ -70,6 +70,10 @@ struct Gate : Kernel {
   float query_epsilon;
   float input_epsilon;
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {args.batch.rows, args.batch.segments}, .writes = {args.gates, args.inputs, args.earlier}};
+  }
+
   __device__ void run(Turn turn) const {
     const int row = static_cast<int>(blockIdx.x);
     if (row >= args.batch.row_count) return copy_earlier(turn, row - args.batch.row_count);
@@ -139,6 +143,10 @@ struct Convolve : Kernel {
   static constexpr int kThreads = kBlockThreads;
   Arguments args;
   const float4* taps;
+
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {args.batch.rows, args.batch.segments}, .writes = {args.streams, {args.batch, args.offset}}};
+  }
 
   __device__ void run(Turn turn) const {
     const int row = static_cast<int>(blockIdx.x);

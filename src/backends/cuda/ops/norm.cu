@@ -13,9 +13,13 @@ struct NormRows : Kernel {
   static constexpr int kBlocksPerMultiprocessor = Chunks == 1 ? 3 : 1;
   NormTask task;
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.writes = {task.written, task.normed}, .releases_early = task.releases_early};
+  }
+
   __device__ void run(Turn turn) const {
     __shared__ float group_sums[Chunks * kThreads / 32];
-    if (task.releases_early) release_next_kernel();
+    turn.release_early();
     const auto row = static_cast<int>(blockIdx.x / task.streams);
     const auto stream = static_cast<int>(blockIdx.x % task.streams);
     const auto column = [](int chunk) { return static_cast<int>(chunk * blockDim.x + threadIdx.x) * 8; };

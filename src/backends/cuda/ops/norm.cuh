@@ -21,7 +21,7 @@ struct NormTask {
   int width;
   RowsView written;  // gets the values with what was pending
   RowsView normed;
-  bool releases_early = false;  // only where a product follows
+  bool releases_early = false;
 
   [[nodiscard]] LOCKSTEP_HOST_DEVICE int groups() const { return ceil_div(width, kNormGroupColumns); }
 };

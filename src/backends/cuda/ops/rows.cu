@@ -52,6 +52,8 @@ struct Embed : RowKernel {
     }
   }
 
+  [[nodiscard]] Footprint footprint() const { return {.writes = {out}}; }
+
   __device__ void run(Turn turn) const {
     turn.wait();
     if (column() >= table.columns) return;
@@ -67,6 +69,8 @@ struct Gather : RowKernel {
   const int32_t* rows;
   int step;
   RowsView out;
+
+  [[nodiscard]] Footprint footprint() const { return {.writes = {out}}; }
 
   __device__ void run(Turn turn) const {
     turn.wait();

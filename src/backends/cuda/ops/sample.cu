@@ -50,6 +50,10 @@ struct SampleScan : Kernel {
   RowsView logits;
   sampler::Summaries summaries;
 
+  [[nodiscard]] Footprint footprint() const {
+    return {.writes = {summaries.own_tile_leads, summaries.tile_leads, summaries.tile_costs, summaries.span_sums}};
+  }
+
   __device__ void run(Turn turn) const {
     using namespace sampler;
     turn.wait();
@@ -104,6 +108,10 @@ struct SampleDraw : Kernel {
   Sampling sampling;
   RowsView logits;
   sampler::Summaries summaries;
+
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {sampling.draws, sampling.rules}, .writes = {sampling.drawn, sampling.top}};
+  }
 
   __device__ void run(Turn turn) const {
     using namespace sampler;

@@ -1,0 +1,1 @@
+lockstep_tests(cuda LINK lockstep_ops GTest::gmock)
