@@ -8,9 +8,7 @@
 #include "backends/cuda/overlap.h"
 #include "backends/cuda/registry.h"
 #include "backends/cuda/runtime.h"
-#include "ops/device.h"
-#include "ops/ops.h"
-#include "ops/weight_store.h"
+#include "ops/backend.h"
 
 namespace lockstep::cuda {
 
