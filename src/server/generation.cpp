@@ -47,8 +47,10 @@ void check_room(const Job& job, const Service& service) {
 
 Ending ending_of(const Choice& choice, bool at_stop_string) {
   if (at_stop_string) return Ending::kStopString;
-  if (choice.outcome.finish == Finish::kLength || std::ranges::any_of(choice.parts, &Part::cut)) return Ending::kLength;
-  const bool called = std::ranges::find(choice.parts, Part::Kind::kCall, &Part::kind) != choice.parts.end();
+  if (choice.outcome.finish == Finish::kLength) return Ending::kLength;
+  // A call that the model itself left unfinished is nothing to act on.
+  const bool called =
+      std::ranges::any_of(choice.parts, [](const Part& part) { return part.kind == Part::Kind::kCall && !part.cut; });
   return called ? Ending::kToolCalls : Ending::kEndToken;
 }
 

@@ -19,6 +19,8 @@ ReplyOptions options_of(std::string_view letters, std::string_view schema, std::
                        .single_call = has_letter(letters, '1'),
                        .skip_special_tokens = !has_letter(letters, 's')};
   if (!schema.empty()) options.tools.push_back({.name = "f", .parameters = std::string(schema)});
+  if (has_letter(letters, 'b')) options.own_calls.emplace();
+  if (has_letter(letters, 'u')) options.own_calls = {.open = "<use>[", .close = "]</use>"};
   for (const auto stop : std::views::split(stops, '|')) {
     if (!stop.empty()) options.stop.push_back(valid_utf8({stop.begin(), stop.end()}));
   }
@@ -90,6 +92,18 @@ void check_plain_text(const Reply& reply, std::string_view text, const std::vect
   }
 }
 
+// However the text ends, a call at the margin after it is read: as a call, or at the least with its words kept.
+void check_next_call(std::string_view text, const ReplyOptions& options) {
+  constexpr std::string_view kCall = "\n<tool_call>\n<function=f>\n<parameter=k>\nlast word\n</parameter>\n</function>";
+  const Reply reply = parsed(tokens_of(std::string(text).append(kCall), 4),
+                             {.tools = options.tools, .own_calls = options.own_calls}, false, false);
+  const bool is_called = !reply.tool_calls.empty() && reply.tool_calls.back().arguments == R"({"k": "last word"})";
+  const bool may_be_code = text.find("```") != std::string_view::npos || text.find("~~~") != std::string_view::npos;
+  const bool mentions_tags = text.find("<parameter=") != std::string_view::npos;
+  require(is_called || may_be_code || (mentions_tags && spelled_out(reply).find("last word") != std::string::npos),
+          "a broken call does not take the next with it", spelled_out(reply));
+}
+
 }  // namespace
 
 void fuzz_replies(std::string_view input) {
@@ -108,6 +122,7 @@ void fuzz_replies(std::string_view input) {
     require(nlohmann::json::parse(call.arguments, nullptr, false).is_object(), "a call that ends has a JSON object",
             call.arguments);
   }
+  if (!options.tools.empty()) check_next_call(text, options);
   if (options.tools.empty() && !options.in_reasoning && !options.may_open_reasoning) {
     check_plain_text(whole, toy_tokenizer().decode(tokens, options.skip_special_tokens), options.stop);
   }

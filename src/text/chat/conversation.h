@@ -32,6 +32,7 @@ struct Message {
   std::string reasoning;             // kAssistant
   std::vector<ToolCall> tool_calls;  // kAssistant
   std::string tool_call_id;          // kTool
+  std::string name;                  // of the speaker or the tool, for the templates that show it
 };
 
 struct Conversation {
@@ -54,6 +55,13 @@ struct Conversation {
 enum class CallForm {
   kXml,   // <function=NAME> and <parameter=KEY> tags
   kJson,  // {"name": NAME, "arguments": {...}}
+};
+
+// How a template that has no <tool_call> spells a call: OPEN{"name": NAME, "KEY": {...}}CLOSE, less special tokens.
+struct OwnCallFormat {
+  std::string open;
+  std::string close;
+  std::string arguments_key = "parameters";
 };
 
 }  // namespace lockstep

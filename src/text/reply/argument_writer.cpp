@@ -138,6 +138,18 @@ unsigned ParameterTypes::of(const std::string& tool, const std::string& paramete
   return found == parameters->second.named.end() ? parameters->second.others : found->second;
 }
 
+bool ParameterTypes::has_parameter(const std::string& tool, const std::string& parameter) const {
+  const auto parameters = tools_.find(tool);
+  return parameters != tools_.end() && parameters->second.named.contains(parameter);
+}
+
+bool ParameterTypes::has_parameter_starting(const std::string& tool, std::string_view start) const {
+  const auto parameters = tools_.find(tool);
+  if (parameters == tools_.end()) return false;
+  const auto found = parameters->second.named.lower_bound(std::string(start));
+  return found != parameters->second.named.end() && found->first.starts_with(start);
+}
+
 void ArgumentWriter::start_call(std::string_view name) {
   name_ = name;
   in_call_ = true;
@@ -173,21 +185,20 @@ void ArgumentWriter::write(std::string text) {
 }
 
 bool ArgumentWriter::must_be_string() const {
-  if ((allowed_ & kJsonString) == 0 || source_ == Source::kLiteral) return false;
+  if (!may_be_string() || source_ == Source::kLiteral) return false;
   return source_ == Source::kQuoted || (!held_.empty() && (types_starting_with(held_) & allowed_) == 0);
 }
 
 // A value of a type that the schema forbids is a string if that is allowed, and otherwise stays what it is: the tool's
 // own complaint tells the model more than a guess would.
 std::string ArgumentWriter::typed_value() const {
-  const bool may_be_string = (allowed_ & kJsonString) != 0;
-  const std::string_view bare = may_be_string && source_ == Source::kBare ? held_ : trim(held_);
+  const std::string_view bare = may_be_string() && source_ == Source::kBare ? held_ : trim(held_);
   if (bare.size() != trim(bare).size()) return json_quoted(held_);
-  const auto json = as_json(may_be_string ? std::string(bare) : without_leading_zeros(bare));
+  const auto json = as_json(may_be_string() ? std::string(bare) : without_leading_zeros(bare));
   if (!json) return json_quoted(held_);
   const unsigned type = type_of_json(*json);
   if ((type & allowed_) != 0 || (type == kJsonNull && source_ == Source::kLiteral)) return *json;
-  return may_be_string || source_ == Source::kQuoted ? json_quoted(held_) : *json;
+  return may_be_string() || source_ == Source::kQuoted ? json_quoted(held_) : *json;
 }
 
 }  // namespace lockstep

@@ -30,6 +30,10 @@ class ParameterTypes {
 
   // kJsonAny where the schema does not say.
   [[nodiscard]] unsigned of(const std::string& tool, const std::string& parameter) const;
+  [[nodiscard]] bool offers(std::string_view tool) const { return tools_.contains(std::string(tool)); }
+  // Of the parameters that the tool's schema names.
+  [[nodiscard]] bool has_parameter(const std::string& tool, const std::string& parameter) const;
+  [[nodiscard]] bool has_parameter_starting(const std::string& tool, std::string_view start) const;
 
  private:
   struct Parameters {
@@ -59,6 +63,9 @@ class ArgumentWriter {
   void end_call();
 
   [[nodiscard]] bool in_call() const { return in_call_; }
+  [[nodiscard]] const std::string& name() const { return name_; }
+  [[nodiscard]] bool may_be_string() const { return (allowed_ & kJsonString) != 0; }  // of the open value
+  [[nodiscard]] const ParameterTypes& types() const { return *types_; }
 
  private:
   void write(std::string text);

@@ -4,6 +4,7 @@
 
 #include "text/json_text.h"
 #include "text/reply/call_reader.h"
+#include "text/tags.h"
 #include "text/utf8.h"
 
 namespace lockstep {
@@ -78,7 +79,8 @@ class MemberReader {
 
   [[nodiscard]] bool is_closed() const { return place_ == Place::kClosed; }
   [[nodiscard]] bool is_broken() const { return place_ == Place::kBroken; }
-  [[nodiscard]] bool is_between_members() const { return place_ == Place::kBetween; }
+  [[nodiscard]] bool in_string() const { return nesting_.in_string(); }
+  [[nodiscard]] bool awaits_value() const { return place_ == Place::kBeforeValue; }
 
   void push(std::string_view character) {
     const char byte = character[0];
@@ -162,20 +164,48 @@ class ArgumentListener final : public MemberReader::Listener {
 
 class JsonCallReader final : public CallReader, MemberReader::Listener {
  public:
-  explicit JsonCallReader(ArgumentWriter& writer) : writer_(writer), listener_(writer) {}
+  JsonCallReader(ArgumentWriter& writer, bool has_only_arguments)
+      : writer_(writer), listener_(writer), outer_(has_only_arguments ? arguments_ : call_) {}
 
   Progress push(std::string_view character) override {
-    call_.push(character);
-    if (!call_.is_closed() && !call_.is_broken()) return Progress::kReading;
-    if (!writer_.in_call()) return Progress::kNotACall;
-    if (listener_.in_value) listener_.end_member();
-    return call_.is_closed() ? Progress::kWhole : Progress::kBrokenOff;
+    held_ += character;
+    while (!held_.empty()) {
+      // A call's tags end it at any depth. JSON has no line breaks in its strings, so after one they do so there too.
+      const bool starts_line = held_[0] == '\n';
+      if (starts_line || !outer_.in_string()) {
+        const std::string_view tag = std::string_view(held_).substr(starts_line ? 1 : 0);
+        if (tag == kToolCallOpen || tag == kToolCallClose || (tag == kFunctionClose && !outer_.in_string())) {
+          return end();
+        }
+        if (kToolCallOpen.starts_with(tag) || kToolCallClose.starts_with(tag) || kFunctionClose.starts_with(tag)) break;
+      }
+      const size_t size = first_character(held_).size_bytes;
+      outer_.push(std::string_view(held_).substr(0, size));
+      if (!outer_.is_broken()) held_.erase(0, size);
+      if (outer_.is_closed() || outer_.is_broken()) return end();
+    }
+    return Progress::kReading;
   }
 
-  bool finish() override { return call_.is_between_members() && !listener_.in_value; }
+  bool finish() override {
+    const auto is_unfinished = [](const MemberReader& reader) { return reader.in_string() || reader.awaits_value(); };
+    if (!arguments_.is_closed() && (is_unfinished(arguments_) || is_unfinished(outer_))) return false;
+    held_.clear();
+    end();
+    return true;
+  }
+
+  [[nodiscard]] std::string unread() const override { return held_; }
 
  private:
   enum class Member { kName, kArguments, kOther };
+
+  // A value that is not whole is passed on as the text that it is.
+  Progress end() {
+    if (!writer_.in_call()) return Progress::kNotACall;
+    if (listener_.in_value) listener_.end_member();
+    return Progress::kEnded;
+  }
 
   void start_member(const std::string& key, bool is_string) override {
     member_ = key == "arguments" || key == "parameters" ? Member::kArguments : Member::kOther;
@@ -206,6 +236,8 @@ class JsonCallReader final : public CallReader, MemberReader::Listener {
   ArgumentListener listener_;
   MemberReader call_{*this};
   MemberReader arguments_{listener_};
+  MemberReader& outer_;
+  std::string held_;
   Member member_ = Member::kOther;
   std::string name_;
   std::string unread_arguments_;
@@ -214,7 +246,11 @@ class JsonCallReader final : public CallReader, MemberReader::Listener {
 }  // namespace
 
 std::unique_ptr<CallReader> make_json_call_reader(ArgumentWriter& writer) {
-  return std::make_unique<JsonCallReader>(writer);
+  return std::make_unique<JsonCallReader>(writer, false);
+}
+
+std::unique_ptr<CallReader> make_json_arguments_reader(ArgumentWriter& writer) {
+  return std::make_unique<JsonCallReader>(writer, true);
 }
 
 }  // namespace lockstep

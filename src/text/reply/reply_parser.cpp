@@ -96,7 +96,7 @@ class ReplyParser::Machine {
         reasoning_(options.tools.empty() ? nullptr : &types_),
         stops_(options.stop),
         in_reasoning_(options.in_reasoning) {
-    if (!options.tools.empty()) calls_.emplace(types_);
+    if (!options.tools.empty()) calls_.emplace(types_, options.own_calls);
   }
 
   bool push(Token token) {

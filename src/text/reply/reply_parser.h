@@ -19,6 +19,7 @@ struct ReplyOptions {
   bool single_call = false;         // the reply ends with its first call
   std::vector<std::string> stop;    // looked for in the answer only, never in reasoning or calls
   bool skip_special_tokens = true;
+  std::optional<OwnCallFormat> own_calls;  // ChatFormat::own_call_format
 };
 
 struct ReplyEvent {

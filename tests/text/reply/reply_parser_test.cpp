@@ -4,6 +4,7 @@
 #include <random>
 
 #include "text/jinja/json.h"
+#include "text/json_text.h"
 #include "text/toy_text.h"
 
 namespace lockstep {
@@ -191,6 +192,137 @@ TEST(ReplyParser, ForgivesMissingTags) {
   EXPECT_EQ(parsed(start), R"(||f({"text": "a)");
 }
 
+std::string function_body(const std::string& name = "f") {
+  return "<function=" + name + ">\n<parameter=depth>\n1\n</parameter>\n</function>";
+}
+
+TEST(ReplyParser, ReadsACallThatLacksItsOpeningTag) {
+  const std::string object = R"({"name": "f", "arguments": {"depth": 1}})";
+  for (const std::string& call :
+       {function_body(), function_body() + "\n</tool_call>", " " + function_body(), object + "\n</tool_call>",
+        std::string("<function=f>{\"depth\": 1}</function>"), object.substr(0, object.size() - 1) + "</tool_call>"}) {
+    EXPECT_EQ(parsed("Ok.\n" + call), R"(|Ok.|f({"depth": 1}))") << call;
+  }
+  EXPECT_EQ(parsed(function_body() + "\n" + function_body() + "\nDone."), "|Done.|f({\"depth\": 1})f({\"depth\": 1})");
+  EXPECT_EQ(parsed(json_call(object + "\n" + object)), R"(||f({"depth": 1})f({"depth": 1}))");
+  for (const std::string& text :
+       {"Ok. " + function_body(), function_body("g"), "```\n" + function_body(), "So:\n\n    " + function_body(),
+        std::string("<function=f> opens a call."), std::string("<function=f>\n"), object, object + " is one."}) {
+    EXPECT_EQ(parsed(text), "|" + text + "|");
+  }
+  EXPECT_EQ(parsed("`\n" + function_body() + "\n`"), "|`\n" + function_body() + "\n`|");
+  EXPECT_EQ(parsed("A ` and\n\n" + function_body()), R"(|A ` and|f({"depth": 1}))");
+  EXPECT_EQ(parsed_so_far("{\"a\": 1"), "|{\"a\": 1|");
+}
+
+TEST(ReplyParser, EndsAnIndentedFenceAtALineIndentedLess) {
+  const std::string call = json_call(R"({"name": "now"})");
+  const std::string line = R"(<tool_call>{"name": "now"}</tool_call>)";
+  for (const std::string text : {"So:\n\n    ~~~", "So:\n\n\t```", "1. So:\n\n    ```\n    a", "- ```\n  a\n  ```",
+                                 "> ```\n> a", "```\n> ```\n```"}) {
+    EXPECT_EQ(parsed(text + "\n\n" + call), "|" + text + "|now({})");
+  }
+  for (const std::string text : {"1. So:\n\n    ~~~\n\n    ", "1. So:\n    ```\n   ", "- ```\n  ", "  ```\n",
+                                 "- a\n  - b\n    ```\n    ", "```\n    ```\n", "> ```\n> "}) {
+    EXPECT_EQ(parsed(text + line), "|" + text + line + "|");
+  }
+}
+
+TEST(ReplyParser, KeepsMarkupOutOfKeysAndValues) {
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {"<parameter=text\nOslo\n</parameter>\n", R"("text": "Oslo", )"},
+      {"<parameter=text\n>\nOslo\n</parameter>\n", R"("text": "Oslo", )"},
+      {"<parameter=text Oslo</parameter>\n", ""},
+      {"<parameter=text Oslo\n</parameter>\n", ""},
+      {"<parameter=text>\nOslo\n", R"("text": "Oslo", )"},
+      {"<parameter=text>\n", R"("text": "", )"},
+      {"<parameter=text>\nOslo\n</parameter\n", R"("text": "Oslo", )"},
+      {"<parameter=text>\na\n<parameter=other>\n</parameter>\n", R"("text": "a\n<parameter=other>", )"},
+  };
+  for (const auto& [first, member] : cases) {
+    EXPECT_EQ(parsed("<tool_call>\n<function=f>\n" + first + "<parameter=depth>\n3\n</parameter>\n</function>"),
+              "||f({" + member + "\"depth\": 3})");
+  }
+  EXPECT_EQ(parsed("<tool_call>\n<function=now\n</function>"), "||now({})");
+  EXPECT_EQ(parsed("<tool_call><function=f<parameter=depth>3</parameter></function>"), R"(||f({"depth": 3}))");
+}
+
+TEST(ReplyParser, ReadsNamesThatAreWrittenAsAttributes) {
+  const std::string tags = "<parameter name=\"text\">a</parameter>\n<parameter name=\"depth\">3</parameter>";
+  EXPECT_EQ(parsed("<tool_call>\n<function name=\"f\">\n" + tags + "\n</function>\n</tool_call>"),
+            R"(||f({"text": "a", "depth": 3}))");
+  EXPECT_EQ(parsed(xml_call({{"text", tags}})), "||f({\"text\": " + json_quoted(tags) + "})");
+}
+
+TEST(ReplyParser, ReadsCallsInAFenceOrAListBetweenTheTags) {
+  const std::string object = R"({"name": "f", "arguments": {"depth": 1}})";
+  const std::string call = R"(f({"depth": 1}))";
+  const std::string list = "[" + object + ", " + object + "]";
+  EXPECT_EQ(parsed(json_call("```json\n" + object + "\n```") + "\nDone."), "|Done.|" + call);
+  EXPECT_EQ(parsed(json_call("```xml\n" + function_body() + "\n```")), "||" + call);
+  EXPECT_EQ(parsed(json_call(list) + json_call("```\n" + list + "\n```")), "||" + call + call + call + call);
+  EXPECT_EQ(parsed(json_call("[1, 2]")), "|" + json_call("[1, 2]") + "|");
+}
+
+TEST(ReplyParser, LetsNoBrokenCallTakeTheNext) {
+  const std::string json = "<tool_call>\n{\"name\": \"f\", \"arguments\": {";
+  const std::string xml = "<tool_call>\n<function=f>\n<parameter=text>\na";
+  const std::vector<std::pair<std::string, std::string>> cases = {
+      {json + "\"loop\": [1, 2]\n</tool_call>", R"("loop": [1, 2])"},
+      {json + "\"loop\": [1, 2]</tool_call>", R"("loop": [1, 2])"},
+      {json + "\"loop\": [1, 2]", R"("loop": [1, 2])"},
+      {json + "\"loop\": [1, 2\n</tool_call>", R"("loop": "[1, 2")"},
+      {json + "\"text\": \"a\n</tool_call>", R"("text": "a")"},
+      {json + "\"depth\": 1, \"text\":\n</tool_call>", R"("depth": 1)"},
+      {xml + "\n</tool_call>", R"("text": "a")"},
+      {xml + "\n</parameter>", R"("text": "a")"},
+      {xml + "\n</parameter>\n</function>", R"("text": "a")"},
+      {xml + "\n</function>", R"("text": "a")"},
+      {xml, R"("text": "a")"},
+  };
+  for (const auto& [broken, members] : cases) {
+    for (const std::string& next : {xml_call({{"depth", "2"}}), json_call(R"({"name":"f","arguments":{"depth":2}})")}) {
+      EXPECT_EQ(parsed(broken + "\n" + next + "\n" + next), "||f({" + members + R"(})f({"depth": 2})f({"depth": 2}))")
+          << broken;
+    }
+  }
+  EXPECT_EQ(parsed(json + "\"loop\": [1, 2]"), R"(||f({"loop": [1, 2]}))");
+  EXPECT_EQ(parsed("<tool_call><function=f><parameter=depth>\n3\n"), R"(||f({"depth": 3}))");
+  EXPECT_EQ(parsed(xml + "\n</tool_call>\nDone."), "|Done.|f({\"text\": \"a\"})");
+  EXPECT_EQ(parsed(xml + " <tool_call> b"), R"(||f({"text": "a <tool_call> b)");
+}
+
+TEST(ReplyParser, KeepsTextAboutCallsInAValue) {
+  for (const std::string& text :
+       {"So:\n" + xml_call({{"depth", "1"}}) + "\nand so on.", json_call("{}") + "\n" + json_call("{}"),
+        std::string("<tool_call>\n<function=f>\n"), std::string("Use <tool_call> with <parameter=x> tags")}) {
+    EXPECT_EQ(parsed(xml_call({{"text", text}, {"depth", "2"}})),
+              "||f({\"text\": " + json_quoted(text) + ", \"depth\": 2})");
+  }
+}
+
+TEST(ReplyParser, ReadsATemplatesOwnFormat) {
+  ReplyOptions options = with_tools();
+  options.own_calls.emplace();
+  const std::string object = R"({"name": "f", "parameters": {"depth": 1}})";
+  const std::string call = R"(f({"depth": 1}))";
+  for (const std::string& text :
+       {object, "\n" + object + "\n", "<|python_tag|>" + object, "[" + object + "]",
+        object.substr(0, object.size() - 1),
+        std::string(R"({"type": "function", "arguments": {"depth": "1"}, "name": "f"})"), json_call(object)}) {
+    EXPECT_EQ(parsed(text, options), "||" + call) << text;
+  }
+  EXPECT_EQ(parsed(object + "; " + object, options), "||" + call + call);
+  EXPECT_EQ(parsed(R"({"name": "f", "parameters": {"text": "a)", options, true), R"(||f({"text": "a)");
+  for (const std::string& text :
+       {object + " is a call.", "Like:\n" + object, "```\n" + object, std::string(R"({"name": "g", "parameters": {}})"),
+        std::string(R"({"name": "f", "age": 3})"), std::string("[1, 2]"), std::string("{"), std::string("猫")}) {
+    EXPECT_EQ(parsed(text, options), "|" + text + "|");
+  }
+  options.own_calls = {.open = "<use>[", .close = "]</use>"};
+  EXPECT_EQ(parsed("So.\n<use>[" + object + ", " + object + "]</use>\nDone.", options), "|So.\nDone.|" + call + call);
+}
+
 TEST(ReplyParser, StreamsLongStringsAsTheyAreWritten) {
   EXPECT_EQ(parsed_so_far("<tool_call>\n<function=f>\n<parameter=note>\nOnce\nupon"), R"(||f({"note": "Once\nupon)");
   EXPECT_EQ(parsed_so_far(R"(<tool_call>{"name": "f", "arguments": {"text": "Once)"), R"(||f({"text": "Once)");
@@ -247,6 +379,8 @@ TEST(ReplyParser, GivesOneResultForEveryGrouping) {
                                            "\n</parameter>\n",
                                            "</function>",
                                            "<function=now>",
+                                           "\n<function=f>\n",
+                                           R"({"name": "f", "parameters": {}})",
                                            "</think>",
                                            "\"text\": \"",
                                            "\"box\": ",
@@ -284,6 +418,7 @@ TEST(ReplyParser, GivesOneResultForEveryGrouping) {
     ReplyOptions options = with_tools(random() % 3 == 0);
     options.tools[1].parameters = R"({"properties": {"text": {"type": "string"}, "box": {"type": "object"}}})";
     options.single_call = random() % 4 == 0;
+    if (random() % 4 == 0) options.own_calls.emplace();
     options.stop = {"Total"};
     const bool cut = random() % 2 == 0;
     const Reply whole = parse_tokens(toy_tokenizer().encode(text), options, cut, [] { return false; });
