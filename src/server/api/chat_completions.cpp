@@ -64,6 +64,7 @@ ChatInput read_chat_input(const Field& body) {
     Message& message = chat.add_message(read_role(turn));
     message.content = chat.read_content(turn["content"].otherwise(turn["refusal"]), message.role);
     if (message.role == Role::kTool) message.tool_call_id = turn["tool_call_id"].any_text();
+    message.name = turn["name"].any_text();
     if (message.role != Role::kAssistant) continue;
     message.reasoning = read_earlier_reasoning(turn);
     read_earlier_calls(turn, message);

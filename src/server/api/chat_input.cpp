@@ -212,6 +212,7 @@ void prepare_chat(const Service& service, ChatInput& chat, AnswerFormat format, 
   job.thinking_budget = chat.thinking_budget;
   if (chat.tool_use != ToolUse::kNever) {
     job.reply.tools = tools;
+    job.reply.own_calls = service.chat.own_call_format();
   } else if (const std::optional<Token> tag = service.tokenizer.find(kToolCallOpen); tag && !tools.empty()) {
     // The tools stay in the prompt, so that it still matches the cached one.
     forbid_token(job.settings, *tag);

@@ -7,6 +7,7 @@
 #include "base/byte_order_mark.h"
 #include "base/error.h"
 #include "text/chat/history.h"
+#include "text/chat/tool_habits.h"
 #include "text/jinja/json.h"
 #include "text/jinja/template.h"
 #include "text/tags.h"
@@ -42,25 +43,52 @@ struct ChatFormat::Parts {
     bool in_reasoning = false;
   };
 
+  static std::unique_ptr<Parts> make(const Tokenizer& tokenizer, std::string_view source, bool needs_tools) {
+    auto parts = std::make_unique<Parts>(Parts{.tokenizer = tokenizer, .needs_tools = needs_tools});
+    try {
+      if (trim(source).empty()) {
+        parts->problem = "this model has no chat template: use /v1/completions";
+      } else {
+        parts->study(valid_utf8(without_byte_order_mark(source)));
+      }
+    } catch (const Error& error) {
+      parts->problem = fmt::format("this model's {} template does not parse: {}", needs_tools ? "tool_use" : "chat",
+                                   valid_utf8(error.what()));
+    }
+    return parts;
+  }
+
   // Finds out what the template takes by trying it.
   void study(std::string_view source) {
     compiled.emplace(source);
     thinks = mentions(source, kThinkOpen) && tokenizer.find(kThinkOpen) && tokenizer.find(kThinkClose);
-    form = mentions(source, kToolCallOpen) && mentions(source, kFunctionOpen) ? CallForm::kXml : CallForm::kJson;
+    tool_habits = study_tools(tokenizer, [&](const std::vector<Message>& messages, const std::vector<Tool>& tools) {
+      return attempt(messages, tools.empty() ? jinja::Dict() : jinja::Dict{{"tools", tool_values(tools)}});
+    });
 
     const Message user{.role = Role::kUser, .content = "Hello"};
     const Message system{.role = Role::kSystem, .content = "Be brief"};
+    const Message answer{.role = Role::kAssistant, .content = "Good day", .reasoning = "A greeting"};
+    const std::string later = attempt({user, answer, system, user}).value_or("");
+    const size_t later_system = later.find(system.content);
     habits = {.takes_system = mentions(attempt({system, user}).value_or(""), system.content),
-              .takes_tools = mentions(source, kToolCallOpen),
+              .takes_later_system = later_system != std::string::npos && later_system > later.find(answer.content),
+              .takes_reasoning = thinks || mentions(attempt({user, answer}).value_or(""), answer.reasoning),
+              .takes_parallel_calls = tool_habits.shows_parallel_calls,
+              .own_format = tool_habits.own_format,
+              .needs_result_names = tool_habits.needs_result_names,
+              .needs_short_ids = tool_habits.needs_short_ids,
               .needs_user = !attempt({{.role = Role::kAssistant, .content = "Hello"}}),
               .needs_alternation = !attempt({user, user})};
+    habits.takes_later_system = habits.takes_later_system && habits.takes_system && !habits.needs_alternation;
 
     if (mentions(source, "reasoning_effort")) {
       const bool checks_effort = !attempt({user}, {{"reasoning_effort", "?"}});
       for (const std::string_view level : kEffortLevels) {
         const bool usual = level == "low" || level == "medium" || level == "high";
-        if (checks_effort ? attempt({user}, {{"reasoning_effort", level}}).has_value() : usual)
+        if (checks_effort ? attempt({user}, {{"reasoning_effort", level}}).has_value() : usual) {
           efforts.push_back(level);
+        }
       }
     }
 
@@ -72,8 +100,18 @@ struct ChatFormat::Parts {
     if (opener != opened.end()) turn_opener = *opener;
   }
 
+  // A template that is asked for <tool_call> in our words must show earlier calls in those words too.
+  [[nodiscard]] TemplateHabits habits_for(const Conversation& conversation) const {
+    const bool has_our_words = !conversation.tools.empty() && !tool_habits.shows_tools;
+    TemplateHabits fitting = habits;
+    fitting.takes_calls = tool_habits.shows_calls && (tool_habits.uses_tags || !has_our_words);
+    fitting.takes_results = tool_habits.shows_results && (fitting.takes_calls || tool_habits.shows_tools);
+    return fitting;
+  }
+
   [[nodiscard]] std::optional<std::string> attempt(const std::vector<Message>& messages,
-                                                   const jinja::Dict& variables = {}) const {
+                                                   jinja::Dict variables = {}) const {
+    if (needs_tools && variables.find_text("tools") == nullptr) variables.set("tools", tool_values({trial_tool()}));
     try {
       return run_template(messages, variables);
     } catch (const Error&) {
@@ -89,14 +127,23 @@ struct ChatFormat::Parts {
     return *value;
   }
 
+  [[nodiscard]] jinja::Value schema_value(const Tool& tool) const {
+    const std::string_view json = tool.parameters.empty() ? R"({"type": "object"})" : std::string_view(tool.parameters);
+    jinja::Value schema = read_guarded(json, Trust::kText, "the schema of the tool " + tool.name);
+    if (!tool_habits.needs_properties || !schema.is(jinja::Value::Kind::kDict)) return schema;
+    jinja::Dict members = schema.dict();
+    if (members.find_text("properties") == nullptr) members.set("properties", jinja::Dict());
+    return members;
+  }
+
   [[nodiscard]] jinja::List tool_values(const std::vector<Tool>& tools) const {
     jinja::List values;
     for (const Tool& tool : tools) {
       jinja::Dict function{{"name", tokenizer.guard(tool.name, Trust::kText)}};
-      if (!tool.description.empty()) function.set("description", tokenizer.guard(tool.description, Trust::kText));
-      if (!tool.parameters.empty()) {
-        function.set("parameters", read_guarded(tool.parameters, Trust::kText, "the schema of the tool " + tool.name));
+      if (!tool.description.empty() || tool_habits.needs_description) {
+        function.set("description", tokenizer.guard(tool.description, Trust::kText));
       }
+      if (!tool.parameters.empty() || tool_habits.needs_properties) function.set("parameters", schema_value(tool));
       values.emplace_back(jinja::Dict{{"type", "function"}, {"function", std::move(function)}});
     }
     return values;
@@ -106,14 +153,14 @@ struct ChatFormat::Parts {
     return read_guarded(arguments_object(call.arguments), Trust::kMarkup, "the arguments of a call to " + call.name);
   }
 
-  void guard_message(Message& message) const {
-    const bool trusted = message.role == Role::kSystem || message.role == Role::kAssistant;
+  void guard_message(Message& message, bool trusted, bool takes_calls) const {
+    message.name = tokenizer.guard(message.name, Trust::kText);
     message.content = tokenizer.guard(message.content, trusted ? Trust::kMarkup : Trust::kText);
     message.reasoning = tokenizer.guard(message.reasoning, Trust::kMarkup);
     message.tool_call_id = tokenizer.guard(message.tool_call_id, Trust::kText);
     for (ToolCall& call : message.tool_calls) {
       // Where they become part of a turn's text, they must be guarded as text. Otherwise message_value does it.
-      if (!habits.takes_tools) call.arguments = jinja::write_json(arguments_value(call));
+      if (!takes_calls) call.arguments = jinja::write_json(arguments_value(call));
       call.id = tokenizer.guard(call.id, Trust::kText);
       call.name = tokenizer.guard(call.name, Trust::kText);
     }
@@ -121,7 +168,10 @@ struct ChatFormat::Parts {
 
   [[nodiscard]] jinja::Value message_value(const Message& message) const {
     jinja::Dict value{{"role", role_name(message.role)}, {"content", message.content}};
-    if (!message.reasoning.empty()) value.set("reasoning_content", message.reasoning);
+    if (!message.name.empty()) value.set("name", message.name);
+    for (const char* key : {"reasoning_content", "thinking"}) {
+      if (!message.reasoning.empty()) value.set(key, message.reasoning);
+    }
     if (message.role == Role::kTool) value.set("tool_call_id", message.tool_call_id);
     jinja::List calls;
     for (const ToolCall& call : message.tool_calls) {
@@ -185,10 +235,15 @@ struct ChatFormat::Parts {
     if (!problem.empty()) throw Error(problem);
     if (conversation.messages.empty()) fail("messages must hold at least one message");
     jinja::Dict settings = settings_of(conversation);
-    std::vector<Message> messages = ordered_history(conversation.messages);
-    for (Message& message : messages) guard_message(message);
+    const TemplateHabits fitting = habits_for(conversation);
+    std::vector<Message> messages = ordered_history(conversation.messages, fitting);
+    bool is_leading_system = true;
+    for (Message& message : messages) {
+      is_leading_system = is_leading_system && message.role == Role::kSystem;
+      guard_message(message, is_leading_system || message.role == Role::kAssistant, fitting.takes_calls);
+    }
 
-    if (const jinja::List tools = tool_values(conversation.tools); !tools.empty() && habits.takes_tools) {
+    if (const jinja::List tools = tool_values(conversation.tools); !tools.empty() && tool_habits.shows_tools) {
       settings.set("tools", tools);
     } else if (!tools.empty()) {
       if (messages.front().role != Role::kSystem) messages.insert(messages.begin(), Message{.role = Role::kSystem});
@@ -199,8 +254,8 @@ struct ChatFormat::Parts {
     const bool continues = conversation.continue_final_message;
     const bool continues_reasoning = continues && thinks && last.content.empty() && !last.reasoning.empty() &&
                                      !mentions(conversation.messages.back().content, kThinkClose);
-    if (continues) (continues_reasoning ? last.reasoning : last.content) += kContinueMark;
-    fit_history(messages, habits);
+    if (continues) (continues_reasoning ? last.reasoning : last.content) += {kContinueMark, ' '};
+    fit_history(messages, fitting);
 
     std::string text = run_template(messages, settings);
     if (!continues) {
@@ -209,7 +264,8 @@ struct ChatFormat::Parts {
     }
     const size_t end = text.find(kContinueMark);
     if (end == std::string::npos) fail("the last message cannot be continued: the chat template leaves it out");
-    text.resize(end);
+    // A template that trims the message would have trimmed the spaces before the mark too.
+    text.resize(text[end + 1] == ' ' ? end : trim_end(std::string_view(text).substr(0, end)).size());
     return {std::move(text), continues_reasoning};
   }
 
@@ -223,47 +279,47 @@ struct ChatFormat::Parts {
   }
 
   const Tokenizer& tokenizer;
+  bool needs_tools = false;  // it is never run without
   std::optional<jinja::Template> compiled;
   std::string problem;
   TemplateHabits habits;
   bool thinks = false;
-  CallForm form = CallForm::kJson;
+  ToolHabits tool_habits;
   std::vector<std::string_view> efforts;  // rising
   std::optional<Token> turn_opener;
 };
 
-ChatFormat::ChatFormat(const Tokenizer& tokenizer, std::string_view source)
-    : parts_(std::make_unique<Parts>(Parts{.tokenizer = tokenizer})) {
-  if (trim(source).empty()) source = tokenizer.chat_template();
-  if (source.empty()) {
-    parts_->problem = "this model has no chat template: use /v1/completions";
-    return;
-  }
-  try {
-    parts_->study(valid_utf8(without_byte_order_mark(source)));
-  } catch (const Error& error) {
-    parts_->problem = fmt::format("this model's chat template does not parse: {}", valid_utf8(error.what()));
-  }
-}
+ChatFormat::ChatFormat(const Tokenizer& tokenizer, std::string_view source, std::string_view tool_source)
+    : parts_(Parts::make(tokenizer, source, false)),
+      tool_parts_(trim(tool_source).empty() ? nullptr : Parts::make(tokenizer, tool_source, true)) {}
 
 ChatFormat::ChatFormat(ChatFormat&&) noexcept = default;
 ChatFormat& ChatFormat::operator=(ChatFormat&&) noexcept = default;
 ChatFormat::~ChatFormat() = default;
 
 ChatPrompt ChatFormat::prompt(const Conversation& conversation) const {
-  const Parts::Rendering rendering = parts_->render(conversation);
-  ChatPrompt prompt{.tokens = parts_->tokenizer.encode_guarded(rendering.guarded_text),
+  const Parts& parts = parts_for(!conversation.tools.empty());
+  const Parts::Rendering rendering = parts.render(conversation);
+  ChatPrompt prompt{.tokens = parts.tokenizer.encode_guarded(rendering.guarded_text),
                     .in_reasoning = rendering.in_reasoning};
-  prompt.boundaries = parts_->boundaries(prompt.tokens);
+  prompt.boundaries = parts.boundaries(prompt.tokens);
   return prompt;
 }
 
 std::string ChatFormat::text(const Conversation& conversation) const {
-  return without_guards(parts_->render(conversation).guarded_text);
+  return without_guards(parts_for(!conversation.tools.empty()).render(conversation).guarded_text);
 }
 
 const std::string& ChatFormat::problem() const { return parts_->problem; }
-bool ChatFormat::can_think() const { return parts_->thinks; }
-CallForm ChatFormat::call_form() const { return parts_->form; }
+bool ChatFormat::can_think() const { return parts_->thinks || parts_for(true).thinks; }
+CallForm ChatFormat::call_form() const { return parts_for(true).tool_habits.form; }
+
+const std::optional<OwnCallFormat>& ChatFormat::own_call_format() const {
+  return parts_for(true).tool_habits.own_format;
+}
+
+const ChatFormat::Parts& ChatFormat::parts_for(bool has_tools) const {
+  return has_tools && tool_parts_ ? *tool_parts_ : *parts_;
+}
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -20,10 +21,10 @@ struct ChatPrompt {
 // A checkpoint's chat template, and what it was found to accept. Every function may be called from any thread.
 class ChatFormat {
  public:
-  // `source` is chat_template.jinja; if it is empty, the template of tokenizer_config.json is taken. With neither, or
-  // with one that does not parse, prompt() throws that reason: raw completions need no template. The tokenizer must
-  // outlive the format.
-  ChatFormat(const Tokenizer& tokenizer, std::string_view source);
+  // `tool_source`, the template named `tool_use`, serves the conversations that have tools. With no template, or with
+  // one that does not parse, prompt() throws that reason: raw completions need none. The tokenizer must outlive the
+  // format.
+  ChatFormat(const Tokenizer& tokenizer, std::string_view source, std::string_view tool_source = {});
   ChatFormat(ChatFormat&&) noexcept;
   ChatFormat& operator=(ChatFormat&&) noexcept;
   ~ChatFormat();
@@ -36,12 +37,17 @@ class ChatFormat {
 
   [[nodiscard]] const std::string& problem() const;  // why no conversation can be served; empty if they can
   [[nodiscard]] bool can_think() const;
-  // A template that knows no <tool_call> is given the tools in its system turn, and asked for the JSON form.
+  // A template that ignores `tools` is given them in its system turn, and asked for the JSON form.
   [[nodiscard]] CallForm call_form() const;
+  // Set if the template shows tools and asks for calls without <tool_call>. It then takes the place of the form.
+  [[nodiscard]] const std::optional<OwnCallFormat>& own_call_format() const;
 
  private:
   struct Parts;
+  [[nodiscard]] const Parts& parts_for(bool has_tools) const;
+
   std::unique_ptr<Parts> parts_;
+  std::unique_ptr<Parts> tool_parts_;  // may be null
 };
 
 }  // namespace lockstep

@@ -1,9 +1,14 @@
 #include "text/chat/history.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
+#include <cctype>
 #include <deque>
 #include <map>
+#include <utility>
 
+#include "base/fingerprint.h"
 #include "text/jinja/json.h"
 #include "text/json_text.h"
 #include "text/tags.h"
@@ -87,16 +92,43 @@ class ResultMatcher {
 };
 
 // A gap before a later result is filled, or that result would seem to answer the wrong call.
-void append_results(std::vector<Message>& history, const Message& turn, std::vector<const Message*> results) {
+void append_results(std::vector<Message>& history, const Message& turn, std::vector<const Message*> results,
+                    bool needs_names) {
   while (!results.empty() && results.back() == nullptr) results.pop_back();
   for (size_t call = 0; call < results.size(); ++call) {
-    history.push_back({.role = Role::kTool,
-                       .content = results[call] != nullptr ? results[call]->content : std::string(kMissingResult),
-                       .tool_call_id = turn.tool_calls[call].id});
+    history.push_back(results[call] != nullptr ? *results[call]
+                                               : Message{.role = Role::kTool, .content = std::string(kMissingResult)});
+    history.back().tool_call_id = turn.tool_calls[call].id;
+    if (needs_names && history.back().name.empty()) history.back().name = turn.tool_calls[call].name;
   }
 }
 
-void write_tool_turns_as_text(std::vector<Message>& messages) {
+// An id's short form follows from that id alone, so a longer history starts with the same prompt.
+void shorten_ids(std::vector<Message>& messages) {
+  const auto shorten = [](std::string& id) {
+    constexpr size_t kLetters = 9;
+    const bool fits = id.size() == kLetters && std::ranges::all_of(id, [](unsigned char c) { return std::isalnum(c); });
+    if (!fits) id = sha256_hex(id).substr(0, kLetters);
+  };
+  for (Message& message : messages) {
+    if (message.role == Role::kTool) shorten(message.tool_call_id);
+    for (ToolCall& call : message.tool_calls) shorten(call.id);
+  }
+}
+
+void write_calls_as_text(std::vector<Message>& messages, const std::optional<OwnCallFormat>& own_format) {
+  const OwnCallFormat format = own_format.value_or(OwnCallFormat{"<tool_call>\n", "\n</tool_call>", "arguments"});
+  for (Message& message : messages) {
+    for (const ToolCall& call : message.tool_calls) {
+      if (!message.content.empty()) message.content += '\n';
+      message.content += fmt::format(R"({}{{"name": {}, "{}": {}}}{})", format.open, json_quoted(call.name),
+                                     format.arguments_key, call.arguments, format.close);
+    }
+    message.tool_calls.clear();
+  }
+}
+
+void write_results_as_text(std::vector<Message>& messages) {
   std::vector<Message> plain;
   bool after_result = false;
   for (Message& message : messages) {
@@ -106,17 +138,26 @@ void write_tool_turns_as_text(std::vector<Message>& messages) {
       plain.back().content += (after_result ? "\n<tool_response>\n" : "<tool_response>\n") + message.content;
       plain.back().content += "\n</tool_response>";
     } else {
-      for (const ToolCall& call : message.tool_calls) {
-        if (!message.content.empty()) message.content += '\n';
-        message.content += "<tool_call>\n{\"name\": " + json_quoted(call.name) + ", \"arguments\": " + call.arguments;
-        message.content += "}\n</tool_call>";
-      }
-      message.tool_calls.clear();
       plain.push_back(std::move(message));
     }
     after_result = is_result;
   }
   messages = std::move(plain);
+}
+
+// Each call gets a turn of its own, which its result follows.
+void take_calls_one_by_one(std::vector<Message>& messages) {
+  std::vector<Message> spread;
+  for (size_t next = 0; next < messages.size();) {
+    std::vector<ToolCall> calls = std::exchange(messages[next].tool_calls, {});
+    spread.push_back(std::move(messages[next++]));
+    for (size_t call = 0; call < calls.size(); ++call) {
+      if (call > 0) spread.push_back({.role = Role::kAssistant});
+      spread.back().tool_calls.push_back(std::move(calls[call]));
+      if (next < messages.size() && messages[next].role == Role::kTool) spread.push_back(std::move(messages[next++]));
+    }
+  }
+  messages = std::move(spread);
 }
 
 void join_turns_of_one_role(std::vector<Message>& messages) {
@@ -136,17 +177,20 @@ void join_turns_of_one_role(std::vector<Message>& messages) {
 
 }  // namespace
 
-std::vector<Message> ordered_history(const std::vector<Message>& messages) {
+std::vector<Message> ordered_history(const std::vector<Message>& messages, const TemplateHabits& habits) {
   const ResultMatcher matcher(messages);
   std::vector<Message> history;
   for (size_t i = 0; i < messages.size(); ++i) {
     const Message& message = messages[i];
     if (matcher.is_matched(i)) continue;
     if (message.role == Role::kAssistant) {
-      move_inline_reasoning(history.emplace_back(message));
-      append_results(history, message, matcher.results(i));
-    } else if (message.role != Role::kSystem || history.empty()) {
-      history.push_back({.role = message.role, .content = message.content, .tool_call_id = message.tool_call_id});
+      history.push_back(message);
+      if (habits.takes_reasoning) move_inline_reasoning(history.back());
+      append_results(history, message, matcher.results(i), habits.needs_result_names);
+    } else if (message.role != Role::kSystem || history.empty() || habits.takes_later_system) {
+      history.push_back(message);
+      history.back().reasoning.clear();
+      history.back().tool_calls.clear();
     } else if (history.back().role == Role::kSystem) {
       append_paragraph(history.back().content, message.content);
     } else {
@@ -158,7 +202,9 @@ std::vector<Message> ordered_history(const std::vector<Message>& messages) {
 }
 
 void fit_history(std::vector<Message>& messages, const TemplateHabits& habits) {
-  if (!habits.takes_tools) write_tool_turns_as_text(messages);
+  if (habits.needs_short_ids) shorten_ids(messages);
+  if (!habits.takes_calls) write_calls_as_text(messages, habits.own_format);
+  if (!habits.takes_results) write_results_as_text(messages);
   if (!habits.takes_system && messages.front().role == Role::kSystem) {
     messages.front().role = Role::kUser;
     if (messages.size() > 1 && messages[1].role == Role::kUser) {
@@ -176,6 +222,7 @@ void fit_history(std::vector<Message>& messages, const TemplateHabits& habits) {
     messages.insert(first, Message{.role = Role::kUser});
   }
   if (habits.needs_alternation) join_turns_of_one_role(messages);
+  if (!habits.takes_parallel_calls) take_calls_one_by_one(messages);
 }
 
 std::string arguments_object(std::string_view arguments) {

@@ -55,20 +55,55 @@ void check_depth(std::string_view json) {
   }
 }
 
-// Runs `read` on a file's JSON, and puts the file's name before any complaint.
+// These classes of transformers take only the vocabulary, the merges and the added tokens from tokenizer.json, and
+// bring the other steps themselves.
+void impose_steps_of_class(const nlohmann::json& config, nlohmann::json& file) {
+  const nlohmann::json& name = member_or_null(config, "tokenizer_class");
+  const bool is_qwen = name == "Qwen2Tokenizer" || name == "Qwen3_5Tokenizer";
+  if (!is_qwen && name != "GPT2Tokenizer") return;
+  nlohmann::json steps = nlohmann::json::array();
+  if (is_qwen) {
+    const char* marks = name == "Qwen3_5Tokenizer" ? R"(\p{M})" : "";  // which stay with their letters
+    const std::string pattern = fmt::format(
+        R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?[\p{{L}}{0}]+|\p{{N}}| ?[^\s\p{{L}}{0}\p{{N}}]+[\r\n]*|)"
+        R"(\s*[\r\n]+|\s+(?!\S)|\s+)",
+        marks);
+    steps.push_back({{"type", "Split"}, {"behavior", "Isolated"}, {"pattern", {{"Regex", pattern}}}});
+  }
+  steps.push_back({{"type", "ByteLevel"},
+                   {"use_regex", !is_qwen},
+                   {"add_prefix_space", member_or_null(config, "add_prefix_space") == true}});
+  file["pre_tokenizer"] = {{"type", "Sequence"}, {"pretokenizers", steps}};
+  file["normalizer"] = is_qwen ? nlohmann::json{{"type", "NFC"}} : nlohmann::json();
+  for (const char* key : {"ignore_merges", "dropout", "byte_fallback", "unk_token"}) file.at("model").erase(key);
+}
+
+// A token in tokenizer_config.json is its text, or an object with that as its content.
+const nlohmann::json& text_of_token(const nlohmann::json& token) {
+  return token.is_object() ? member_or_null(token, "content") : token;
+}
+
+// Puts the file's name before any complaint of `read`.
 template <typename Read>
-void read_json_file(std::string_view name, std::string_view contents, Read read) {
+void naming_file(std::string_view name, Read read) {
   try {
-    const nlohmann::json file = nlohmann::json::parse(contents);
-    if (!file.is_object()) fail("expected an object, found {}", file.type_name());
-    check_depth(contents);
-    read(file);
+    read();
   } catch (const nlohmann::json::exception& error) {
     const std::string_view reason = error.what();
     fail("{}: {}", name, valid_utf8(reason.substr(reason.find(' ') + 1, 200)));  // past the library's error code
   } catch (const Error& error) {
     fail("{}: {}", name, error.what());
   }
+}
+
+template <typename Read>
+void read_json_file(std::string_view name, std::string_view contents, Read read) {
+  naming_file(name, [&] {
+    nlohmann::json file = nlohmann::json::parse(contents);
+    if (!file.is_object()) fail("expected an object, found {}", file.type_name());
+    check_depth(contents);
+    read(file);
+  });
 }
 
 }  // namespace
@@ -121,16 +156,33 @@ struct Tokenizer::Parts {
     for (const auto& entry : member_or_null(config, "added_tokens_decoder").items()) {
       read_added_token(nlohmann::json::parse(entry.key()), entry.value());
     }
-    for (const auto& entry : config.items()) {
-      const nlohmann::json& text = entry.value().is_object() ? member_or_null(entry.value(), "content") : entry.value();
-      if (entry.key().ends_with("_token") && text.is_string()) named.emplace_back(entry.key(), text.get<std::string>());
+    read_named_tokens(config);
+    for (const char* key : {"additional_special_tokens", "extra_special_tokens"}) {
+      const nlohmann::json& tokens = member_or_null(config, key);
+      if (tokens.is_object()) read_named_tokens(tokens);
+      for (const nlohmann::json& token : tokens) make_special(token);
     }
-    const nlohmann::json& templates = member_or_null(config, "chat_template");
-    if (templates.is_string()) chat_template = templates.get<std::string>();
-    if (!templates.is_array()) return;
-    for (const nlohmann::json& entry : templates) {
-      if (entry.at("name").get<std::string>() == "default") chat_template = entry.at("template").get<std::string>();
+  }
+
+  void read_named_tokens(const nlohmann::json& object) {
+    for (const auto& entry : object.items()) {
+      const nlohmann::json& text = text_of_token(entry.value());
+      if (!entry.key().ends_with("_token") || !text.is_string()) continue;
+      named.emplace_back(entry.key(), text.get<std::string>());
+      make_special(entry.value());
     }
+  }
+
+  // A token that the config names is matched whole, even if it is only a word of the vocabulary.
+  void make_special(const nlohmann::json& token) {
+    if (!text_of_token(token).is_string()) return;
+    const std::string text = text_of_token(token);
+    const std::optional<Token> id = bpe.find(text);
+    if (!id || added.contains(*id)) return;
+    if (std::ranges::any_of(added, [&](const auto& entry) { return entry.second.text == text; })) return;
+    nlohmann::json entry = token.is_object() ? token : nlohmann::json{{"content", text}};
+    entry["special"] = true;
+    read_added_token(*id, entry);
   }
 
   void index_added_tokens() {
@@ -177,16 +229,17 @@ struct Tokenizer::Parts {
   std::vector<Token> before_text;
   std::vector<Token> after_text;
   std::vector<std::pair<std::string, std::string>> named;
-  std::string chat_template;
 };
 
 Tokenizer::Tokenizer(std::string_view tokenizer_json, std::string_view config_json) {
-  read_json_file("tokenizer.json", tokenizer_json,
-                 [&](const nlohmann::json& file) { parts_ = std::make_unique<Parts>(file); });
-  if (!trim(config_json).empty()) {
-    read_json_file("tokenizer_config.json", config_json,
-                   [&](const nlohmann::json& file) { parts_->read_config(file); });
-  }
+  if (trim(config_json).empty()) config_json = "{}";
+  nlohmann::json config;
+  read_json_file("tokenizer_config.json", config_json, [&](nlohmann::json& file) { config = std::move(file); });
+  read_json_file("tokenizer.json", tokenizer_json, [&](nlohmann::json& file) {
+    impose_steps_of_class(config, file);
+    parts_ = std::make_unique<Parts>(file);
+  });
+  naming_file("tokenizer_config.json", [&] { parts_->read_config(config); });
   parts_->index_added_tokens();
 }
 
@@ -266,8 +319,6 @@ std::optional<Token> Tokenizer::named_token(std::string_view name) const {
   }
   return std::nullopt;
 }
-
-const std::string& Tokenizer::chat_template() const { return parts_->chat_template; }
 
 std::string without_guards(std::string_view text) {
   std::string plain(text);

@@ -23,8 +23,9 @@ enum class Trust {
 // Byte-level BPE, with the ids that the `tokenizers` library gives. Every function may be called from any thread.
 class Tokenizer {
  public:
-  // Takes the contents of tokenizer.json and of tokenizer_config.json, which may be empty. Throws an Error that names
-  // any part of the pipeline that is not served.
+  // Takes the contents of tokenizer.json and of tokenizer_config.json, which may be empty. Where transformers'
+  // `tokenizer_class` brings its own steps, they replace the file's. Throws an Error that names any part of the
+  // pipeline that is not served.
   Tokenizer(std::string_view tokenizer_json, std::string_view config_json);
   Tokenizer(Tokenizer&&) noexcept;
   Tokenizer& operator=(Tokenizer&&) noexcept;
@@ -54,7 +55,6 @@ class Tokenizer {
   [[nodiscard]] const std::vector<std::pair<std::string, std::string>>& named_tokens() const;
   [[nodiscard]] std::optional<Token> named_token(std::string_view name) const;
   [[nodiscard]] std::optional<Token> eos_token() const { return named_token("eos_token"); }
-  [[nodiscard]] const std::string& chat_template() const;  // empty if the config has none
 
  private:
   struct Parts;

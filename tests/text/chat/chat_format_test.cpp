@@ -4,6 +4,7 @@
 #include <cstdlib>
 #include <random>
 
+#include "base/fingerprint.h"
 #include "text/chat/history.h"
 #include "text/reply/reply_parser.h"
 #include "text/toy_text.h"
@@ -15,11 +16,12 @@ constexpr std::string_view kPlainTemplate =
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}";
 
-// Shows the turns that a template is given, on one line. It mentions <tool_call>, so it is taken to know tools.
+// Shows the turns that a template is given, on one line.
 constexpr std::string_view kOutlineTemplate =
-    "{# <tool_call> #}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}"
     "{{ '~' ~ m.reasoning_content if m.reasoning_content }}"
-    "{% for c in m.tool_calls %}({{ c.function.name }}){% endfor %} {% endfor %}";
+    "{% for c in m.tool_calls %}({{ c.function.name }}{{ c.function.arguments.values() | join }}){% endfor %} {% "
+    "endfor %}";
 
 const ChatFormat& toy_format() {
   static const ChatFormat format(toy_tokenizer(), toy_file("chat_template.jinja"));
@@ -110,7 +112,10 @@ TEST(ChatFormat, ContinuesTheLastMessage) {
   const auto continued = [](const std::string& text) {
     return toy_format().prompt({.messages = {user_turn("a"), answer_turn(text)}, .continue_final_message = true});
   };
-  EXPECT_TRUE(toy_tokenizer().decode(continued("It is ").tokens).ends_with("</think>\n\nIt is "));
+  EXPECT_TRUE(toy_tokenizer().decode(continued("It is ").tokens).ends_with("</think>\n\nIt is"));  // it trims
+  EXPECT_TRUE(ChatFormat(toy_tokenizer(), kPlainTemplate)
+                  .text({.messages = {user_turn("a"), answer_turn("It is ")}, .continue_final_message = true})
+                  .ends_with("\nIt is "));
   EXPECT_FALSE(continued("It is ").in_reasoning);
   EXPECT_TRUE(toy_tokenizer().decode(continued("<think>\nSo").tokens).ends_with("assistant\n<think>\nSo"));
   EXPECT_TRUE(continued("<think>\nSo").in_reasoning);
@@ -140,6 +145,56 @@ TEST(ChatFormat, WritesToolsAsTextForATemplateThatKnowsNone) {
   EXPECT_TRUE(holds(text, "user\n<tool_response>\n7\n</tool_response><|im_end|>"));
 }
 
+// Each turn is its role's letter and its text. `call` writes the call `c`.
+ChatFormat format_with_calls(const std::string& call) {
+  return {toy_tokenizer(),
+          "{{ tools | tojson if tools }}{% for m in messages %}<|im_start|>{{ m.role[0] }}:"
+          "{{ m.content }}{% for c in m.tool_calls | map(attribute='function') %}" +
+              call + "{% endfor %}<|im_end|>{% endfor %}"};
+}
+
+TEST(ChatFormat, LearnsHowATemplateSpellsCalls) {
+  const auto spelling = [](const std::string& call) {
+    const auto format = format_with_calls(call).own_call_format();
+    return format ? format->open + "|" + format->arguments_key + "|" + format->close : "tags";
+  };
+  EXPECT_EQ(spelling("{{ {'name': c.name, 'parameters': c.arguments} | tojson }}"), "|parameters|");
+  EXPECT_EQ(spelling("<|endoftext|>[{{ c | tojson }}]"), "[|arguments|]");
+  EXPECT_EQ(spelling("<use>\n{{ c | tojson }}\n</use>"), "<use>\n|arguments|\n</use>");
+  EXPECT_EQ(spelling("<tool_call>{{ c | tojson }}</tool_call>"), "tags");
+  EXPECT_EQ(spelling("{# <tool_call> #}"), "|parameters|");
+  EXPECT_FALSE(ChatFormat(toy_tokenizer(), kPlainTemplate).own_call_format());
+}
+
+TEST(ChatFormat, WritesCallsAsTextForATemplateThatShowsOnlyTools) {
+  const std::string text = format_with_calls("").text(
+      {.messages = {user_turn("a"), calls_turn({"f"}), result_turn("f", "7")}, .tools = {{"f", "", "{}"}}});
+  EXPECT_TRUE(text.starts_with(R"([{"type": "function")"));
+  EXPECT_TRUE(text.ends_with(R"(a:{"name": "f", "parameters": {}}<|im_end|><|im_start|>t:7<|im_end|>)")) << text;
+}
+
+TEST(ChatFormat, TakesTheToolTemplateOnlyWithTools) {
+  const ChatFormat format(toy_tokenizer(), "plain", "{% for t in tools %}<tool_call>{{ t.function.name }}{% endfor %}");
+  EXPECT_EQ(format.text({.messages = {user_turn("a")}}), "plain");
+  EXPECT_EQ(format.text({.messages = {user_turn("a")}, .tools = {{"f", "", ""}}}), "<tool_call>f");
+}
+
+TEST(ChatFormat, SuppliesWhatATemplateCannotDoWithout) {
+  const ChatFormat format(
+      toy_tokenizer(),
+      "{% for t in tools or [] %}{{ t.function.name + ':' + t.function.description }}"
+      "{{ t.function.parameters.properties.keys() | list }}{% endfor %}"
+      "{% for m in messages %}{% for c in m.tool_calls %}"
+      "{{ raise_exception('') if c.id | length != 9 }} {{ c.id }}{{ c.function.arguments }}"
+      "{% endfor %}{{ ' ' + m.tool_call_id + m.name + m.content if m.role == 'tool' }}{% endfor %}");
+  const std::string id = sha256_hex("call_1").substr(0, 9);
+  Message call = calls_turn({"f"});
+  call.tool_calls[0].id = "call_1";
+  EXPECT_EQ(format.text({.messages = {user_turn("a"), call, result_turn("call_1", "7")},
+                         .tools = {{"f", "", ""}, {"g", "G", "{}"}}}),
+            "f:[]g:G[] " + id + "{} " + id + "f7");
+}
+
 TEST(ChatFormat, RendersAParsedReplyAsItsOwnTokens) {
   Conversation conversation{.messages = {user_turn("a")},
                             .tools = {{"f", "", R"({"properties": {"a": {"type": "string"}}})"}}};
@@ -160,8 +215,17 @@ TEST(ChatFormat, RendersAParsedReplyAsItsOwnTokens) {
   EXPECT_EQ(rendered, tokens);
 }
 
-TEST(History, KeepsOneSystemTurnFirst) {
-  EXPECT_EQ(outline({system_turn("a"), system_turn("b"), user_turn("c"), system_turn("d")}), "s:a\n\nb u:c u:d ");
+TEST(History, KeepsOneSystemTurnFirstIfTheTemplateTakesNoOther) {
+  const std::vector<Message> messages = {system_turn("a"), system_turn("b"), user_turn("c"), system_turn("d")};
+  EXPECT_EQ(outline(messages), "s:a s:b u:c s:d ");
+  EXPECT_EQ(outline(messages, "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('') }}{% endfor %}"),
+            "s:a\n\nb u:c u:d ");
+}
+
+TEST(History, GivesCallsOneByOneToATemplateThatTakesNoMore) {
+  const std::string rule = "{% for m in messages if m.tool_calls | length > 1 %}{{ raise_exception('') }}{% endfor %}";
+  EXPECT_EQ(outline({user_turn("q"), calls_turn({"x", "y"}), result_turn("y", "2"), result_turn("x", "1")}, rule),
+            "u:q a:(x) t:1 a:(y) t:2 ");
 }
 
 TEST(History, PutsResultsAfterTheirCalls) {
@@ -184,6 +248,8 @@ TEST(History, TakesReasoningOutOfAnAnswer) {
   EXPECT_EQ(
       outline({answer_turn("<think>\nSo.\n</think>\n\nYes."), answer_turn("<think>Cut"), answer_turn("a <think>")}),
       "a:Yes.~So. a:~Cut a:a <think> ");
+  const ChatFormat plain(toy_tokenizer(), kPlainTemplate);
+  EXPECT_TRUE(holds(plain.text({.messages = {answer_turn("<think>So.</think>Yes.")}}), "<think>So.</think>Yes."));
 }
 
 TEST(History, FitsAStrictTemplate) {

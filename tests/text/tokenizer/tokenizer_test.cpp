@@ -34,12 +34,10 @@ TEST(Tokenizer, MergesTheAddedTokensOfItsConfig) {
                             "\xEF\xBB\xBF"
                             R"({
       "added_tokens_decoder": {"1012": {"content": "<|late|>", "special": true}},
-      "eos_token": {"content": "<|late|>"},
-      "chat_template": [{"name": "rag", "template": "a"}, {"name": "default", "template": "b"}]})");
+      "eos_token": {"content": "<|late|>"}})");
   EXPECT_EQ(tokenizer.encode("<|late|><think>"), (std::vector<Token>{1012, 1007}));
   EXPECT_EQ(tokenizer.eos_token(), 1012);
   EXPECT_EQ(tokenizer.bytes(1011), "");
-  EXPECT_EQ(tokenizer.chat_template(), "b");
 }
 
 TEST(Tokenizer, ReadsGuardedTextAsPlainText) {
