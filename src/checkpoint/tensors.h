@@ -1,6 +1,5 @@
 #pragma once
 
-#include <boost/unordered/unordered_flat_map.hpp>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -9,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "base/hash_map.h"
 #include "checkpoint/files.h"
 #include "checkpoint/source.h"
 
@@ -108,7 +108,7 @@ class TensorStore {
   void enter_all();
 
   std::vector<Group> groups_;  // none grows, so their tensors stay in place
-  boost::unordered_flat_map<std::string_view, NamedTensor*, std::hash<std::string_view>> entries_;
+  HashMap<std::string_view, NamedTensor*> entries_;
   std::vector<Mapping> memory_;
   bool is_headers_only_ = false;
   std::optional<AffinePacking> qweight_packing_;

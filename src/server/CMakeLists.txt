@@ -1,6 +1,9 @@
-find_package(Boost 1.81 REQUIRED)
+find_package(Boost 1.74 REQUIRED CONFIG)
 
 lockstep_layer(server LINK lockstep_engine lockstep_text lockstep_checkpoint lockstep_base Boost::headers)
+if(Boost_VERSION VERSION_LESS 1.81)
+  target_compile_definitions(lockstep_server PRIVATE BOOST_BEAST_USE_STD_STRING_VIEW)
+endif()
 
 include(${PROJECT_SOURCE_DIR}/cmake/embed.cmake)
 file(GLOB web_ui_files CONFIGURE_DEPENDS web_ui/*.html web_ui/*.css web_ui/*.js web_ui/*.svg)

@@ -11,8 +11,10 @@
 #include <type_traits>
 #include <utility>
 
-// Each target costs build time. These add little, or have vectors of no fixed size.
-#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SSE4 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+// Each target costs build time. These add little, or have vectors of no fixed size. Every release of Highway adds some
+// ahead of AVX3_DL and of NEON, in lower bits, and one of those would be chosen in their place.
+#define HWY_DISABLED_TARGETS \
+  (HWY_SSSE3 | HWY_SSE4 | HWY_RVV | (HWY_AVX3_DL - 1) | (HWY_NEON - (2 << HWY_HIGHEST_TARGET_BIT_X86)))
 // Highway has no target with AVX-512's bf16 instructions. This one stands for it, and runs only where they pay.
 #define HWY_WANT_AVX3_DL
 #undef HWY_TARGET_INCLUDE

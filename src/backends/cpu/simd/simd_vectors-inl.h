@@ -32,7 +32,7 @@ HWY_INLINE void store_bf16(Wide values, Bf16* out) {
   const WideBits rounded = hn::IfThenElse(hn::RebindMask(kWideBits, hn::Eq(values, values)),
                                           hn::ShiftRight<16>(hn::Add(bits, half)), hn::Set(kWideBits, 0x7FFF));
   const hn::Rebind<uint16_t, decltype(kWide)> halves;
-  hn::StoreU(hn::TruncateTo(halves, rounded), halves, &out->bits);
+  hn::StoreU(hn::DemoteTo(halves, hn::BitCast(hn::RebindToSigned<decltype(kWide)>(), rounded)), halves, &out->bits);
 }
 
 inline void widen(const Bf16* in, int count, float* out) {
