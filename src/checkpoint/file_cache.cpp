@@ -74,4 +74,34 @@ std::jthread warm_in_background(std::vector<MappedRange> ranges) {
   });
 }
 
+CacheSweeper::~CacheSweeper() { sweep(); }
+
+void CacheSweeper::note_copied(MappedRange range) {
+  constexpr size_t kSweptTogetherBytes = size_t{1} << 30;
+  if (mapped_file_around(range.data()).empty()) return;
+  const std::lock_guard lock(mutex_);
+  copied_.push_back(range);
+  unswept_bytes_ += range.size();
+  if (unswept_bytes_ >= kSweptTogetherBytes) sweep();
+}
+
+void CacheSweeper::sweep() {
+  constexpr ptrdiff_t kBridgedBytes = 64 << 10;  // norms and scalars, which were read another way
+  std::ranges::sort(copied_, {}, [](MappedRange range) { return range.data(); });
+  auto kept = copied_.begin();
+  for (auto next = copied_.begin(); next != copied_.end();) {
+    const MappedRange file = mapped_file_around(next->data());
+    const std::byte* const start = next->data();
+    const std::byte* end = start + next->size();
+    for (++next; next != copied_.end() && next->data() < file.data() + file.size(); ++next) {
+      if (next->data() - end > kBridgedBytes) break;
+      end = std::max(end, next->data() + next->size());
+    }
+    *kept = {start, end};
+    drop_mapped_from_cache(*kept++);
+  }
+  copied_.erase(kept, copied_.end());
+  unswept_bytes_ = 0;
+}
+
 }  // namespace lockstep

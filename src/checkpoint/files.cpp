@@ -165,6 +165,18 @@ void drop_from_cache(const std::filesystem::path& path) {
   close(descriptor);
 }
 
+void drop_mapped_from_cache(std::span<const std::byte> bytes) {
+  const MappedFiles::File* file = MappedFiles::all().holding(bytes.data());
+  if (file == nullptr || bytes.empty()) return;
+  advise_kernel(bytes, MADV_DONTNEED);
+  posix_fadvise(file->descriptor, bytes.data() - file->data, std::ssize(bytes), POSIX_FADV_DONTNEED);
+}
+
+std::span<const std::byte> mapped_file_around(const std::byte* at) {
+  const MappedFiles::File* file = MappedFiles::all().holding(at);
+  return file == nullptr ? std::span<const std::byte>() : std::span(file->data, file->size_bytes);
+}
+
 void start_reading(std::span<const std::byte> bytes) { advise_kernel(bytes, MADV_WILLNEED); }
 void expect_random_reads(std::span<const std::byte> bytes) { advise_kernel(bytes, MADV_RANDOM); }
 

@@ -40,6 +40,10 @@ bool stays_inside(std::string_view relative_path);
 
 // Asks the kernel to forget what it has cached of a file. Pages that are mapped or not yet written stay.
 void drop_from_cache(const std::filesystem::path& path);
+// The same for bytes of one mapped file, which can still be read afterwards. Other memory is left alone.
+void drop_mapped_from_cache(std::span<const std::byte> bytes);
+// All of the mapped file that holds `at`. Empty for other memory.
+std::span<const std::byte> mapped_file_around(const std::byte* at);
 // Asks the kernel to start reading mapped bytes, without waiting for them.
 void start_reading(std::span<const std::byte> bytes);
 // Tells it not to read the neighbours of a page that is touched.

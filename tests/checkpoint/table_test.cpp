@@ -91,6 +91,26 @@ class TableOnDisk : public testing::Test {
   std::optional<HostTable> table_;
 };
 
+TEST_F(TableOnDisk, CopiedWeightsLeaveTheCacheAndTheRestStays) {
+  constexpr size_t kMebibyte = size_t{1} << 20;
+  constexpr size_t kPieceBytes = 1000;  // less than a page, so that only joined pieces free any
+  create(16 * kMebibyte / kTableRowBytes, {5});
+  if (!evict()) GTEST_SKIP() << "the file cannot be put out of memory here";
+  std::vector<std::byte> copy(mapping().size());
+  copy_mapped(mapping(), copy.data());
+  ASSERT_GE(resident_bytes(), 16 * kMebibyte);
+  {
+    CacheSweeper sweeper;
+    sweeper.note_copied(copy);
+    for (size_t at = 8 * kMebibyte; at >= kPieceBytes; at -= kPieceBytes) {
+      sweeper.note_copied(mapping().subspan(at - kPieceBytes, kPieceBytes));
+    }
+  }
+  EXPECT_GE(resident_bytes(), 8 * kMebibyte);
+  EXPECT_LE(resident_bytes(), 11 * kMebibyte);
+  EXPECT_TRUE(std::ranges::equal(copy, mapping()));
+}
+
 TEST_F(TableOnDisk, ATableLargerThanMemoryIsReadInPlace) {
   const auto rows = static_cast<int64_t>(2 * total_host_bytes() / kTableRowBytes);
   const std::vector<int64_t> wanted = spread(300, rows / 300);

@@ -32,6 +32,9 @@ Uploader::Uploader(Context& context) : context_(context) {
   cudaStream_t created = nullptr;
   check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
   queue_.reset(created);
+  cudaDeviceProp properties{};
+  check(cudaGetDeviceProperties(&properties, 0), "reading the GPU's properties");
+  if (properties.integrated != 0) sweeper_.emplace();
   pinned_ = allocate_pinned(kBuffers * kChunkBytes);
   for (size_t buffer = 0; buffer < kBuffers; ++buffer)
     buffers_.push_back({pinned_.data() + buffer * kChunkBytes, create_event()});
@@ -128,7 +131,10 @@ void Uploader::read(const Share& share, Lock& lock) {
   const Staging& buffer = *chunk.buffer;
   without(lock, times_.waiting_seconds, [&] { check(cudaEventSynchronize(buffer.copied.get()), "uploading weights"); });
   without(lock, times_.reading_seconds, [&] {
-    for (const Range& piece : share.pieces) copy_mapped(piece.from, buffer.pinned + (piece.offset - chunk.start));
+    for (const Range& piece : share.pieces) {
+      copy_mapped(piece.from, buffer.pinned + (piece.offset - chunk.start));
+      if (sweeper_) sweeper_->note_copied(piece.from);
+    }
   });
 }
 

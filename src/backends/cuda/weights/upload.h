@@ -8,12 +8,14 @@
 #include <exception>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <thread>
 #include <vector>
 
 #include "backends/cuda/context.h"
 #include "backends/cuda/weights/load_times.h"
+#include "checkpoint/file_cache.h"
 
 namespace lockstep::cuda {
 
@@ -69,6 +71,7 @@ class Uploader {
   Event sent_ = create_event();
   Buffer pinned_;
   std::vector<Staging> buffers_;
+  std::optional<CacheSweeper> sweeper_;  // where the GPU's memory is the host's
 
   std::mutex mutex_;
   std::condition_variable_any offered_;  // a share or a buffer
