@@ -25,7 +25,8 @@ void refuse_gguf_folder(const std::filesystem::path& folder) {
   }
 }
 
-CheckpointContents read_folder(const std::filesystem::path& folder, std::string name) {
+CheckpointContents read_folder(const std::filesystem::path& folder, std::string name,
+                               const ShardMapper& stand_ins = {}) {
   refuse_gguf_folder(folder);
   CheckpointContents contents;
   contents.name = std::move(name);
@@ -34,7 +35,7 @@ CheckpointContents read_folder(const std::filesystem::path& folder, std::string 
   contents.tokenizer = read_text(folder / "tokenizer.json");
   contents.tokenizer_config = read_text_if_present(folder / "tokenizer_config.json").value_or("{}");
   contents.chat_template = read_text_if_present(folder / "chat_template.jinja").value_or("");
-  contents.tensors = open_safetensors(folder);
+  contents.tensors = open_safetensors(folder, stand_ins);
   undo_mlx_names(contents.tensors);
   return contents;
 }
@@ -105,8 +106,14 @@ GenerationDefaults read_generation_defaults(const Config& config) {
 
 }  // namespace
 
-Checkpoint::Checkpoint(const std::string& model)
-    : contents_(std::make_unique<CheckpointContents>(find_contents(model))),
+Checkpoint::Checkpoint(const std::string& model) : Checkpoint(find_contents(model)) {}
+
+Checkpoint::Checkpoint(const ModelPreview& preview)
+    : Checkpoint(read_folder(preview.folder, preview.name,
+                             [&](const std::string& shard) { return preview.shards.at(shard); })) {}
+
+Checkpoint::Checkpoint(CheckpointContents contents)
+    : contents_(std::make_unique<CheckpointContents>(std::move(contents))),
       config_(std::make_unique<Config>(contents_->config, "config.json")) {
   const Config tokenizer_config(contents_->tokenizer_config, "tokenizer_config.json");
   if (contents_->chat_template.empty()) contents_->chat_template = default_template(tokenizer_config);

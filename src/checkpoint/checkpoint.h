@@ -13,6 +13,7 @@ namespace lockstep {
 class Config;
 class TensorStore;
 struct CheckpointContents;
+struct ModelPreview;
 
 // What generation_config.json recommends. `do_sample: false` reads as a temperature of 0.
 struct GenerationDefaults {
@@ -29,6 +30,8 @@ class Checkpoint {
   // `model` is a folder, a hub name (OWNER/NAME[@REVISION], downloaded if need be) or
   // synthetic:flash-next-fp4[,KEY=VALUE]... Throws an Error that names what is wrong.
   explicit Checkpoint(const std::string& model);
+  // A model that is still on the hub. It can be surveyed, but not loaded.
+  explicit Checkpoint(const ModelPreview& preview);
   Checkpoint(const Checkpoint&) = delete;
   Checkpoint& operator=(const Checkpoint&) = delete;
   ~Checkpoint();
@@ -52,6 +55,8 @@ class Checkpoint {
   [[nodiscard]] TensorStore& tensors();
 
  private:
+  explicit Checkpoint(CheckpointContents contents);
+
   std::unique_ptr<CheckpointContents> contents_;
   std::unique_ptr<Config> config_;
   GenerationDefaults generation_;

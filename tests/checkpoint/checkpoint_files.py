@@ -13,11 +13,15 @@ BINARY = os.environ.get("LOCKSTEP_BINARY", str(ROOT / "build" / "lockstep"))
 ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "U8": 1, "U32": 4, "I64": 8}
 
 
-def lockstep(*arguments, **variables):
-    """Runs the program with no hub, unless `variables` name one."""
-    environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGINGFACE_"))}
+def environment_with(variables):
+    """It has no hub, unless `variables` name one."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith(("HF_", "HUGGING"))}
     environment |= {"no_proxy": "*", "HF_HUB_OFFLINE": "0" if "HF_ENDPOINT" in variables else "1"}
-    environment |= {name: str(value) for name, value in variables.items()}
+    return environment | {name: str(value) for name, value in variables.items()}
+
+
+def lockstep(*arguments, **variables):
+    environment = environment_with(variables)
     return subprocess.run(
         [BINARY, *map(str, arguments)], env=environment, capture_output=True, text=True, timeout=120, check=False
     )

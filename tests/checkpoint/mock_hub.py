@@ -1,5 +1,6 @@
 """A hub on loopback. Like the real one, it keeps large files on a second server and redirects to it."""
 
+import contextlib
 import hashlib
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -22,13 +23,17 @@ class Handler(BaseHTTPRequestHandler):
         self.do_GET()
 
     def do_GET(self):
-        hub, at_store = self.server.hub, self.server is self.server.hub.store
+        hub, at_store = self.server.hub, self.server is self.server.hub.store or self.path.startswith("/stored/")
         hub.requests.append({"store": at_store, "method": self.command, "path": self.path, "headers": self.headers})
         if not at_store and hub.statuses:
-            return self.answer(hub.statuses.pop(0))
+            return self.answer(hub.statuses.pop(0), hub.status_headers)
         if not at_store and hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self.answer(401)
-        repository, _, rest = self.path[1:].partition("/resolve/")
+        path, _, step = self.path.removeprefix("/stored").partition("?step=")
+        if not at_store and (step := int(step or 0)) < len(hub.detours):
+            parts = {"url": hub.url, "host": self.headers["Host"], "path": path, "name": path.split("/")[-1]}
+            return self.answer(307, {"Location": f"{hub.detours[step].format(**parts)}?step={step + 1}"})
+        repository, _, rest = path[1:].partition("/resolve/")
         revision, _, name = (unquote(part) for part in rest.partition("/"))
         if repository == "owner/old-name":
             return self.answer(307, {"Location": f"/{NAME}/resolve/{rest}"})
@@ -41,7 +46,7 @@ class Handler(BaseHTTPRequestHandler):
             return self.answer(
                 302,
                 {
-                    "Location": f"http://127.0.0.1:{hub.store.server_port}/{NAME}/resolve/{hub.commit}/{quote(name)}",
+                    "Location": f"{hub.store_location}/{NAME}/resolve/{hub.commit}/{quote(name)}",
                     "X-Repo-Commit": hub.commit,
                     "X-Linked-Etag": hub.etag or f'"{hashlib.sha256(data).hexdigest()}"',
                     "X-Linked-Size": hub.announced_size or len(data),
@@ -52,12 +57,20 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, data, headers):
         hub = self.server.hub
-        start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and hub.takes_ranges else 0
-        if start:
-            headers["Content-Range"] = f"bytes {start}-{len(data) - 1}/{len(data)}"
-        self.answer(206 if start else 200, headers | {"Content-Length": len(data) - start})
+        first, _, last = (self.headers["Range"] or "").removeprefix("bytes=").partition("-")
+        ranged = first and hub.takes_ranges
+        start, end = (int(first), min(int(last or len(data)) + 1, len(data))) if ranged else (0, len(data))
+        if ranged:
+            headers["Content-Range"] = f"bytes {start}-{end - 1}/{len(data)}"
+        self.answer(206 if ranged else 200, headers | {"Content-Length": end - start})
         if self.command == "GET":
-            self.wfile.write(data[start:][: hub.cuts.pop(0) if self.server is hub.store and hub.cuts else None])
+            cuts = hub.header_cuts if last else hub.cuts
+            with contextlib.suppress(ConnectionError):  # a client that wants a header hangs up on a whole file
+                self.wfile.write(data[start:end][: cuts.pop(0) if self.server is hub.store and cuts else None])
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 64
 
 
 class MockHub:
@@ -70,13 +83,17 @@ class MockHub:
         # Ways to misbehave.
         self.token = None
         self.statuses = []  # answers to the next requests
+        self.status_headers = {}
+        self.detours = []  # redirects that come before each answer
+        self.header_cuts = []
         self.cuts = []  # bytes after which the next large downloads break off
         self.takes_ranges = True
         self.etag = None
         self.announced_size = None
         self.spoil = lambda name, data: data
-        self.front, self.store = (ThreadingHTTPServer(("127.0.0.1", 0), Handler) for _ in range(2))
+        self.front, self.store = (Server(("127.0.0.1", 0), Handler) for _ in range(2))
         self.url = f"http://127.0.0.1:{self.front.server_port}"
+        self.store_location = f"http://127.0.0.1:{self.store.server_port}"
         for server in (self.front, self.store):
             server.hub = self
             threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
@@ -88,3 +105,7 @@ class MockHub:
 
     def ranges_asked_of_store(self):
         return [request["headers"]["Range"] for request in self.requests if request["store"]]
+
+    def downloads(self):
+        """The ranges that reach a file's end. None stands for all of it."""
+        return [asked for asked in self.ranges_asked_of_store() if asked is None or asked.endswith("-")]

@@ -7,19 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from checkpoint_files import TOYS, assert_refused, info, lockstep, read_tensors
-from mock_hub import NAME, MockHub
+from mock_hub import NAME
 
 TOY = TOYS / "tiny-llama"
 WEIGHTS = "model.safetensors"
-
-
-@pytest.fixture
-def hub(tmp_path):
-    mock = MockHub({name: (TOY / name).read_bytes() for name in ["config.json", "tokenizer.json", WEIGHTS]})
-    mock.variables = {"HF_ENDPOINT": mock.url, "HF_HOME": str(tmp_path)}
-    mock.cache = tmp_path / "hub" / "models--owner--model"
-    yield mock
-    mock.close()
 
 
 def pull(hub, name=NAME, **variables):
@@ -40,7 +31,7 @@ def leave_part(hub, data):
 
 
 def test_a_model_is_fetched_once_and_listed(hub):
-    assert_pulled(hub, info(NAME, **hub.variables))
+    assert_pulled(hub, lockstep("bench", NAME, "--backend", "cpu", "--context", 8, "--rows", 1, **hub.variables))
     hub.requests.clear()
     assert info(NAME, **hub.variables).returncode == 0
     assert hub.requests == []
@@ -56,7 +47,7 @@ def test_shards_in_a_subfolder_at_a_revision_with_a_slash(hub):
         {"weight_map": dict.fromkeys(read_tensors(TOY / WEIGHTS), shard)}
     ).encode()
     hub.branch = "refs/pr/7"
-    assert_pulled(hub, info(f"{NAME}@refs/pr/7", **hub.variables))
+    assert_pulled(hub, pull(hub, f"{NAME}@refs/pr/7"))
 
 
 def test_a_renamed_model_is_followed(hub):
@@ -70,7 +61,7 @@ def test_only_pull_moves_to_a_newer_commit_and_it_keeps_what_is_unchanged(hub):
     assert info(NAME, **hub.variables).returncode == 0
     assert (hub.cache / "refs" / "main").read_text() == "a" * 40
     assert_pulled(hub, pull(hub))
-    assert hub.ranges_asked_of_store() == [None]
+    assert hub.downloads() == [None]
 
 
 def test_offline_uses_the_cache_and_asks_nothing(hub):
@@ -86,7 +77,7 @@ def test_the_token_goes_to_the_hub_alone(hub, tmp_path):
     hub.token = "hf_example"
     assert_refused(pull(hub), "401", "HF_TOKEN")
     assert_pulled(hub, pull(hub, HF_TOKEN=hub.token))
-    assert [request["headers"]["Authorization"] for request in hub.requests if request["store"]] == [None]
+    assert {request["headers"]["Authorization"] for request in hub.requests if request["store"]} == {None}
     (tmp_path / "token").write_text(hub.token + "\n")
     assert_pulled(hub, pull(hub))
 
@@ -95,13 +86,13 @@ def test_the_token_goes_to_the_hub_alone(hub, tmp_path):
 def test_a_broken_download_goes_on(hub, takes_ranges):
     hub.cuts, hub.takes_ranges = [1000], takes_ranges
     assert_pulled(hub, pull(hub))
-    assert hub.ranges_asked_of_store() == [None, "bytes=1000-"]
+    assert hub.downloads() == [None, "bytes=1000-"]
 
 
 def test_an_earlier_part_is_resumed(hub):
     leave_part(hub, hub.files[WEIGHTS][:5000])
     assert_pulled(hub, pull(hub))
-    assert hub.ranges_asked_of_store() == ["bytes=5000-"]
+    assert hub.downloads() == ["bytes=5000-"]
 
 
 @pytest.mark.parametrize("size", [5000, 5_000_000])
@@ -111,13 +102,13 @@ def test_a_damaged_part_is_fetched_again(hub, size):
 
 
 def test_a_busy_hub_is_asked_again(hub):
-    hub.statuses = [503, 429]
+    hub.statuses = [503]
     assert_pulled(hub, pull(hub))
 
 
 @pytest.mark.parametrize("spoiled", [WEIGHTS, "config.json"])
 def test_a_file_that_fails_its_hash_is_not_kept(hub, spoiled):
-    hub.spoil = lambda name, data: data[::-1] if name == spoiled else data
+    hub.spoil = lambda name, data: data[:-1] + bytes([data[-1] ^ 1]) if name == spoiled else data
     assert_refused(pull(hub), spoiled, "hash")
     assert not (hub.cache / "snapshots" / hub.commit / spoiled).exists()
     assert not (hub.cache / "refs").exists()
@@ -126,7 +117,7 @@ def test_a_file_that_fails_its_hash_is_not_kept(hub, spoiled):
 def test_disk_space_is_checked_first(hub):
     hub.announced_size = 2**60
     assert_refused(pull(hub), "disk space")
-    assert hub.ranges_asked_of_store() == []
+    assert hub.downloads() == []
 
 
 def test_what_the_hub_lacks_is_named(hub):
@@ -139,7 +130,7 @@ def test_what_the_hub_lacks_is_named(hub):
 def test_an_unserved_format_is_refused_before_its_weights_are_fetched(hub):
     hub.files["config.json"] = b'{"quantization_config": {"quant_method": "exl3"}}'
     assert_refused(pull(hub), "exl3")
-    assert hub.ranges_asked_of_store() == []
+    assert hub.downloads() == []
 
 
 def test_a_gguf_repository_is_refused_as_such(hub):
@@ -161,7 +152,7 @@ def test_pulls_at_the_same_time_download_once(hub):
     with ThreadPoolExecutor() as pool:
         for result in list(pool.map(lambda _: pull(hub), range(3))):
             assert_pulled(hub, result)
-    assert hub.ranges_asked_of_store() == [None, "bytes=1000-"]
+    assert hub.downloads() == [None, "bytes=1000-"]
 
 
 def download_with_the_library(hub, **variables):

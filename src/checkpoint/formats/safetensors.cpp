@@ -113,14 +113,16 @@ TensorStore::Group read_header(const Mapping& shard, const std::string& file) {
   return tensors;
 }
 
-TensorStore open_shards(const std::filesystem::path& folder, const std::vector<std::string>& names, Workers& workers) {
+TensorStore open_shards(const std::filesystem::path& folder, const std::vector<std::string>& names,
+                        const ShardMapper& stand_ins, Workers& workers) {
   std::vector<Mapping> files(names.size());
   std::vector<TensorStore::Group> groups(names.size());
   workers.for_each(names.size(), 1, [&](size_t index) {
-    files[index] = map_file(folder / names[index]);
+    files[index] = stand_ins ? stand_ins(names[index]) : map_file(folder / names[index]);
     groups[index] = read_header(files[index], (folder / names[index]).string());
   });
   TensorStore store(std::move(groups));
+  if (stand_ins) store.set_headers_only();
   for (Mapping& file : files) store.keep(std::move(file));
   return store;
 }
@@ -162,17 +164,17 @@ class ShardIndex {
 
 std::vector<std::string> indexed_shards(const std::filesystem::path& index) { return ShardIndex(index).shards(); }
 
-TensorStore open_safetensors(const std::filesystem::path& folder) {
+TensorStore open_safetensors(const std::filesystem::path& folder, const ShardMapper& stand_ins) {
   constexpr size_t kCheckedTogether = 2048;
   Workers workers(kMostHeaderThreads);
   if (!std::filesystem::exists(folder / kShardIndexFile)) {
-    if (!std::filesystem::exists(folder / kSingleShardFile)) {
+    if (!stand_ins && !std::filesystem::exists(folder / kSingleShardFile)) {
       fail("{} has no weights: expected {} or {}", folder.string(), kSingleShardFile, kShardIndexFile);
     }
-    return open_shards(folder, {kSingleShardFile}, workers);
+    return open_shards(folder, {kSingleShardFile}, stand_ins, workers);
   }
   const ShardIndex index(folder / kShardIndexFile);
-  TensorStore store = open_shards(folder, index.shards(), workers);
+  TensorStore store = open_shards(folder, index.shards(), stand_ins, workers);
   workers.for_each(index.entries().size(), kCheckedTogether, [&](size_t place) {
     const ShardIndex::Entry& entry = index.entries()[place];
     if (!store.has(entry.tensor))

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,7 +16,10 @@ inline constexpr const char* kSingleShardFile = "model.safetensors";
 // The files that an index names, relative to its folder, each once.
 std::vector<std::string> indexed_shards(const std::filesystem::path& index);
 
-// Maps the folder's shards and checks their headers. No weight is read.
-TensorStore open_safetensors(const std::filesystem::path& folder);
+// Takes a shard's name, relative to the folder. Several threads call it at once.
+using ShardMapper = std::function<Mapping(const std::string&)>;
+
+// Maps the folder's shards and checks their headers. No weight is read. With `stand_ins` the shards need not be there.
+TensorStore open_safetensors(const std::filesystem::path& folder, const ShardMapper& stand_ins = {});
 
 }  // namespace lockstep

@@ -7,14 +7,13 @@
 
 #include <array>
 #include <cerrno>
-#include <chrono>
-#include <thread>
 #include <vector>
 
 #include "base/error.h"
 #include "base/log.h"
 #include "base/progress.h"
 #include "checkpoint/hub/hub_cache.h"
+#include "checkpoint/hub/retries.h"
 
 namespace lockstep {
 namespace {
@@ -81,7 +80,7 @@ void fetch_rest(HttpClient& client, const RemoteFile& file, const WritableFile& 
     const uint64_t start = partial.size_bytes();
     int write_error = 0;
     bool overruns = false;
-    const HttpReply reply = client.get(file.url, start, [&](uint64_t offset, std::string_view bytes) {
+    const HttpReply reply = client.get(file.url, {start}, [&](uint64_t offset, std::string_view bytes) {
       overruns = offset + bytes.size() > file.size_bytes.value_or(UINT64_MAX);
       if (!overruns) write_error = partial.write(offset, bytes);
       progress.show(offset + bytes.size());
@@ -93,8 +92,7 @@ void fetch_rest(HttpClient& client, const RemoteFile& file, const WritableFile& 
     const bool ended = reply.failure.empty() && (reply.status / 100 == 2 || reply.status == 416);
     if (ended || partial.size_bytes() == file.size_bytes) return;
     failures = partial.size_bytes() > start ? 1 : failures + 1;
-    if (!is_worth_retrying(reply) || !wait_to_retry(failures))
-      fail("cannot download {}: {}", file.name, reply.problem());
+    if (!wait_to_retry(reply, failures)) fail("cannot download {}: {}", file.name, reply.problem());
   }
 }
 
@@ -123,17 +121,6 @@ void download_file(HttpClient& client, const RemoteFile& file, const std::filesy
   }
   std::filesystem::remove(partial_path(blob));
   fail("cannot download {}: what arrives does not match its hash {}", file.name, file.hash);
-}
-
-bool is_worth_retrying(const HttpReply& reply) {
-  return !reply.failure.empty() || reply.status == 408 || reply.status == 429 || reply.status >= 500;
-}
-
-bool wait_to_retry(int failures) {
-  constexpr int kMostRetries = 5;
-  if (failures > kMostRetries) return false;
-  std::this_thread::sleep_for(std::chrono::milliseconds(125 << failures));
-  return true;
 }
 
 }  // namespace lockstep

@@ -24,9 +24,4 @@ std::filesystem::path partial_path(const std::filesystem::path& blob);
 void download_file(HttpClient& client, const RemoteFile& file, const std::filesystem::path& blob,
                    const std::filesystem::path& lock_file);
 
-// Whether the same request may fare better later.
-bool is_worth_retrying(const HttpReply& reply);
-// Waits longer after each failure. False, at once, when there have been too many.
-bool wait_to_retry(int failures);
-
 }  // namespace lockstep

@@ -24,14 +24,17 @@ struct Transfer {
   uint64_t received_bytes = 0;
 };
 
+std::string in_lower_case(std::string text) {
+  for (char& letter : text) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
+  return text;
+}
+
 size_t take_header_line(char* data, size_t size, size_t count, void* context) {
   auto& headers = static_cast<Transfer*>(context)->reply.headers;
   const std::string_view line(data, size * count);
   if (line.starts_with("HTTP/")) headers.clear();
   if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
-    std::string name(line.substr(0, colon));
-    for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-    headers[name] = trim_space(line.substr(colon + 1));
+    headers[in_lower_case(std::string(line.substr(0, colon)))] = trim_space(line.substr(colon + 1));
   }
   return line.size();
 }
@@ -77,16 +80,22 @@ std::string HttpReply::header(const std::string& name) const {
 
 std::string HttpReply::problem() const { return failure.empty() ? fmt::format("HTTP status {}", status) : failure; }
 
+std::optional<uint64_t> HttpReply::file_bytes() const {
+  if (status == 200) return parse_count(header("content-length"));
+  const std::string range = header("content-range");
+  return parse_count(std::string_view(range).substr(range.find('/') + 1));
+}
+
 HttpClient::HttpClient(std::string token) : token_(std::move(token)), handle_(curl_easy_init(), curl_easy_cleanup) {
   if (!handle_) fail("cannot start libcurl");
 }
 
-HttpReply HttpClient::head(const std::string& url) { return exchange(url, 0, nullptr); }
-HttpReply HttpClient::get(const std::string& url, uint64_t offset, const Sink& sink) {
-  return exchange(url, offset, &sink);
+HttpReply HttpClient::head(const std::string& url) { return exchange(url, {}, nullptr); }
+HttpReply HttpClient::get(const std::string& url, ByteRange range, const Sink& sink) {
+  return exchange(url, range, &sink);
 }
 
-HttpReply HttpClient::exchange(const std::string& url, uint64_t offset, const Sink* sink) {
+HttpReply HttpClient::exchange(const std::string& url, ByteRange range, const Sink* sink) {
   CURL* handle = handle_.get();
   Transfer transfer{handle, sink};
   std::array<char, CURL_ERROR_SIZE> message{};
@@ -106,7 +115,9 @@ HttpReply HttpClient::exchange(const std::string& url, uint64_t offset, const Si
   set(CURLOPT_WRITEFUNCTION, take_body_bytes);
   set(CURLOPT_WRITEDATA, &transfer);
   if (const std::string bundle = certificate_bundle(); !bundle.empty()) set(CURLOPT_CAINFO, bundle.c_str());
-  if (offset > 0) set(CURLOPT_RANGE, fmt::format("{}-", offset).c_str());
+  if (range.start > 0 || range.end) {
+    set(CURLOPT_RANGE, fmt::format("{}-{}", range.start, range.end ? std::to_string(*range.end - 1) : "").c_str());
+  }
   if (!token_.empty()) {
     set(CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
     set(CURLOPT_XOAUTH2_BEARER, token_.c_str());
@@ -114,8 +125,30 @@ HttpReply HttpClient::exchange(const std::string& url, uint64_t offset, const Si
   const CURLcode code = curl_easy_perform(handle);
   if (code != CURLE_OK) transfer.reply.failure = message[0] != 0 ? message.data() : curl_easy_strerror(code);
   transfer.reply.status = response_status(handle);
+  char* redirect = nullptr;
+  curl_easy_getinfo(handle, CURLINFO_REDIRECT_URL, &redirect);
+  if (redirect != nullptr) transfer.reply.redirect = redirect;
   curl_easy_reset(handle);
   return transfer.reply;
+}
+
+std::string url_origin(const std::string& url) {
+  const std::unique_ptr<CURLU, void (*)(CURLU*)> parsed(curl_url(), curl_url_cleanup);
+  if (!parsed || curl_url_set(parsed.get(), CURLUPART_URL, url.c_str(), 0) != CURLUE_OK) return "";
+  const auto part = [&](CURLUPart which) {
+    char* text = nullptr;
+    curl_url_get(parsed.get(), which, &text, CURLU_DEFAULT_PORT);
+    const std::unique_ptr<char, void (*)(void*)> owner(text, curl_free);
+    return in_lower_case(text == nullptr ? "" : text);
+  };
+  return fmt::format("{}://{}:{}", part(CURLUPART_SCHEME), part(CURLUPART_HOST), part(CURLUPART_PORT));
+}
+
+std::optional<uint64_t> parse_count(std::string_view text) {
+  uint64_t count = 0;
+  const auto [end, error] = std::from_chars(text.data(), text.data() + text.size(), count);
+  if (error != std::errc() || end != text.data() + text.size()) return std::nullopt;
+  return count;
 }
 
 std::string escape_url(std::string_view text, std::string_view kept) {

@@ -1,17 +1,35 @@
-// Models from the Hugging Face hub. HF_HOME, HF_HUB_CACHE, HF_TOKEN, HF_ENDPOINT and HF_HUB_OFFLINE mean what they mean
-// to huggingface_hub. Names are OWNER/NAME[@REVISION], and a model's folder is its snapshot in the cache.
+// Models from the Hugging Face hub. Names are OWNER/NAME[@REVISION], and a model's folder is its snapshot in the cache.
 #pragma once
 
 #include <filesystem>
+#include <functional>
+#include <map>
 #include <string>
 
+#include "checkpoint/files.h"
+
 namespace lockstep {
+
+// All of a model but its weights.
+struct ModelPreview {
+  std::string name;
+  std::filesystem::path folder;           // holds the config, the tokenizer and the index
+  std::map<std::string, Mapping> shards;  // by name: a shard's header, and then zeros up to its size
+};
 
 // Whether it has the config, the tokenizer and every shard.
 bool is_whole_snapshot(const std::filesystem::path& snapshot);
 
-// Asks the hub what the revision stands for now, and downloads what the cache lacks of it.
-std::filesystem::path pull_model(const std::string& name);
+// Whether `model`, as a user gives it, is a hub name that opening would download.
+bool needs_download(const std::string& model);
+
+// Fetches the small files, and the shards' headers.
+ModelPreview preview_model(const std::string& name);
+
+// Asks the hub what the revision stands for now, and downloads what the cache lacks of it. If that includes weights,
+// `vet` sees a preview first, and stops the download by throwing.
+using Vetting = std::function<void(const ModelPreview&)>;
+std::filesystem::path pull_model(const std::string& name, const Vetting& vet);
 
 // Takes the cached snapshot if it is whole, so that a restart never changes the weights. Else it pulls.
 std::filesystem::path find_or_pull_model(const std::string& name);

@@ -22,11 +22,6 @@ bool is_name_part(std::string_view part) {
          std::ranges::all_of(part, is_allowed);
 }
 
-std::filesystem::path path_from_environment(const char* variable) {
-  const std::string value = environment(variable);
-  return value.starts_with("~/") ? environment("HOME") + value.substr(1) : value;
-}
-
 // Another process sees the old file or the new one, never a part.
 template <typename Make>
 void replace_file(const std::filesystem::path& path, const Make& make) {
@@ -59,20 +54,6 @@ std::optional<HubName> parse_hub_name(std::string_view text) {
 
 bool is_hexadecimal(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
-}
-
-std::filesystem::path hub_home() {
-  if (std::filesystem::path home = path_from_environment("HF_HOME"); !home.empty()) return home;
-  if (const std::filesystem::path cache = path_from_environment("XDG_CACHE_HOME"); !cache.empty())
-    return cache / "huggingface";
-  return path_from_environment("HOME") / ".cache" / "huggingface";
-}
-
-std::filesystem::path hub_cache_folder() {
-  for (const char* variable : {"HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"}) {
-    if (std::filesystem::path folder = path_from_environment(variable); !folder.empty()) return folder;
-  }
-  return hub_home() / "hub";
 }
 
 CachedRepository::CachedRepository(const std::string& repository)

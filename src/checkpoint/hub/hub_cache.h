@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "checkpoint/hub/hub_settings.h"
+
 namespace lockstep {
 
 struct HubName {
@@ -21,9 +23,6 @@ std::optional<HubName> parse_hub_name(std::string_view text);
 bool is_hexadecimal(std::string_view text, size_t digits);
 inline constexpr size_t kSha1Digits = 40;
 inline constexpr size_t kSha256Digits = 64;
-
-std::filesystem::path hub_home();
-std::filesystem::path hub_cache_folder();
 
 // One repository's part of the cache.
 class CachedRepository {

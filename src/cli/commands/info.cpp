@@ -25,7 +25,8 @@ class InfoCommand : public Command {
 
   int run() override {
     const std::unique_ptr<Backend> backend = open_backend(flags_.device);
-    Checkpoint checkpoint(flags_.model);
+    Checkpoint checkpoint =
+        needs_download(flags_.model) ? Checkpoint(preview_model(flags_.model)) : Checkpoint(flags_.model);
     const ModelSurvey survey = survey_model(checkpoint, *backend);
     const ModelInfo& model = survey.info;
     line("model", checkpoint.name());

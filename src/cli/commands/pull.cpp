@@ -1,7 +1,7 @@
 #include <fmt/core.h>
 
-#include "checkpoint/hub/hub.h"
 #include "cli/command.h"
+#include "cli/fetching.h"
 
 namespace lockstep {
 namespace {
@@ -14,7 +14,7 @@ class PullCommand final : public Command {
   }
 
   int run() override {
-    fmt::print("{}\n", pull_model(model_).string());
+    fmt::print("{}\n", pull_checked(model_).string());
     return 0;
   }
 

@@ -11,6 +11,7 @@
 #include "checkpoint/hub/hub.h"
 #include "checkpoint/synthetic/synthetic.h"
 #include "cli/commands/quantize_sample.h"
+#include "cli/fetching.h"
 #include "cli/loading.h"
 #include "diagnostics/verify/replies.h"
 #include "text/tokenizer/tokenizer.h"
@@ -86,8 +87,9 @@ class QuantizeCommand : public Command {
     const std::string text = loss_file_.empty() ? std::string(kQuantizeSample) : read_text(loss_file_);
 
     // All that can be refused is refused before the long work.
-    Checkpoint original(model_);
     const std::unique_ptr<Backend> backend = open_backend(device_);
+    fetch_checked(model_);
+    Checkpoint original(model_);
     const int vocabulary = survey_model(original, *backend).info.vocabulary;
     const std::vector<Token> tokens = skips_loss_ ? std::vector<Token>() : tokens_of(text, original, vocabulary);
     print_sizes(write());
