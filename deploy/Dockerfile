@@ -3,7 +3,7 @@
 #   docker run --gpus all -p 8080:8080 -e LOCKSTEP_API_KEY -v models:/var/lib/lockstep lockstep Qwen/Qwen3.5-0.8B
 # With --build-arg GPUS= the image is for the CPU alone, and the CUDA toolkit is not fetched.
 FROM debian:12 AS build
-ARG GPUS="80;86;89;90a;120;121"
+ARG GPUS=all
 ENV CUDA_HOME=/opt/cuda/nvidia/cu13
 RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates python3-pip
 # NVIDIA's compiler and runtime from PyPI, under the names that CMake looks for.

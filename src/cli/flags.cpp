@@ -60,7 +60,8 @@ std::string environment_text(const char* name) {
 }
 
 void BackendFlags::declare(Options& options) {
-  options.choice("--backend", backend, {"auto", "cpu", "cuda"}, "Where to compute (default auto: CUDA if it can run)");
+  options.choice("--backend", backend, {"auto", "cpu", "cuda"},
+                 "Where to compute (default auto: CUDA if there is an NVIDIA GPU)");
   options.integer("--threads", threads, "Threads of the CPU backend (default: one a core)", 0, 4096);
 }
 

@@ -2,17 +2,30 @@
 
 #include "backends/cpu/cpu.h"
 #include "backends/cuda/cuda.h"
+#include "backends/cuda/driver.h"
+#include "base/error.h"
+#include "base/log.h"
 #include "checkpoint/checkpoint.h"
+#include "cli/fetching.h"
 
 namespace lockstep {
 
 std::unique_ptr<Backend> open_backend(const BackendFlags& flags) {
-  const bool use_cuda = flags.backend == "cuda" || (flags.backend == "auto" && cuda_unavailable_reason().empty());
-  return use_cuda ? make_cuda_backend() : make_cpu_backend(flags.threads);
+  if (flags.backend == "cpu") return make_cpu_backend(flags.threads);
+  const std::string reason = cuda_unavailable_reason();
+  if (reason.empty()) return make_cuda_backend();
+  const NvidiaSetup setup = find_nvidia_setup();
+  if (setup.has_gpu()) {
+    fail("{}. To run on the CPU instead, give --backend cpu", explain_unusable_gpu(setup, this_cuda_build(), reason));
+  }
+  if (flags.backend == "cuda") throw Error(reason);
+  if (setup.is_hidden && setup.driver_cuda > 0) log_line("Running on the CPU: CUDA_VISIBLE_DEVICES hides every GPU.");
+  return make_cpu_backend(flags.threads);
 }
 
 LoadedModel::LoadedModel(const ServeFlags& flags) : backend(open_backend(flags.device)) {
   // After the backend: a missing GPU should not be found out at the end of a long download.
+  fetch_fitting(flags.model, *backend, flags.engine);
   checkpoint = std::make_unique<Checkpoint>(flags.model);
   model = load_model(*checkpoint, *backend);
 }

@@ -11,6 +11,7 @@ namespace lockstep {
 
 class Checkpoint;
 
+// Takes the CPU unasked only where there is no NVIDIA GPU. One that cannot be used is an Error, with the remedy.
 std::unique_ptr<Backend> open_backend(const BackendFlags& flags);
 
 // A model on its device, with the checkpoint that it reads from. An engine over it is

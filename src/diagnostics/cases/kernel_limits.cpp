@@ -8,7 +8,7 @@ namespace {
 // The most that one block can opt in to, from the CUDA programming guide's table of compute capabilities. For an
 // architecture that is not listed it is the least of them.
 int most_shared_bytes(int architecture) {
-  if (architecture == 90 || architecture == 100) return 227 * 1024;
+  if (architecture == 90 || architecture == 100 || architecture == 103) return 227 * 1024;
   if (architecture == 80 || architecture == 87) return 163 * 1024;
   return 99 * 1024;
 }

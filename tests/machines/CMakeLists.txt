@@ -1,0 +1,1 @@
+lockstep_tests(machines LINK lockstep_cuda GTest::gmock)
