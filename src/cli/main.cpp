@@ -8,6 +8,7 @@
 
 #include "base/log.h"
 #include "cli/command.h"
+#include "cli/version.h"
 
 namespace lockstep {
 namespace {
@@ -59,6 +60,9 @@ int run_command_line(int argc, char** argv) {
 }
 
 }  // namespace
+
+std::string_view program_version() { return LOCKSTEP_VERSION; }
+
 }  // namespace lockstep
 
 int main(int argc, char** argv) {

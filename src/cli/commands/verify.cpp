@@ -10,11 +10,6 @@ namespace {
 
 constexpr int kLongVerifyTokens = 65536;
 
-const char* verdict_word(Verdict verdict) {
-  if (verdict == Verdict::kEqual) return "equal";
-  return verdict == Verdict::kUnverified ? "unverified" : "DIFFERS";
-}
-
 class VerifyCommand : public Command {
  public:
   void declare(Options& options) override {

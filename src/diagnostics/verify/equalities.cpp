@@ -66,6 +66,11 @@ std::string trace_difference(Backend& backend, Model& model, EngineOptions optio
 
 }  // namespace
 
+const char* verdict_word(Verdict verdict) {
+  if (verdict == Verdict::kEqual) return "equal";
+  return verdict == Verdict::kUnverified ? "unverified" : "DIFFERS";
+}
+
 std::vector<EqualityRow> verify_equalities(Backend& backend, Model& model, const EngineOptions& engine_options,
                                            const VerifyOptions& options) {
   const auto note = [&](const std::string& text) { options.note ? options.note(text) : void(); };

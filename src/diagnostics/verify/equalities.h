@@ -10,6 +10,8 @@ namespace lockstep {
 
 enum class Verdict { kEqual, kUnverified, kDiffers };
 
+const char* verdict_word(Verdict verdict);
+
 struct EqualityRow {
   std::string name;
   Verdict verdict = Verdict::kEqual;
