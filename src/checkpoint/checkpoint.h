@@ -1,12 +1,11 @@
 #pragma once
 
-#include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/numbers.h"
+#include "checkpoint/settings/generation_defaults.h"
 
 namespace lockstep {
 
@@ -14,15 +13,6 @@ class Config;
 class TensorStore;
 struct CheckpointContents;
 struct ModelPreview;
-
-// What generation_config.json recommends. `do_sample: false` reads as a temperature of 0.
-struct GenerationDefaults {
-  std::optional<double> temperature;
-  std::optional<double> top_p;
-  std::optional<double> min_p;
-  std::optional<int> top_k;
-  std::optional<double> repetition_penalty;
-};
 
 // A model's files, opened and checked but not loaded.
 class Checkpoint {
@@ -38,14 +28,17 @@ class Checkpoint {
 
   // The folder's own name, or the hub or synthetic name as given.
   [[nodiscard]] const std::string& name() const;
-  // A hash of the config, the tokenizer, each tensor's name, type and shape, and samples of the weights.
-  [[nodiscard]] uint64_t identity() const { return identity_; }
+  // A hash of all that it takes from its files: every weight, the configs, the tokenizer and the templates. The first
+  // call ever on a file of weights reads all of it. Call it after loading: it throws an Error that names a file which
+  // has changed since it was opened.
+  [[nodiscard]] std::string identity() const;
 
-  // The contents of files, less any byte-order mark.
   [[nodiscard]] const std::string& tokenizer_json() const;
-  [[nodiscard]] const std::string& tokenizer_config_json() const;  // "{}" if there is none
-  // chat_template.jinja, else the default template of tokenizer_config.json, else empty.
+  // As transformers reads it: with special_tokens_map.json, and the class that it takes for this kind of model.
+  [[nodiscard]] const std::string& tokenizer_config_json() const;
+  // The templates named `default` and `tool_use`. Each may be empty.
   [[nodiscard]] const std::string& chat_template() const;
+  [[nodiscard]] const std::string& tool_template() const;
 
   [[nodiscard]] const GenerationDefaults& generation() const { return generation_; }
   // Those of generation_config.json (without it, of config.json), and tokenizer_config.json's eos_token.
@@ -61,7 +54,6 @@ class Checkpoint {
   std::unique_ptr<Config> config_;
   GenerationDefaults generation_;
   std::vector<Token> stop_ids_;
-  uint64_t identity_ = 0;
 };
 
 }  // namespace lockstep

@@ -15,6 +15,7 @@ struct CheckpointContents {
   std::string tokenizer;
   std::string tokenizer_config = "{}";
   std::string chat_template;
+  std::string tool_template;
   TensorStore tensors;
 };
 

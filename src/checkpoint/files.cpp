@@ -10,13 +10,12 @@
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
-#include <map>
-#include <mutex>
 #include <system_error>
 
-#include "base/byte_order_mark.h"
 #include "base/error.h"
 #include "base/progress.h"
+#include "base/text_file.h"
+#include "checkpoint/integrity/mapped_file.h"
 
 namespace lockstep {
 namespace {
@@ -32,48 +31,10 @@ Mapping own_mapping(void* address, size_t size_bytes) {
   return {{static_cast<std::byte*>(address), [size_bytes](std::byte* data) { munmap(data, size_bytes); }}, size_bytes};
 }
 
-// The file behind each mapping. It stays open for `copy_mapped`.
-class MappedFiles {
- public:
-  struct File {
-    const std::byte* data = nullptr;
-    size_t size_bytes = 0;
-    int descriptor = -1;
-    std::string path;
-  };
-
-  // Never destroyed: a mapping may outlive any static object.
-  static MappedFiles& all() {
-    static auto* const files = new MappedFiles;
-    return *files;
-  }
-
-  void add(const File& file) {
-    const std::lock_guard lock(mutex_);
-    files_[file.data] = file;
-  }
-
-  void close_file(const std::byte* data) {
-    const std::lock_guard lock(mutex_);
-    close(files_.extract(data).mapped().descriptor);
-  }
-
-  // Valid while its mapping lives.
-  const File* holding(const std::byte* at) {
-    const std::lock_guard lock(mutex_);
-    const auto after = files_.upper_bound(at);
-    if (after == files_.begin()) return nullptr;
-    const File& file = std::prev(after)->second;
-    return std::less()(at, file.data + file.size_bytes) ? &file : nullptr;
-  }
-
- private:
-  std::mutex mutex_;
-  std::map<const std::byte*, File> files_;
-};
-
-Mapping own_file(void* address, size_t size_bytes, int descriptor, const std::filesystem::path& path) {
-  MappedFiles::all().add({static_cast<std::byte*>(address), size_bytes, descriptor, path.string()});
+// The file stays open, for `copy_mapped`.
+Mapping own_file(void* address, int descriptor, const FileStamp& stamp, const std::filesystem::path& path) {
+  MappedFiles::all().add(static_cast<std::byte*>(address), descriptor, stamp, path.string());
+  const auto size_bytes = static_cast<size_t>(stamp.size_bytes);
   const auto release = [size_bytes](std::byte* data) {
     MappedFiles::all().close_file(data);
     munmap(data, size_bytes);
@@ -93,14 +54,15 @@ Mapping map_file(const std::filesystem::path& path) {
   const int descriptor = open_to_read(path);
   struct stat status {};
   const bool regular = fstat(descriptor, &status) == 0 && S_ISREG(status.st_mode);
-  const auto size_bytes = static_cast<size_t>(status.st_size);
+  const FileStamp stamp = stamp_of(descriptor);
+  const auto size_bytes = static_cast<size_t>(stamp.size_bytes);
   void* address = regular && size_bytes > 0 ? mmap(nullptr, size_bytes, PROT_READ, MAP_SHARED, descriptor, 0) : nullptr;
   const int reason = errno;
   if (address == nullptr || address == MAP_FAILED) close(descriptor);
   if (!regular) fail("cannot read {}: it is not a regular file", path.string());
   if (address == MAP_FAILED) fail("cannot map {}: {}", path.string(), std::generic_category().message(reason));
   if (size_bytes == 0) return {};
-  Mapping file = own_file(address, size_bytes, descriptor, path);
+  Mapping file = own_file(address, descriptor, stamp, path);
   if (file.text().starts_with("version https://git-lfs")) {
     fail("{} is a Git LFS pointer, not the file itself: run `git lfs pull` in its folder", path.string());
   }
@@ -131,7 +93,7 @@ void copy_mapped(std::span<const std::byte> bytes, std::byte* out) {
 }
 
 std::string read_text(const std::filesystem::path& path) {
-  return std::string(without_byte_order_mark(map_file(path).text()));
+  return std::string(checked_text(map_file(path).text(), path.string()));
 }
 
 std::optional<std::string> read_text_if_present(const std::filesystem::path& path) {

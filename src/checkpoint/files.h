@@ -27,7 +27,7 @@ Mapping map_memory(size_t size_bytes);
 // nothing resident in this process.
 void copy_mapped(std::span<const std::byte> bytes, std::byte* out);
 
-// Less any byte-order mark. Nothing if there is no such file.
+// UTF-8, less any byte-order mark; see checked_text. Nothing if there is no such file.
 std::optional<std::string> read_text_if_present(const std::filesystem::path& path);
 std::string read_text(const std::filesystem::path& path);
 

@@ -2,9 +2,11 @@
 
 #include <sys/resource.h>
 
+#include <algorithm>
 #include <array>
 
 #include "checkpoint/file_cache.h"
+#include "checkpoint/integrity/file_hash.h"
 
 namespace lockstep {
 namespace {
@@ -24,7 +26,18 @@ int64_t disk_blocks_read() {
 
 }  // namespace
 
-TableReader::TableReader(const HostTable& table) : table_(table), workers_(kGatherThreads) {}
+TableReader::TableReader(const HostTable& table) : table_(table), workers_(kGatherThreads) {
+  for (const MappedRange range : table.ranges()) {
+    MappedFiles::File* file = range.empty() ? nullptr : MappedFiles::all().holding(range.data());
+    if (file == nullptr || std::ranges::find(files_, file) != files_.end()) continue;
+    file->is_watched = true;
+    files_.push_back(file);
+  }
+}
+
+void TableReader::confirm() {
+  for (MappedFiles::File* file : files_) expect_unchanged(*file);
+}
 
 void TableReader::warm(size_t available_bytes) {
   if (table_.is_in_files()) warmer_ = warm_in_background(ranges_to_warm(table_.ranges(), available_bytes));

@@ -3,9 +3,11 @@
 #include <cstdint>
 #include <span>
 #include <thread>
+#include <vector>
 
 #include "base/workers.h"
 #include "checkpoint/host_table.h"
+#include "checkpoint/integrity/mapped_file.h"
 
 namespace lockstep {
 
@@ -22,11 +24,15 @@ class TableReader {
   // `out` gets table.width() values for each row.
   void gather(std::span<const int64_t> rows, Bf16* out);
   [[nodiscard]] bool expects_disk_reads() const;
+  // Throws an Error that names a file of the table which another program has written to. Call it between a gather and
+  // the use of any result that depends on it. It costs a system call for each file.
+  void confirm();
 
  private:
   void read(std::span<const int64_t> rows, Bf16* out);
 
   const HostTable& table_;
+  std::vector<MappedFiles::File*> files_;
   Workers workers_;
   size_t rows_since_disk_read_ = 0;
   std::jthread warmer_;

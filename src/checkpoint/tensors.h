@@ -100,7 +100,8 @@ class TensorStore {
   // Where the host can read each of `sources`: in place, or in memory that is filled now and lives with the store.
   std::vector<const std::byte*> on_host(std::span<const ByteSource> sources);
 
-  // Of each tensor's name, type and shape, and samples of the contents.
+  [[nodiscard]] const std::vector<Mapping>& memory() const { return memory_; }  // all that is kept
+  // Of each tensor's name, type and shape, and samples of the contents: enough only for generated weights.
   [[nodiscard]] uint64_t hash() const;
 
  private:

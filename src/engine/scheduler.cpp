@@ -120,7 +120,7 @@ void Scheduler::work_ahead(const Plan& plan) {
     }
     if (work.draws) drafter_.start(sequence);
   }
-  if (!upcoming_.empty()) workspace_.model.prepare_ahead(upcoming_);
+  workspace_.model.prepare_ahead(upcoming_);
 }
 
 void Scheduler::collect(const Plan& plan) {

@@ -44,7 +44,8 @@ class Model {
 
   // Does the host's gathers for the next pass and queues their upload.
   virtual void prepare(Device& device, std::span<const SegmentTokens> segments) = 0;
-  // A hint, given while a pass runs: these rows are likely to be in the next one.
+  // Called while each pass runs, with the rows that are likely to be in the next one. Throws an Error if a file that
+  // the host gathers from has changed: the pass's results must then not be used.
   virtual void prepare_ahead(std::span<const SegmentTokens> /*segments*/) {}
 
   // The trunk. Returns each row's input to lm_head, valid until the next call of any pass.

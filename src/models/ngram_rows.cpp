@@ -130,6 +130,7 @@ void NgramRows::prepare_ahead(std::span<const SegmentTokens> segments) {
     want(segment, 0);
   }
   gather_wanted();
+  if (reader_) reader_->confirm();
 }
 
 }  // namespace lockstep

@@ -7,22 +7,38 @@
 #include <ctime>
 
 #include "base/error.h"
+#include "base/fingerprint.h"
+#include "base/log.h"
 #include "checkpoint/checkpoint.h"
 #include "ops/arithmetic_version.h"
 
 namespace lockstep {
 namespace {
 
+ServiceOptions with_recommended_limit(ServiceOptions flags, const GenerationDefaults& recommended) {
+  if (!flags.max_tokens) flags.max_tokens = recommended.max_new_tokens;
+  for (const std::string& key : recommended.unserved) log_info("generation_config.json: {} is not served", key);
+  return flags;
+}
+
 SamplingSettings default_sampling(const GenerationDefaults& recommended, const ServiceOptions& flags) {
   return {.temperature = flags.temperature.value_or(recommended.temperature.value_or(1)),
           .top_p = flags.top_p.value_or(recommended.top_p.value_or(1)),
           .min_p = flags.min_p.value_or(recommended.min_p.value_or(0)),
           .top_k = flags.top_k.value_or(recommended.top_k.value_or(0)),
-          .repetition_penalty = static_cast<float>(recommended.repetition_penalty.value_or(1))};
+          .repetition_penalty = static_cast<float>(recommended.repetition_penalty.value_or(1)),
+          .frequency_penalty = static_cast<float>(recommended.frequency_penalty.value_or(0)),
+          .presence_penalty = static_cast<float>(recommended.presence_penalty.value_or(0))};
 }
 
-std::string system_fingerprint(const Checkpoint& checkpoint, const DeviceInfo& device) {
-  return fmt::format("fp-{:016x}-{}-{}-v{}", checkpoint.identity(), device.backend, device.generation,
+// Every flag that stands in for a field of a request belongs here. The identity covers the checkpoint's own defaults.
+std::string system_fingerprint(const Checkpoint& checkpoint, const ServiceOptions& flags, const DeviceInfo& device) {
+  constexpr size_t kDigits = 16;
+  const SamplingSettings sampling = default_sampling(checkpoint.generation(), flags);
+  const std::string settings = fmt::format("{} {} {} {} {} {} {}", checkpoint.identity(), sampling.temperature,
+                                           sampling.top_p, sampling.min_p, std::max(sampling.top_k, 0),
+                                           flags.max_tokens.value_or(0), flags.thinking ? int{*flags.thinking} : -1);
+  return fmt::format("fp-{}-{}-{}-v{}", sha256_hex(settings).substr(0, kDigits), device.backend, device.generation,
                      kArithmeticVersion);
 }
 
@@ -36,17 +52,18 @@ EngineOptions with_added_tokens(EngineOptions options, const Tokenizer& tokenize
 
 Service::Service(const Checkpoint& checkpoint, Backend& ops, Model& model, EngineOptions engine_options,
                  ServiceOptions service_options)
-    : options(std::move(service_options)),
+    : recommended(checkpoint.generation()),
+      options(with_recommended_limit(std::move(service_options), recommended)),
       name(valid_utf8(options.name.empty() ? checkpoint.name() : options.name)),
       device(ops.device.info().name),
-      fingerprint(system_fingerprint(checkpoint, ops.device.info())),
+      fingerprint(system_fingerprint(checkpoint, options, ops.device.info())),
       started_at(unix_seconds()),
       vocabulary(model.info().vocabulary),
       end_tokens(checkpoint.stop_ids()),
       sampling(default_sampling(checkpoint.generation(), options)),
       tokenizer(checkpoint.tokenizer_json(), checkpoint.tokenizer_config_json()),
       chat_template(checkpoint.chat_template()),
-      chat(tokenizer, chat_template),
+      chat(tokenizer, chat_template, checkpoint.tool_template()),
       grammars(tokenizer, vocabulary, end_tokens),
       engine(ops, model, with_added_tokens(std::move(engine_options), tokenizer, vocabulary)) {}
 

@@ -17,6 +17,7 @@
 namespace lockstep {
 
 class Checkpoint;
+struct GenerationDefaults;
 
 // What the operator chose. Sampling settings override generation_config.json, and a request overrides them.
 struct ServiceOptions {
@@ -38,7 +39,8 @@ struct Service {
   Service(const Checkpoint& checkpoint, Backend& ops, Model& model, EngineOptions engine_options,
           ServiceOptions service_options);
 
-  const ServiceOptions options;
+  const GenerationDefaults& recommended;
+  const ServiceOptions options;  // its max_tokens may be the recommended one
   const std::string name;
   const std::string device;
   const std::string fingerprint;  // of whatever decides a reply's bits

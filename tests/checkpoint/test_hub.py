@@ -50,6 +50,11 @@ def test_shards_in_a_subfolder_at_a_revision_with_a_slash(hub):
     assert_pulled(hub, pull(hub, f"{NAME}@refs/pr/7"))
 
 
+def test_named_templates_and_older_settings_are_fetched(hub):
+    hub.files |= {"additional_chat_templates/tool_use.jinja": b"{{ tools }}", "special_tokens_map.json": b"{}"}
+    assert_pulled(hub, pull(hub))
+
+
 def test_a_renamed_model_is_followed(hub):
     assert info("owner/old-name", **hub.variables).returncode == 0
 

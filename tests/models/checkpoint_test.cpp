@@ -38,13 +38,13 @@ TEST(Checkpoint, PrefersTheTemplateFileToTheDefaultOfTheTokenizersConfig) {
 }
 
 TEST(Checkpoint, IdentityFollowsTheWeightsAndTheConfigButNotTheFolder) {
-  const uint64_t identity = Checkpoint(toy_folder("tiny-llama")).identity();
+  const std::string identity = Checkpoint(toy_folder("tiny-llama")).identity();
   const ToyCopy toy("tiny-llama");
   EXPECT_EQ(Checkpoint(toy.path()).identity(), identity);
-  std::string weights = read_text(toy.path() + "/" + kSingleShardFile);
-  weights.back() ^= 1;
+  std::string weights(map_file(toy.path() + "/" + kSingleShardFile).text());
+  weights[weights.size() / 7] ^= 1;
   toy.write(kSingleShardFile, weights);
-  const uint64_t retrained = Checkpoint(toy.path()).identity();
+  const std::string retrained = Checkpoint(toy.path()).identity();
   EXPECT_NE(retrained, identity);
   toy.override_text_config({{"rope_theta", 7}});
   EXPECT_NE(Checkpoint(toy.path()).identity(), retrained);

@@ -29,20 +29,24 @@ def probe():
 
 @pytest.fixture(scope="session")
 def tokenizer_files():
-    """Gives the contents of tokenizer.json and tokenizer_config.json, of a toy or of a model on the hub."""
+    """Gives the contents of tokenizer.json and tokenizer_config.json, of a toy or of a model on the hub. The config
+    names no class of transformers, so the steps are those that `tokenizers` takes from the file."""
 
-    def read(model):
-        names = ("tokenizer.json", "tokenizer_config.json")
+    def read(model, name):
         if "/" not in model:
-            return [(ROOT / "tests" / "models" / model / name).read_text() for name in names]
+            return (ROOT / "tests" / "models" / model / name).read_text()
         from huggingface_hub import hf_hub_download
 
         try:
-            return [Path(hf_hub_download(model, name)).read_text() for name in names]
+            return Path(hf_hub_download(model, name)).read_text()
         except OSError as error:
             pytest.skip(f"the hub did not give {model}: {error}")
 
-    return read
+    def read_both(model):
+        config = json.loads(read(model, "tokenizer_config.json")) | {"tokenizer_class": None}
+        return [read(model, "tokenizer.json"), json.dumps(config)]
+
+    return read_both
 
 
 class GenerationBlock(Extension):

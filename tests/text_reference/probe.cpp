@@ -4,6 +4,7 @@
 #include <optional>
 #include <string>
 
+#include "checkpoint/checkpoint.h"
 #include "text/chat/chat_format.h"
 #include "text/jinja/json.h"
 #include "text/jinja/operators.h"
@@ -29,7 +30,8 @@ Message read_message(const Value& message) {
   Message result{.role = roles.at(field(message, "role").string()),
                  .content = field(message, "content").text(),
                  .reasoning = field(message, "reasoning_content").text(),
-                 .tool_call_id = field(message, "tool_call_id").text()};
+                 .tool_call_id = field(message, "tool_call_id").text(),
+                 .name = field(message, "name").text()};
   for (const Value& call : field(message, "tool_calls").elements()) {
     const Value function = field(call, "function");
     result.tool_calls.push_back(
@@ -40,7 +42,8 @@ Message read_message(const Value& message) {
 
 Conversation read_conversation(const Value& request) {
   Conversation conversation{.template_arguments = jinja::write_json(field(request, "settings")),
-                            .add_generation_prompt = field(request, "add_generation_prompt").truth()};
+                            .add_generation_prompt = field(request, "add_generation_prompt").truth(),
+                            .continue_final_message = field(request, "continue_final_message").truth()};
   for (const Value& message : field(request, "messages").list()) conversation.messages.push_back(read_message(message));
   for (const Value& tool : field(request, "tools").elements()) {
     const Value function = field(tool, "function");
@@ -50,26 +53,38 @@ Conversation read_conversation(const Value& request) {
   return conversation;
 }
 
-Value answer(const Value& request, std::optional<Tokenizer>& tokenizer) {
+struct Loaded {
+  std::optional<Tokenizer> tokenizer;
+  std::optional<Checkpoint> checkpoint;  // whose templates serve where a request brings none
+};
+
+Value answer(const Value& request, Loaded& loaded) {
+  auto& [tokenizer, checkpoint] = loaded;
   const std::string action = field(request, "action").string();
   const std::string text = field(request, "text").text();
   if (action == "render") return jinja::Template(text).render(field(request, "variables").dict());
   if (action == "load") return int64_t{tokenizer.emplace(text, field(request, "config").text()).size()};
+  if (action == "open") {
+    checkpoint.emplace(text);
+    return int64_t{tokenizer.emplace(checkpoint->tokenizer_json(), checkpoint->tokenizer_config_json()).size()};
+  }
   if (action == "encode") {
     const std::vector<Token> tokens = tokenizer.value().encode(text, true);
     return jinja::List{token_list(tokens), tokenizer->decode(tokens)};
   }
-  const ChatFormat format(tokenizer.value(), text);
+  const ChatFormat format =
+      text.empty() ? ChatFormat(tokenizer.value(), checkpoint.value().chat_template(), checkpoint->tool_template())
+                   : ChatFormat(tokenizer.value(), text);
   const Conversation conversation = read_conversation(request);
   return jinja::List{token_list(format.prompt(conversation).tokens), format.text(conversation)};
 }
 
 void answer_lines() {
-  std::optional<Tokenizer> tokenizer;
+  Loaded loaded;
   for (std::string line; std::getline(std::cin, line);) {
     jinja::Dict reply;
     try {
-      reply.set("result", answer(jinja::read_json(line).value(), tokenizer));
+      reply.set("result", answer(jinja::read_json(line).value(), loaded));
     } catch (const std::exception& error) {
       reply.set("error", error.what());
     }

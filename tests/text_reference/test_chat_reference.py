@@ -56,7 +56,7 @@ SETTINGS = [
 def assert_same_prompts(probe, jinja, files, source, messages, tool_sets):
     probe("load", files[0], config=files[1])
     tokenizer = Tokenizer.from_str(files[0])
-    template = jinja.from_string(source or json.loads(files[1])["chat_template"])
+    template = jinja.from_string(source)
     cases = itertools.product((0, 1), range(2, len(messages) + 1), tool_sets, SETTINGS, (True, False))
     for start, end, tools, settings, opens_reply in cases:
         request = {"messages": messages[start:end], "add_generation_prompt": opens_reply}
@@ -81,4 +81,4 @@ def test_published_templates(probe, jinja, tokenizer_files, name):
 
 def test_a_template_in_a_hub_models_config(probe, jinja, tokenizer_files):
     files = tokenizer_files("HuggingFaceTB/SmolLM2-135M-Instruct")
-    assert_same_prompts(probe, jinja, files, "", MESSAGES[:4], ([],))
+    assert_same_prompts(probe, jinja, files, json.loads(files[1])["chat_template"], MESSAGES[:4], ([],))

@@ -11,12 +11,15 @@
 #include "checkpoint/hub/hub_cache.h"
 #include "checkpoint/hub/hub_client.h"
 #include "checkpoint/hub/shard_header.h"
+#include "checkpoint/settings/tokenizer_files.h"
 
 namespace lockstep {
 namespace {
 
 constexpr std::array kRequiredFiles = {"config.json", "tokenizer.json"};
-constexpr std::array kOptionalFiles = {"generation_config.json", "tokenizer_config.json", "chat_template.jinja"};
+constexpr std::array kOptionalFiles = {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
+                                       "chat_template.jinja",    "chat_template.json",    kDefaultTemplateFile,
+                                       kToolTemplateFile};
 
 HubName expect_hub_name(const std::string& text) {
   std::optional<HubName> name = parse_hub_name(text);

@@ -9,8 +9,10 @@
 #include "base/progress.h"
 #include "base/workers.h"
 #include "checkpoint/formats/safetensors.h"
+#include "checkpoint/integrity/file_hash.h"
 #include "checkpoint/quantize/encoders.h"
 #include "checkpoint/quantize/quantize_layout.h"
+#include "checkpoint/settings/tokenizer_files.h"
 
 namespace lockstep {
 namespace {
@@ -136,11 +138,12 @@ class Converter {
 
 // What other programs read beside the weights, and the terms that the weights came under.
 void copy_companions(const std::filesystem::path& source, const CheckpointWriter& writer) {
-  for (const char* name : {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt",
-                           "added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json",
-                           "generation_config.json", "preprocessor_config.json", "video_preprocessor_config.json",
-                           "processor_config.json", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"}) {
-    if (std::filesystem::is_regular_file(source / name)) writer.write_file(name, read_text(source / name));
+  for (const char* name :
+       {"tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json",
+        "special_tokens_map.json", "chat_template.jinja", "chat_template.json", "generation_config.json",
+        "preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json", "LICENSE", "LICENSE.txt",
+        "LICENSE.md", "NOTICE", kDefaultTemplateFile, kToolTemplateFile}) {
+    if (std::filesystem::is_regular_file(source / name)) writer.write_file(name, map_file(source / name).text());
   }
 }
 
@@ -167,6 +170,7 @@ QuantizeReport quantize_checkpoint(const std::filesystem::path& source, const st
     converter.convert_batch(rest.first(count));
     rest = rest.subspan(count);
   }
+  for (MappedFiles::File* file : files_behind(tensors.memory())) expect_unchanged(*file);
   writer.finish(layout.config_json());
   return layout.report();
 }

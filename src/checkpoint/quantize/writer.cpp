@@ -136,6 +136,7 @@ void CheckpointWriter::write(const std::string& tensor, size_t offset, std::span
 }
 
 void CheckpointWriter::write_file(const std::string& name, std::string_view text) const {
+  std::filesystem::create_directories((staging_.path / name).parent_path());
   const File file(staging_.path / name);
   file.write(0, bytes_of_text(text));
   file.flush();

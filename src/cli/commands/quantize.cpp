@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/progress.h"
+#include "base/text_file.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/hub/hub.h"
 #include "checkpoint/synthetic/synthetic.h"
@@ -84,7 +85,7 @@ class QuantizeCommand : public Command {
     if (model_.starts_with(kSyntheticPrefix)) fail("{} is quantized already", model_);
     if (!group_.empty()) options_.affine_group = std::stoi(group_);
     options_.shard_bytes = static_cast<size_t>(shard_mib_) << 20;
-    const std::string text = loss_file_.empty() ? std::string(kQuantizeSample) : read_text(loss_file_);
+    const std::string text = loss_file_.empty() ? std::string(kQuantizeSample) : read_text_file(loss_file_);
 
     // All that can be refused is refused before the long work.
     const std::unique_ptr<Backend> backend = open_backend(device_);

@@ -5,6 +5,8 @@
 #include <limits>
 #include <map>
 
+#include "checkpoint/settings/generation_defaults.h"
+
 namespace lockstep {
 namespace {
 
@@ -34,8 +36,9 @@ SamplingSettings read_sampling(const Call& call) {
   return sampling;
 }
 
-std::vector<std::pair<Token, float>> read_logit_bias(const Field& field, int vocabulary) {
-  std::map<Token, float> biases;
+std::vector<std::pair<Token, float>> read_logit_bias(const Field& field, const Service& service) {
+  const int vocabulary = service.vocabulary;
+  std::map<Token, float> biases = service.recommended.biases;
   for (const auto& [key, bias] : field.members()) {
     Token token = 0;
     const auto [stop, error] = std::from_chars(key.data(), key.data() + key.size(), token);
@@ -64,6 +67,7 @@ std::vector<std::string> read_stop_strings(const Field& field) {
 void read_limits(const Call& call, const Field& max_tokens, Request& settings) {
   settings.max_tokens =
       max_tokens ? max_tokens.integer(0) : call.service.options.max_tokens.value_or(call.service.engine.context());
+  settings.min_tokens = call.service.recommended.min_new_tokens;
   if (const Field min_tokens = call.body["min_tokens"]) {
     settings.min_tokens = min_tokens.integer(0);
     if (max_tokens && settings.min_tokens > settings.max_tokens) {
@@ -107,13 +111,13 @@ Job read_job(const Call& call, const Field& max_tokens, const Field& stop) {
   job.ignore_eos = body["ignore_eos"].boolean_or(false);
   job.return_token_ids = body["return_token_ids"].boolean_or(false);
   job.mark_drafts = body["mark_drafts"].boolean_or(false);
-  job.reply.stop = read_stop_strings(stop);
+  job.reply.stop = stop ? read_stop_strings(stop) : call.service.recommended.stop_strings;
   job.reply.skip_special_tokens = body["skip_special_tokens"].boolean_or(true);
 
   Request& settings = job.settings;
   read_limits(call, max_tokens, settings);
   settings.sampling = read_sampling(call);
-  settings.logit_bias = read_logit_bias(body["logit_bias"], call.service.vocabulary);
+  settings.logit_bias = read_logit_bias(body["logit_bias"], call.service);
   settings.draft = body["draft"].boolean_or(true);
   settings.cache = body["cache"].boolean_or(true);
   settings.cache_salt = body["cache_salt"].text_or("");
