@@ -53,6 +53,9 @@ class Watcher {
   virtual void on_start(int /*cached_tokens*/) {}
   // With Request::score_prompt: each prompt token but the first, in order.
   virtual void on_prompt_token(const ScoredToken& /*token*/) {}
+  // Before on_token, for a stop token. True takes the draw back: the request is constrained from then on, and the row
+  // is drawn again under its mask. That costs a reading of the tokens that are not cached, so it is for rare cases.
+  virtual bool overrules(Token /*stop_token*/) { return false; }
   // Each token of the reply, an end token included. False ends the reply after it.
   virtual bool on_token(const ScoredToken& token) = 0;
   // After a round's last on_token: the time to hand text to another thread.

@@ -62,6 +62,7 @@ bool Scheduler::step(std::vector<SequencePtr>& ended) {
   collect(plan);
   planner_.observe(plan, seconds_since(start));
 
+  seating_.requeue_overruled();
   seating_.retire(ended);
   return true;
 }
@@ -176,6 +177,8 @@ void Scheduler::collect_tokens(Sequence& sequence, const LaneWork& work, const L
                    fmt::format("the logits at position {} are not finite, or allow no token", sequence.size() - 1));
       break;
     }
+    sequence.seat.overruled = sequence.overrules(report.drawn[gained].token);
+    if (sequence.seat.overruled) break;
     ScoredToken token = scored_token(work, report, work.scored_rows + gained, report.drawn[gained]);
     token.from_draft = gained + 1 < std::ssize(report.drawn);
     accepted += token.from_draft ? 1 : 0;
@@ -189,6 +192,7 @@ void Scheduler::collect_tokens(Sequence& sequence, const LaneWork& work, const L
 
   // The rows of the tokens before the last stand. A cut inside the window leaves the others unapplied.
   Seat& seat = sequence.seat;
+  if (seat.overruled && gained == 0) return;
   seat.decoding = true;
   seat.position = sequence.size() - 1;
   seat.pending_rows = seating_.cache().recurrent() ? std::max(gained - 1, 0) : 0;

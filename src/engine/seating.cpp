@@ -169,6 +169,12 @@ void Seating::grow(int lookahead) {
   }
 }
 
+void Seating::requeue_overruled() {
+  for (size_t index = seated_.size(); index-- > 0;) {
+    if (seated_[index]->seat.overruled) set_aside(seated_[index]);
+  }
+}
+
 void Seating::set_aside_paused() {
   const auto sequence = std::ranges::find_if(seated_, [](const SequencePtr& one) {
     return one->paused_since && seconds_since(*one->paused_since) > kLongPauseSeconds;
@@ -183,7 +189,7 @@ void Seating::set_aside(SequencePtr sequence) {
     if (sequence->seat.pending_rows == 0 && cache_.can_keep(sequence->seat.position)) keep_in_cache(*sequence);
   }
   if (sequence->failed()) cache_.forget(sequence->id);
-  if (!sequence->ended) ++set_aside_;
+  if (!sequence->ended && !sequence->seat.overruled) ++set_aside_;
   unseat(*sequence);
   std::erase(seated_, sequence);
   enqueue(std::move(sequence));

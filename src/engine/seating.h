@@ -31,6 +31,8 @@ class Seating {
   void admit();
   // Gives each sequence the pages for its next row, and if there are any to spare, for `lookahead` more.
   void grow(int lookahead);
+  // A row cannot be taken out of a recurrent state, so a sequence whose draw was overruled is read again.
+  void requeue_overruled();
   // After a round that read a prompt: the queue may now find its prefix cached.
   void note_progress() { admission_due_ = true; }
   // Lets go of every sequence, after a failure of the device.

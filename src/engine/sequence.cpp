@@ -64,6 +64,14 @@ void Sequence::poll(Instant instant) {
   paused_since = paused ? std::optional(paused_since.value_or(instant)) : std::nullopt;
 }
 
+bool Sequence::overrules(Token token) {
+  if (std::ranges::find(request.stop_tokens, token) == request.stop_tokens.end()) return false;
+  bool overruled = false;
+  tell([&](Watcher& watcher) { overruled = watcher.overrules(token); });
+  request.constrained = request.constrained || overruled;
+  return overruled;
+}
+
 void Sequence::append(const ScoredToken& token) {
   if (!first_token) first_token = now();
   tokens.push_back(token.token);

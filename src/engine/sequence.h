@@ -18,6 +18,7 @@ struct Seat {
   int position = 0;        // rows that stand: the pending ones too
   int pending_rows = 0;    // kept, but not yet applied to the recurrent state
   bool decoding = false;   // it has drawn a token in this seat, and only that one is unread
+  bool overruled = false;  // its last draw was taken back, and that row must be read again
   std::vector<int> marks;  // rising lengths past `position` at which the cache should keep the prompt
   int awaited = 0;         // the mark that a queued request waits for, if past `position`
 };
@@ -36,6 +37,8 @@ struct Sequence {
   void end(Finish finish, std::string error = {});
   // Notices a cancelled request and a reader that has fallen behind.
   void poll(Instant instant);
+  // Asks the watcher about a token that was drawn. If it is overruled, the sequence is constrained from now on.
+  bool overrules(Token token);
   // Adds a token to the reply, and ends the sequence if it is the last.
   void append(const ScoredToken& token);
 

@@ -20,11 +20,13 @@ void check_prompts(const Job& job, const Service& service) {
     if (prompt.tokens.empty()) throw ApiError(400, job.prompt_field + " holds no tokens", job.prompt_field);
     if (prompt.tokens.size() > context) {
       // Agents match these words to start compacting.
-      throw ApiError(400,
-                     fmt::format("prompt is too long: {0} tokens > {1} maximum. "
-                                 "This model's maximum context length is {1} tokens.",
-                                 prompt.tokens.size(), context),
-                     job.prompt_field, kContextLengthExceeded);
+      throw ApiError(
+          400,
+          fmt::format("prompt is too long: {0} tokens > {1} maximum. "
+                      "This model's maximum context length is {1} tokens.{2}",
+                      prompt.tokens.size(), context,
+                      job.unserved_cut.empty() ? "" : " A prompt is never cut, even with " + job.unserved_cut + "."),
+          job.prompt_field, kContextLengthExceeded);
     }
     if (const Token highest = std::ranges::max(prompt.tokens); highest >= service.vocabulary) {
       throw ApiError(400, fmt::format("{} holds token {}, which the model lacks", job.prompt_field, highest),
@@ -154,6 +156,7 @@ class Generation {
     using Kind = ReplyEvent::Kind;
     for (size_t i = 0; i < events.size(); ++i) {
       const ReplyEvent& event = events[i].event;
+      if (event.kind == Kind::kReasoning && job_.hides_reasoning) continue;
       if (event.kind == Kind::kCallStart) {
         open_part(choice, {.kind = Part::Kind::kCall,
                            .cut = true,

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "text/tags.h"
+#include "text/utf8.h"
 
 namespace lockstep {
 namespace {
@@ -33,6 +34,15 @@ Guide::Guide(const Tokenizer& tokenizer, GuideRules rules)
 }
 
 bool Guide::advance(Token token) { return step(state_, token); }
+
+bool Guide::is_owed_answer() const {
+  return state_.phase == Phase::kReasoning || (state_.phase == Phase::kAnswer && state_.cut_short && !insists_);
+}
+
+void Guide::insist_on_answer() {
+  if (state_.phase == Phase::kReasoning) cut_reasoning(state_);
+  insists_ = true;
+}
 
 size_t Guide::allowed_drafts(std::span<const Token> drafts) {
   State ahead = state_;
@@ -71,6 +81,8 @@ bool Guide::step(State& state, Token token) {
     return true;
   }
   state.phase = Phase::kAnswer;
+  const bool shows = token == call_tag_ || (!tokenizer_.is_special(token) && !trim(tokenizer_.bytes(token)).empty());
+  if (shows) state.cut_short = false;
   if (!matcher_) return true;
   if (!matcher_->accept(token)) return false;
   ++state.matched;
@@ -90,9 +102,13 @@ bool Guide::step_reasoning(State& state, Token token) const {
 
 void Guide::reason_on(State& state, bool at_line_start) const {
   state.phase = Phase::kReasoning;
-  if (rules_.thinking_budget && state.reasoning_tokens >= *rules_.thinking_budget) {
-    force_from(state, at_line_start ? close_tag_at_ : 0);
-  }
+  state.at_line_start = at_line_start;
+  if (rules_.thinking_budget && state.reasoning_tokens >= *rules_.thinking_budget) cut_reasoning(state);
+}
+
+void Guide::cut_reasoning(State& state) const {
+  state.cut_short = true;
+  force_from(state, state.at_line_start ? close_tag_at_ : 0);
 }
 
 void Guide::force_from(State& state, size_t closing_at) const {
@@ -108,18 +124,18 @@ void Guide::fill_mask(const State& state, std::span<uint32_t> mask) {
     fill_answer_mask(state, mask);
     if (state.phase == Phase::kUndecided && open_tag_) set_allowed(mask, *open_tag_, true);
   } else if (matcher_) {
-    // The grammar is owed an answer, and a call made here would escape it.
-    for (const Token stop : rules_.stop_tokens) set_allowed(mask, stop, false);
+    for (const Token stop : rules_.stop_tokens) set_allowed(mask, stop, state.tokens >= rules_.min_tokens);
+    // A call made here would escape the grammar.
     if (call_tag_) set_allowed(mask, *call_tag_, false);
   }
 }
 
 void Guide::fill_answer_mask(const State& state, std::span<uint32_t> mask) {
-  if (!matcher_) return;
-  matcher_->fill_mask(mask);
-  if (state.tokens >= rules_.min_tokens) return;
+  if (matcher_) matcher_->fill_mask(mask);
+  const bool too_early = (matcher_ && state.tokens < rules_.min_tokens) || (insists_ && state.cut_short);
+  if (!too_early) return;
   for (const Token stop : rules_.stop_tokens) set_allowed(mask, stop, false);
-  if (std::ranges::all_of(mask, [](uint32_t word) { return word == 0; })) matcher_->fill_mask(mask);
+  if (matcher_ && std::ranges::all_of(mask, [](uint32_t word) { return word == 0; })) matcher_->fill_mask(mask);
 }
 
 }  // namespace lockstep

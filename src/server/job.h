@@ -22,9 +22,14 @@ struct Job {
   ReplyOptions reply;
   std::shared_ptr<const Grammar> grammar;  // of what follows the reasoning
   std::optional<int> thinking_budget;
+  std::optional<int> max_calls;  // the reply ends with that many
+  std::string unserved_cut;      // a field that asks for a prompt to be cut, which matters only if it is too long
   bool ignore_eos = false;
+  bool keeps_stop = false;  // the stop string or token is part of the text
+  bool hides_reasoning = false;
   bool stream = false;
   bool logprobs = false;
+  bool names_tokens_by_id = false;  // in log-probabilities
   bool return_token_ids = false;
   bool mark_drafts = false;
   std::string model;  // the name to answer under
@@ -35,6 +40,7 @@ struct Scored {
   float logprob = 0;
   std::vector<Drawn> top;
   bool from_draft = false;
+  bool in_reasoning = false;  // its tags and the blank line after it included
 };
 
 // A stretch of a reply. One part is open at a time.

@@ -64,10 +64,12 @@ class ReplyWatcher final : public Watcher {
 
   ReplyWatcher(Service& service, const Job& job, size_t choice, Instant arrival, std::shared_ptr<Mailbox> mailbox);
 
-  [[nodiscard]] bool guided() const { return guide_.has_value(); }
+  // Whether it needs masks from the start. Plain reasoning pays for none unless a token is overruled.
+  [[nodiscard]] bool guided() const { return has_grammar_ || has_budget_; }
 
   void on_start(int cached_tokens) override;
   void on_prompt_token(const ScoredToken& token) override;
+  bool overrules(Token stop_token) override;
   bool on_token(const ScoredToken& token) override;
   void on_round() override;
   void on_finish(const Outcome& outcome) override;
@@ -81,9 +83,14 @@ class ReplyWatcher final : public Watcher {
   void post();
 
   const Tokenizer& tokenizer_;
+  const std::vector<Token>& end_tokens_;  // the model's own
   Latencies& latencies_;
   size_t choice_;
   bool stream_;
+  bool has_grammar_;
+  bool has_budget_ = false;
+  bool keeps_stop_;
+  int calls_left_;
   std::vector<Token> stop_tokens_;
   std::shared_ptr<Mailbox> mailbox_;
   ReplyParser parser_;

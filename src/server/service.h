@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "engine/engine.h"
+#include "server/api/responses/item_store.h"
 #include "server/http/access.h"
 #include "server/http/bell.h"
 #include "server/metrics.h"
@@ -52,6 +53,7 @@ struct Service {
   const std::string chat_template;
   const ChatFormat chat;
   const GrammarCompiler grammars;
+  ItemStore items;
   Latencies latencies;
   ResponseCounts responses;
   BellRinger ringer;

@@ -31,7 +31,7 @@ def assert_refused(server, path, body, field):
         ({"top_k": 1.5}, "top_k"),
         ({"min_p": 2}, "min_p"),
         ({"seed": "x"}, "seed"),
-        ({"max_tokens": -1}, "max_tokens"),
+        ({"max_tokens": -3}, "max_tokens"),
         ({"min_tokens": 201}, "min_tokens"),
         ({"n": 0}, "n"),
         ({"n": 10**6}, "n"),

@@ -115,18 +115,25 @@ def test_a_stop_inside_a_window_ends_everything_there(server, last):
     drafted, plain = server.chat(COUNT, **fields), server.chat(COUNT, draft=False, **fields)
     assert message(drafted)["content"] == ", ".join(map(str, range(1, last + 1)))
     assert drafted["choices"] == plain["choices"]
-    assert drafted["usage"]["completion_tokens"] == len(ids(plain)) == len(plain["choices"][0]["logprobs"]["content"])
+    assert (
+        drafted["usage"]["completion_tokens"]
+        == len(ids(plain))
+        == sum(map(len, plain["choices"][0]["logprobs"].values()))
+    )
 
 
 def test_top_logprobs_are_the_models_own(server):
-    greedy = server.chat(SUM, logprobs=True, top_logprobs=20, max_tokens=1)["choices"][0]["logprobs"]["content"][0]
+    def first(reply):
+        return reply["choices"][0]["logprobs"]["reasoning_content"][0]
+
+    greedy = first(server.chat(SUM, logprobs=True, top_logprobs=20, max_tokens=1))
     values = [entry["logprob"] for entry in greedy["top_logprobs"]]
     assert len(values) == 20
     assert values == sorted(values, reverse=True)
     assert (greedy["logprob"], bytes(greedy["bytes"]).decode()) == (values[0], greedy["token"])
     bent = server.chat(SUM, top_logprobs=20, max_tokens=1, temperature=2, top_k=3, logit_bias={"5": 100})
     assert ids(bent) == [5]
-    assert bent["choices"][0]["logprobs"]["content"][0]["top_logprobs"] == greedy["top_logprobs"]
+    assert first(bent)["top_logprobs"] == greedy["top_logprobs"]
 
 
 def test_limits_on_where_a_reply_ends(server):

@@ -129,6 +129,25 @@ def test_a_custom_tool_gets_one_string(server):
     assert streamed
 
 
+def test_a_summary_repeats_the_reasoning_for_clients_that_show_nothing_else(openai_client):
+    request = {"model": "toy", "input": SUM, "temperature": 0}
+    assert openai_client.responses.create(**request).output[0].summary == []
+    with openai_client.responses.stream(**request, reasoning={"summary": "auto"}) as stream:
+        events = [event for event in stream if event.type.startswith("response.reasoning_summary_")]
+        reasoning = stream.get_final_response().output[0]
+    added, *deltas, done, part_done = events
+    assert (added.part.text, part_done.part.text) == ("", done.text)
+    assert "".join(event.delta for event in deltas) == done.text == "I add 12 and 7 and get 19."
+    assert [part.text for part in reasoning.summary] == [part.text for part in reasoning.content] == [done.text]
+
+
+def test_encrypted_content_alone_brings_the_reasoning_back(server):
+    reasoning, answer = respond(server, SUM, include=["reasoning.encrypted_content"])["output"]
+    sealed = {"type": "reasoning", "summary": [], "encrypted_content": reasoning["encrypted_content"]}
+    prompts = [server.json(f"{RESPONSES}/render", {"input": [user(SUM), item, answer]}) for item in (reasoning, sealed)]
+    assert prompts[0] == prompts[1]
+
+
 def test_logprobs_cover_the_answer(openai_client):
     request = {"model": "toy", "input": SUM, "temperature": 0, "top_logprobs": 2}
     text = openai_client.responses.create(**request).output[-1].content[0]
@@ -154,9 +173,10 @@ def test_overflow_fails_a_stream_and_refuses_a_whole_request(server):
     last = server.events(RESPONSES, {"input": "q " * 3000})[-1]
     assert (last["type"], last["response"]["error"]["code"]) == ("response.failed", "context_length_exceeded")
     assert server.json(RESPONSES, {"input": "q " * 3000}, status=400)["error"]["code"] == "context_length_exceeded"
+    assert "truncation" in server.json(RESPONSES, {"input": "q " * 3000, "truncation": "auto"}, 400)["error"]["message"]
 
 
-def test_nothing_is_stored(openai_client):
+def test_no_conversation_is_stored(openai_client):
     with pytest.raises(openai.BadRequestError, match="previous_response_id") as refusal:
         openai_client.responses.create(model="toy", input="Hello", previous_response_id="resp_1")
     assert refusal.value.param == "previous_response_id"

@@ -99,6 +99,6 @@ def test_no_flag_for_speed_changes_a_reply(server, flags, variables):
 @each_sampling
 def test_scored_equals_generated(server, sampling):
     choice = story(server, **sampling)["choices"][0]
-    generated = [entry["logprob"] for entry in choice["logprobs"]["content"]]
+    generated = [entry["logprob"] for entries in choice["logprobs"].values() for entry in entries]
     scored = server.complete(choice["prompt_token_ids"] + choice["token_ids"], echo=True, max_tokens=0, logprobs=0)
     assert scored["choices"][0]["logprobs"]["token_logprobs"][len(choice["prompt_token_ids"]) :] == generated

@@ -63,7 +63,7 @@ TEST_F(GuideTest, TheGrammarStartsAfterTheReasoningAndCannotBeEscaped) {
   rules.in_reasoning = true;
   Guide guide(tokenizer_, rules);
   EXPECT_TRUE(allows(guide, "x"));
-  EXPECT_FALSE(allows(guide, "<|im_end|>"));
+  EXPECT_TRUE(guide.is_owed_answer());
   EXPECT_FALSE(allows(guide, "<tool_call>"));
   EXPECT_EQ(guide.allowed_drafts(tokenizer_.encode("x</think>\n\nx1")), tokenizer_.encode("x</think>\n\n").size());
   advance(guide, "x</think>\n\n7");
@@ -94,6 +94,26 @@ TEST_F(GuideTest, ASpentBudgetClosesTheReasoningOnALineOfItsOwn) {
   advance(at_line_start, "1\n");
   EXPECT_FALSE(allows(at_line_start, "\n"));
   EXPECT_TRUE(allows(at_line_start, "</think>"));
+}
+
+TEST_F(GuideTest, AnEndInsideTheReasoningClosesItAndIsBarredUntilTheAnswerShows) {
+  Guide guide(tokenizer_, {.in_reasoning = true, .stop_tokens = toy_.stop_ids()});
+  advance(guide, "12");
+  ASSERT_TRUE(guide.is_owed_answer());
+  guide.insist_on_answer();
+  EXPECT_FALSE(allows(guide, "3"));
+  advance(guide, "\n</think>\n\n");
+  advance(guide, " <|im_start|>");
+  EXPECT_FALSE(allows(guide, "<|im_end|>"));
+  advance(guide, "3");
+  EXPECT_TRUE(allows(guide, "<|im_end|>"));
+  EXPECT_FALSE(guide.is_owed_answer());
+}
+
+TEST_F(GuideTest, AModelThatClosesItsOwnReasoningMaySayNothing) {
+  Guide guide(tokenizer_, {.in_reasoning = true, .stop_tokens = toy_.stop_ids()});
+  advance(guide, "12\n</think>\n\n");
+  EXPECT_FALSE(guide.is_owed_answer());
 }
 
 }  // namespace

@@ -19,6 +19,7 @@ CITY = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "r
 # In any dialect, whole or streamed. Times, ids and counts of drafts and cached tokens rightly differ between runs.
 COMPARED_TEXTS = {"text", "content", "reasoning_content", "thinking", "delta", "name", "arguments", "partial_json"}
 COMPARED_VALUES = {"token_sha256", "logprob", "token_logprobs", "finish_reason", "stop_reason", "input", "error"}
+SIDE_LISTS = {"reasoning_content", "other"}  # of log-probabilities: chunks interleave them with the answer's
 
 Gist = dict[tuple[int, str], str]
 
@@ -30,10 +31,10 @@ class Entry:
     solo: Gist
 
 
-def _gather(value: Any, choice: int, gist: Gist) -> None:
+def _gather(value: Any, choice: int, gist: Gist, within: str = "") -> None:
     if isinstance(value, list):
         for item in value:
-            _gather(item, choice, gist)
+            _gather(item, choice, gist, within)
     if not isinstance(value, dict):
         return
     choices = value.get("choices", [])
@@ -46,9 +47,10 @@ def _gather(value: Any, choice: int, gist: Gist) -> None:
         elif key in COMPARED_TEXTS and isinstance(member, str):
             gist[choice, key] += member
         elif key in COMPARED_VALUES and member is not None:
-            gist[choice, key] += "".join(f"{item} " for item in (member if isinstance(member, list) else [member]))
+            items = member if isinstance(member, list) else [member]
+            gist[choice, within + key] += "".join(f"{item} " for item in items)
         elif key != "tensorfold" or len(choices) < 2:  # beside several choices, it repeats the first's
-            _gather(member, choice, gist)
+            _gather(member, choice, gist, f"{key}." if key in SIDE_LISTS else within)
 
 
 def gist_of(payload: bytes) -> Gist:

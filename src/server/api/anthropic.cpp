@@ -1,113 +1,33 @@
 // POST /v1/messages
 #include "base/fingerprint.h"
 #include "server/api/chat_input.h"
+#include "server/api/conversation/thinking.h"
+#include "server/api/conversation/turns.h"
+#include "server/api/unserved_fields.h"
 
 namespace lockstep {
 namespace {
 
-// Claude Code opens its system prompt with a line that changes between requests, and would void the cached prefix.
-std::string read_system_prompt(const Field& system, ChatInput& chat) {
-  std::string text;
-  const auto append = [&text](std::string_view block) {
-    if (text.empty() && block.starts_with("x-anthropic-billing-header:")) {
-      const size_t line_end = block.find('\n');
-      block.remove_prefix(line_end == std::string_view::npos ? block.size() : line_end + 1);
-    }
-    text += block;
-  };
-  if (!system.is_list()) {
-    append(chat.read_content(system, Role::kSystem));
-    return text;
-  }
-  for (const Field& block : system.items()) append(chat.read_part(block, Role::kSystem));
-  return text;
-}
-
-std::string block_type(const Field& block) { return block.is_object() ? block["type"].any_text() : ""; }
-
-void read_assistant_blocks(const Field& content, ChatInput& chat) {
-  Message& message = chat.add_message(Role::kAssistant);
-  for (const Field& block : content.items()) {
-    const std::string type = block_type(block);
-    if (type == "thinking") {
-      message.reasoning += block["thinking"].any_text();
-    } else if (type == "tool_use") {
-      message.tool_calls.push_back({block["id"].any_text(), block["name"].any_text(), block["input"].any_text()});
-    } else {
-      message.content += chat.read_part(block, Role::kAssistant);
-    }
-  }
-}
-
-// Each result is a message of its own, and so is the text between them.
-void read_user_blocks(const Field& content, Role role, ChatInput& chat) {
-  bool in_text = false;
-  for (const Field& block : content.items()) {
-    const bool is_result = block_type(block) == "tool_result";
-    if (is_result) {
-      Message& result = chat.add_message(Role::kTool);
-      result.tool_call_id = block["tool_use_id"].any_text();
-      result.content = chat.read_content(block["content"], Role::kTool);
-    } else {
-      if (!in_text) chat.add_message(role);
-      chat.conversation.messages.back().content += chat.read_part(block, role);
-    }
-    in_text = !is_result;
-  }
-}
-
-void read_anthropic_tools(const Field& body, ChatInput& chat) {
-  for (const Field& tool : body["tools"].items()) {
-    // Those without a schema are run by Anthropic, or known only to its models.
-    if (!tool.require_object()["input_schema"] && tool["type"].text_or("custom") != "custom") continue;
-    chat.add_tool(tool, read_tool(tool, "input_schema"), tool["strict"].boolean_or(false));
-  }
-  const Field choice = body["tool_choice"];
-  chat.single_call = choice["disable_parallel_tool_use"].boolean_or(false);
-  if (choice["type"].any_text() == "tool") {
-    chat.require_tool(choice["name"], choice["name"].text());
-  } else {
-    chat.tool_use = read_tool_use(choice["type"]);
-  }
-}
-
-ChatInput read_anthropic_input(const Field& body) {
-  ChatInput chat{.field = "messages"};
-  if (std::string system = read_system_prompt(body["system"], chat); !system.empty()) {
-    chat.add_message(Role::kSystem).content = std::move(system);
-  }
-  for (const Field& turn : read_turns(body["messages"])) {
-    const Role role = read_role(turn);
-    const Field content = turn["content"];
-    if (!content.first_item()) {
-      Message& message = chat.add_message(role);
-      message.content = chat.read_content(content, role);
-    } else if (role == Role::kAssistant) {
-      read_assistant_blocks(content, chat);
-    } else {
-      read_user_blocks(content, role, chat);
-    }
-  }
-  read_anthropic_tools(body, chat);
-  chat.read_thinking(body);
-
-  Conversation& conversation = chat.conversation;
-  conversation.thinking = conversation.thinking.value_or(false);
+ChatInput read_anthropic_input(const Call& call) {
+  ChatInput chat = begin_chat(call, "messages", ToolStyle::kMessages);
+  read_messages(call.body["messages"], chat);
   // A last turn of the assistant's is the start of the reply.
-  const Message& last = conversation.messages.back();
-  conversation.continue_final_message =
-      last.role == Role::kAssistant && last.tool_calls.empty() && !last.content.empty();
-  conversation.add_generation_prompt = !conversation.continue_final_message;
+  const std::vector<Message>& messages = chat.conversation.messages;
+  chat.conversation.continue_final_message = !messages.empty() && messages.back().role == Role::kAssistant &&
+                                             messages.back().tool_calls.empty() && !messages.back().content.empty();
+  end_chat(call.body, chat);
+  chat.conversation.thinking = chat.conversation.thinking.value_or(false);
   return chat;
 }
 
 Job read_anthropic_job(const Call& call) {
-  const Field& body = call.body;
-  refuse_features(body, {"mcp_servers", "container"});
-  Job job = read_job(call, body["max_tokens"], body["stop_sequences"]);
-  ChatInput chat = read_anthropic_input(body);
-  const Field format = body["output_config"]["format"].otherwise(body["output_format"]);
-  prepare_chat(call.service, chat, read_answer_format(body, format), job);
+  refuse_several_choices(call.body);
+  if (const Field top = call.body["top_logprobs"]; !call.body["logprobs"].is_empty() || (top && !top.equals(0))) {
+    top.otherwise(call.body["logprobs"]).refuse("is not served in Messages: use /v1/chat/completions");
+  }
+  Job job = read_job(call);
+  ChatInput chat = read_anthropic_input(call);
+  prepare_chat(call, chat, job);
   return job;
 }
 
@@ -134,15 +54,17 @@ const char* anthropic_error_type(int status) {
   }
 }
 
-// Some clients drop a thinking block that has none. It is never checked.
-std::string thinking_signature(const Part& part) { return sha256_hex(part.text); }
+// Some clients drop a thinking block that has none. It is never checked, but it brings back reasoning that was omitted.
+std::string thinking_signature(const Part& part, bool omits_thinking) {
+  return omits_thinking ? sealed_reasoning(part.text) : sha256_hex(part.text);
+}
 
-Json content_block(const Part& part) {
+Json content_block(const Part& part, bool omits_thinking) {
   if (part.kind == Part::Kind::kContent) return Json::object({{"type", "text"}, {"text", part.text}});
   if (part.kind == Part::Kind::kReasoning) {
     return Json::object({{"type", "thinking"},
-                         {"thinking", part.text},
-                         {"signature", part.text.empty() ? "" : thinking_signature(part)}});
+                         {"thinking", omits_thinking ? "" : part.text},
+                         {"signature", part.text.empty() ? "" : thinking_signature(part, omits_thinking)}});
   }
   // `input` must be an object, and closing a cut call's would pass half of its arguments for the whole.
   return Json::object({{"type", "tool_use"},
@@ -153,12 +75,15 @@ Json content_block(const Part& part) {
 
 class AnthropicMessages final : public Dialect {
  public:
-  explicit AnthropicMessages(const Call& call) : Dialect(call.service, read_anthropic_job(call)) {}
+  explicit AnthropicMessages(const Call& call)
+      : Dialect(call.service, read_anthropic_job(call)),
+        omits_thinking_(call.body["thinking"].is_object() && call.body["thinking"]["display"].any_text() == "omitted") {
+  }
 
   [[nodiscard]] Json whole(const std::vector<Choice>& choices) const override {
     const Choice& choice = choices.front();
     Json content = Json::list();
-    for (const Part& part : choice.parts) content.push(content_block(part));
+    for (const Part& part : choice.parts) content.push(content_block(part, omits_thinking_));
     Json message = message_json(choice, content);
     add_ending(message, choice);
     add_report(message, choice);
@@ -174,13 +99,14 @@ class AnthropicMessages final : public Dialect {
 
   void open_part(const Choice& choice) override {
     send("content_block_start",
-         {{"index", choice.parts.size() - 1}, {"content_block", content_block(choice.parts.back())}});
+         {{"index", choice.parts.size() - 1}, {"content_block", content_block(choice.parts.back(), omits_thinking_)}});
   }
 
   void extend_part(const Choice& choice, std::string_view text) override {
     switch (choice.parts.back().kind) {
       case Part::Kind::kReasoning:
-        return send_delta(choice, "thinking_delta", "thinking", text);
+        if (!omits_thinking_) send_delta(choice, "thinking_delta", "thinking", text);
+        return;
       case Part::Kind::kContent:
         return send_delta(choice, "text_delta", "text", text);
       case Part::Kind::kCall:
@@ -191,7 +117,7 @@ class AnthropicMessages final : public Dialect {
   void close_part(const Choice& choice) override {
     const Part& part = choice.parts.back();
     if (part.kind == Part::Kind::kReasoning) {
-      send_delta(choice, "signature_delta", "signature", thinking_signature(part));
+      send_delta(choice, "signature_delta", "signature", thinking_signature(part, omits_thinking_));
     }
     send("content_block_stop", {{"index", choice.parts.size() - 1}});
   }
@@ -237,6 +163,7 @@ class AnthropicMessages final : public Dialect {
     send("content_block_delta", {{"index", choice.parts.size() - 1}, {"delta", typed_json(type, {{key, text}})}});
   }
 
+  bool omits_thinking_;
   std::string id_ = fresh_id("msg_");
 };
 
@@ -245,7 +172,7 @@ class AnthropicMessages final : public Dialect {
 std::unique_ptr<Dialect> read_anthropic_message(const Call& call) { return std::make_unique<AnthropicMessages>(call); }
 
 std::vector<Token> anthropic_prompt(const Call& call) {
-  ChatInput chat = read_anthropic_input(call.body);
+  ChatInput chat = read_anthropic_input(call);
   return render_chat(call.service, chat).tokens;
 }
 

@@ -1,95 +1,26 @@
 // POST /v1/chat/completions
 #include "server/api/chat_input.h"
+#include "server/api/conversation/turns.h"
 #include "server/api/openai.h"
 
 namespace lockstep {
 namespace {
 
-void read_earlier_calls(const Field& turn, Message& message) {
-  std::vector<Field> calls = turn["tool_calls"].is_list() ? turn["tool_calls"].items() : std::vector<Field>();
-  if (const Field lone = turn["function_call"]) calls.push_back(lone);
-  for (const Field& call : calls) {
-    if (!call.is_object()) continue;
-    const Field nested = call["function"].otherwise(call["custom"]);
-    const Field function = nested.is_object() ? nested : call;
-    const Field input = function["input"];
-    message.tool_calls.push_back({.id = call["id"].any_text(),
-                                  .name = function["name"].any_text(),
-                                  .arguments = input.is_text() ? Json::object({{"input", input.text()}}).text()
-                                                               : function["arguments"].otherwise(input).any_text()});
-  }
-}
-
-// Routers and other servers' clients give reasoning back as a string, or as blocks that hold one.
-std::string read_earlier_reasoning(const Field& turn) {
-  for (const char* key : {"reasoning_content", "reasoning", "thinking"}) {
-    if (const Field field = turn[key]; field.is_text() && field.json() != "\"\"") return field.text();
-  }
-  for (const char* key : {"thinking_blocks", "reasoning_details", "content"}) {
-    if (!turn[key].is_list()) continue;
-    std::string reasoning;
-    for (const Field& block : turn[key].items()) {
-      if (block.is_object() && is_reasoning_part(block))
-        reasoning += block["thinking"].otherwise(block["text"]).any_text();
-    }
-    if (!reasoning.empty()) return reasoning;
-  }
-  return {};
-}
-
-void read_chat_tools(const Field& body, ChatInput& chat) {
-  for (const Field& tool : body["tools"].items()) {
-    if (tool.require_object()["type"].text_or("function") != "function") tool["type"].expected("function");
-    const Field function = tool["function"];
-    chat.add_tool(function, read_tool(function, "parameters"), function["strict"].boolean_or(false));
-  }
-  chat.single_call = !body["parallel_tool_calls"].boolean_or(true);
-  const Field choice = body["tool_choice"];
-  if (!choice.is_object()) {
-    chat.tool_use = read_tool_use(choice);
-  } else if (const Field allowed = choice["allowed_tools"]) {
-    chat.tool_use = read_tool_use(allowed["mode"]);
-    for (const Field& tool : allowed["tools"].items()) {
-      chat.allow_tool(tool["function"]["name"], tool["function"]["name"].text());
-    }
-    if (chat.allowed_tools.empty()) chat.tool_use = ToolUse::kNever;
-  } else {
-    chat.require_tool(choice["function"]["name"], choice["function"]["name"].text());
-  }
-}
-
-ChatInput read_chat_input(const Field& body) {
-  ChatInput chat{.field = "messages"};
-  for (const Field& turn : read_turns(body["messages"])) {
-    Message& message = chat.add_message(read_role(turn));
-    message.content = chat.read_content(turn["content"].otherwise(turn["refusal"]), message.role);
-    if (message.role == Role::kTool) message.tool_call_id = turn["tool_call_id"].any_text();
-    message.name = turn["name"].any_text();
-    if (message.role != Role::kAssistant) continue;
-    message.reasoning = read_earlier_reasoning(turn);
-    read_earlier_calls(turn, message);
-  }
-  read_chat_tools(body, chat);
-  chat.read_thinking(body);
-  chat.conversation.continue_final_message = body["continue_final_message"].boolean_or(false);
-  chat.conversation.add_generation_prompt =
-      body["add_generation_prompt"].boolean_or(true) && !chat.conversation.continue_final_message;
+ChatInput read_chat_input(const Call& call) {
+  ChatInput chat = begin_chat(call, "messages", ToolStyle::kChat);
+  read_messages(call.body["messages"], chat);
+  end_chat(call.body, chat);
   return chat;
 }
 
 Job read_chat_job(const Call& call) {
   const Field& body = call.body;
-  refuse_features(body, {"audio", "web_search_options", "echo", "chat_template"});
-  refuse_features(body, {"functions", "function_call"}, "is not served: send tools and tool_choice");
-  for (const Field& modality : body["modalities"].items()) {
-    if (modality.text() != "text") modality.expected("text");
-  }
-  Job job = read_job(call, body["max_completion_tokens"].otherwise(body["max_tokens"]), body["stop"]);
+  Job job = read_job(call);
   job.choices = read_choice_count(body);
   if (const Field top = body["top_logprobs"]) job.settings.top_logprobs = top.integer(0, kMaxTopLogprobs);
   job.logprobs = body["logprobs"].boolean_or(false) || job.settings.top_logprobs > 0;
-  ChatInput chat = read_chat_input(body);
-  prepare_chat(call.service, chat, read_answer_format(body, body["response_format"]), job);
+  ChatInput chat = read_chat_input(call);
+  prepare_chat(call, chat, job);
   return job;
 }
 
@@ -102,12 +33,15 @@ Json chat_call_json(const Part& part) {
 class ChatCompletions final : public ChoicesDialect {
  public:
   explicit ChatCompletions(const Call& call)
-      : ChoicesDialect(call, read_chat_job(call), {"chatcmpl-", "chat.completion", "chat.completion.chunk"}) {}
+      : ChoicesDialect(call, read_chat_job(call), {"chatcmpl-", "chat.completion", "chat.completion.chunk"}),
+        sorters_(static_cast<size_t>(job().choices), TokenSorter(call.service.tokenizer, job())) {}
 
   [[nodiscard]] Json whole(const std::vector<Choice>& choices) const override {
     Json entries = Json::list();
     for (const Choice& choice : choices) {
-      entries.push(finished_entry(choice, entry(choice, "message", message_json(choice), 0)));
+      TokenSorter sorter(service().tokenizer, job());
+      const Json logprobs = logprobs_json(choice, sorter, true);
+      entries.push(finished_entry(choice, entry(choice, "message", message_json(choice), logprobs, 0)));
     }
     return whole_reply(choices, entries);
   }
@@ -127,7 +61,7 @@ class ChatCompletions final : public ChoicesDialect {
         part.kind == Part::Kind::kCall
             ? call_delta(part, Json::object({{"function", Json::object({{"arguments", text}})}}))
             : Json::object({{part.kind == Part::Kind::kContent ? "content" : "reasoning_content", text}});
-    Json chunk = entry(choice, "delta", delta, take_unsent(choice));
+    Json chunk = delta_entry(choice, delta, false);
     if (job().mark_drafts) chunk.set("from_draft", part.from_draft);
     send_chunk(std::move(chunk));
   }
@@ -136,9 +70,7 @@ class ChatCompletions final : public ChoicesDialect {
     if (has_unsent(choice) && (job().logprobs || job().return_token_ids)) send_delta(choice, Json::object());
   }
 
-  void finish(const Choice& choice) override {
-    send_last_chunk(choice, entry(choice, "delta", Json::object(), take_unsent(choice)));
-  }
+  void finish(const Choice& choice) override { send_last_chunk(choice, delta_entry(choice, Json::object(), true)); }
 
  private:
   static Json message_json(const Choice& choice) {
@@ -157,25 +89,39 @@ class ChatCompletions final : public ChoicesDialect {
     return message;
   }
 
+  // Of the tokens that `sorter` has not given yet.
+  [[nodiscard]] Json logprobs_json(const Choice& choice, TokenSorter& sorter, bool finished) const {
+    if (!job().logprobs) return {};
+    const SortedTokens tokens = sorter.take(choice, finished);
+    const auto entries = [&](const auto& list) { return logprob_entries(service().tokenizer, job(), list); };
+    const bool has_reasoning = !tokens.reasoning.empty() && !job().hides_reasoning;
+    if (job().stream && !has_reasoning && tokens.content.empty() && tokens.other.empty()) return {};
+    Json logprobs = Json::object();
+    if (has_reasoning) logprobs.set("reasoning_content", entries(tokens.reasoning));
+    logprobs.set("content", entries(tokens.content));
+    if (!tokens.other.empty()) logprobs.set("other", entries(tokens.other));
+    return logprobs;
+  }
+
+  Json delta_entry(const Choice& choice, const Json& delta, bool finished) {
+    return entry(choice, "delta", delta, logprobs_json(choice, sorters_[choice.index], finished), take_unsent(choice));
+  }
+
   // With the choice's tokens from `first` on.
-  [[nodiscard]] Json entry(const Choice& choice, std::string_view key, const Json& message, size_t first) const {
-    const auto tokens = std::span(choice.tokens).subspan(first);
-    Json logprobs;
-    if (job().logprobs && !(job().stream && tokens.empty())) {
-      logprobs = Json::object({{"content", logprob_entries(service().tokenizer, tokens)}});
-    }
+  [[nodiscard]] Json entry(const Choice& choice, std::string_view key, const Json& message, const Json& logprobs,
+                           size_t first) const {
     Json result = Json::object({{"index", choice.index}, {key, message}, {"logprobs", logprobs}});
     if (job().return_token_ids) result.set("token_ids", Json::list_of(choice.token_ids(first)));
     return result;
   }
 
-  void send_delta(const Choice& choice, const Json& delta) {
-    send_chunk(entry(choice, "delta", delta, take_unsent(choice)));
-  }
+  void send_delta(const Choice& choice, const Json& delta) { send_chunk(delta_entry(choice, delta, false)); }
 
   static Json call_delta(const Part& part, Json call) {
     return Json::object({{"tool_calls", Json::list().push(call.set("index", part.call))}});
   }
+
+  std::vector<TokenSorter> sorters_;  // for each choice
 };
 
 }  // namespace
@@ -183,7 +129,7 @@ class ChatCompletions final : public ChoicesDialect {
 std::unique_ptr<Dialect> read_chat_completion(const Call& call) { return std::make_unique<ChatCompletions>(call); }
 
 std::vector<Token> chat_completion_prompt(const Call& call) {
-  ChatInput chat = read_chat_input(call.body);
+  ChatInput chat = read_chat_input(call);
   return render_chat(call.service, chat).tokens;
 }
 

@@ -2,18 +2,13 @@
 
 #include <algorithm>
 
+#include "server/api/conversation/thinking.h"
+#include "server/api/conversation/turns.h"
+#include "server/api/unserved_fields.h"
 #include "text/tags.h"
 
 namespace lockstep {
 namespace {
-
-// What a part holds in place of text; empty for one that is not an attachment.
-std::string attachment_kind(std::string_view type) {
-  for (const char* kind : {"image", "audio", "video", "file", "document", "screenshot"}) {
-    if (type.find(kind) != std::string_view::npos) return kind;
-  }
-  return {};
-}
 
 bool names_thinking(const Conversation& conversation) {
   return conversation.thinking.has_value() || !conversation.effort.empty();
@@ -23,10 +18,6 @@ bool names_thinking(const Conversation& conversation) {
 bool closes_reasoning(const Tokenizer& tokenizer, std::span<const Token> prompt) {
   const std::string tail = tokenizer.decode(prompt.last(std::min<size_t>(prompt.size(), 4)));
   return trim_end(tail).ends_with(kThinkClose);
-}
-
-bool is_allowed(const ChatInput& chat, const Tool& tool) {
-  return chat.allowed_tools.empty() || std::ranges::find(chat.allowed_tools, tool.name) != chat.allowed_tools.end();
 }
 
 // A model that is made to call when it would rather talk writes talk into the arguments, unless their types stop it.
@@ -40,23 +31,33 @@ std::shared_ptr<const Grammar> grammar_if_all_were_strict(const Service& service
   }
 }
 
-std::shared_ptr<const Grammar> chat_grammar(const Service& service, const ChatInput& chat, AnswerFormat format) {
+void set_chat_grammar(const Service& service, const ChatInput& chat, AnswerFormat format, Job& job) {
   GrammarSpec& spec = format.spec;
-  const bool strict = std::ranges::find(chat.strict, true) != chat.strict.end();
-  const bool required = chat.tool_use == ToolUse::kRequired;
-  const bool free_calls =
-      spec.answer == GrammarSpec::Answer::kFree && !strict && !required && chat.allowed_tools.empty();
-  if (chat.tool_use != ToolUse::kNever && !free_calls) {
-    for (size_t i = 0; i < chat.conversation.tools.size(); ++i) {
-      const Tool& tool = chat.conversation.tools[i];
-      if (is_allowed(chat, tool)) spec.calls.push_back({tool, chat.strict[i]});
-    }
+  const ToolSet& tools = chat.tools;
+  std::vector<CallRule> rules = tools.callable();
+  const bool strict = std::ranges::any_of(rules, &CallRule::strict);
+  const bool required = tools.use() == ToolUse::kRequired;
+  const bool free_calls = spec.answer == GrammarSpec::Answer::kFree && !strict && !required && !tools.is_narrowed();
+  if (tools.use() != ToolUse::kNever && !free_calls) {
+    spec.calls = std::move(rules);
     spec.call_form = service.chat.call_form();
     spec.call_required = required;
-    spec.single_call = chat.single_call;
+    spec.single_call = tools.max_calls() == 1;
   }
-  if (auto grammar = required ? grammar_if_all_were_strict(service, spec) : nullptr) return grammar;
-  return compile_grammar(service, spec, format.field.empty() ? "tools" : format.field);
+  std::shared_ptr<const Grammar> grammar = required ? grammar_if_all_were_strict(service, spec) : nullptr;
+  if (!grammar) grammar = compile_grammar(service, spec, format.field.empty() ? "tools" : format.field);
+  set_grammar(job, spec, std::move(grammar));
+}
+
+// No template knows this setting, so it is said in words, after the system turns that open the chat.
+void add_verbosity(const Field& verbosity, std::vector<Message>& messages) {
+  const std::string level = verbosity.text_or("medium");
+  if (level == "medium") return;
+  if (level != "low" && level != "high") verbosity.expected("low, medium or high");
+  const auto is_system = [](const Message& message) { return message.role == Role::kSystem; };
+  messages.insert(std::ranges::find_if_not(messages, is_system),
+                  {.role = Role::kSystem,
+                   .content = level == "low" ? "Keep your answers short." : "Give full and detailed answers."});
 }
 
 }  // namespace
@@ -67,122 +68,27 @@ Message& ChatInput::add_message(Role role) {
   return conversation.messages.emplace_back(Message{.role = role});
 }
 
-std::string ChatInput::read_content(const Field& content, Role role) {
-  if (content.is_object() && content["type"].is_text() && content["text"].is_text()) return read_part(content, role);
-  if (!content.is_list()) {
-    const bool written_by_client = role == Role::kUser || role == Role::kSystem;
-    if (written_by_client && content && !content.is_text()) content.expected("a string or a list of parts");
-    return content.any_text();
+ChatInput begin_chat(const Call& call, const std::string& field, ToolStyle style) {
+  const Field& body = call.body;
+  refuse_unserved_chat_fields(body, field);
+  if (const Field special = body["add_special_tokens"];
+      special.boolean_or(false) && !call.service.tokenizer.encode("", true).empty()) {
+    special.refuse("is not served in a chat: the template writes them");
   }
-  const std::vector<Field> parts = content.items();
-  const auto is_part = [](const Field& part) { return part.is_object() && (part["type"] || part["text"]); };
-  // A tool's result may itself be a list.
-  if (role == Role::kTool && !std::ranges::all_of(parts, is_part)) return content.json();
-  std::string text;
-  for (const Field& part : parts) text += read_part(part, role);
-  return text;
+  ChatInput chat{.field = field, .tools = ToolSet(body["tools"], style)};
+  for (const char* key : {"system", "system_prompt", "instructions"}) read_system_prompt(body[key], chat);
+  return chat;
 }
 
-std::string ChatInput::read_part(const Field& part, Role role) {
-  if (!part.is_object()) return part.any_text();
-  if (role == Role::kAssistant && is_reasoning_part(part)) return {};
-  const std::string type = part["type"].any_text();
-  if (const Field text = part["text"].otherwise(part["refusal"])) return text.any_text();
-  if (type.ends_with("text")) return {};
-  if (const Field source = part["source"]; source.is_object() && source["type"].any_text() == "text") {
-    return source["data"].any_text();
-  }
-  const std::string kind = attachment_kind(type);
-  if (kind.empty()) return role == Role::kAssistant ? std::string() : part.json();
-  if (role == Role::kUser && !attachment) attachment = {part, kind};
-  return fmt::format("[{} left out]", kind);
-}
-
-void ChatInput::add_tool(const Field& where, Tool tool, bool is_strict) {
-  // A call spells the name between a tag's brackets, on one line.
-  if (tool.name.empty() || tool.name.find_first_of("<>\n") != std::string::npos) {
-    where["name"].expected("a name without angle brackets or line breaks");
-  }
-  conversation.tools.push_back(std::move(tool));
-  strict.push_back(is_strict);
-}
-
-void ChatInput::allow_tool(const Field& where, const std::string& name) {
-  if (std::ranges::find(conversation.tools, name, &Tool::name) == conversation.tools.end()) {
-    where.expected("the name of one of the tools");
-  }
-  allowed_tools.push_back(name);
-}
-
-void ChatInput::require_tool(const Field& where, const std::string& name) {
-  allow_tool(where, name);
-  tool_use = ToolUse::kRequired;
-  single_call = true;
-}
-
-void ChatInput::read_thinking(const Field& body) {
-  const Field arguments = body["chat_template_kwargs"];
-  const Field reasoning = body["reasoning"];
-  const Field thinking = body["thinking"];
-  if (arguments) conversation.template_arguments = arguments.require_object().json();
-  conversation.effort = arguments["reasoning_effort"]
-                            .otherwise(body["reasoning_effort"])
-                            .otherwise(reasoning["effort"])
-                            .otherwise(body["output_config"]["effort"])
-                            .text_or("");
-
-  Field budget = body["thinking_budget"].otherwise(arguments["thinking_budget"]).otherwise(reasoning["max_tokens"]);
-  std::optional<bool> wanted;
-  if (const Field enabled =
-          arguments["enable_thinking"].otherwise(body["enable_thinking"]).otherwise(reasoning["enabled"])) {
-    wanted = enabled.boolean();
-  }
-  if (thinking.is_object()) {
-    wanted = wanted.value_or(thinking["type"].text_or("enabled") != "disabled");
-    budget = budget.otherwise(thinking["budget_tokens"]);
-  } else if (thinking) {
-    wanted = wanted.value_or(thinking.boolean());
-  }
-  if (const int tokens = budget ? budget.integer(-1) : -1; tokens >= 0) {
-    thinking_budget = tokens;
-    if (conversation.effort.empty()) wanted = wanted.value_or(tokens > 0);
-  }
-  conversation.thinking = wanted;
-}
-
-Role read_role(const Field& turn) {
-  const Field role = turn.require_object()["role"];
-  const std::string name = role.is_text() ? role.text() : "";
-  if (name == "system" || name == "developer") return Role::kSystem;
-  if (name == "user") return Role::kUser;
-  if (name == "assistant") return Role::kAssistant;
-  if (name == "tool" || name == "function") return Role::kTool;
-  role.expected("system, developer, user, assistant or tool");
-}
-
-bool is_reasoning_part(const Field& part) {
-  const std::string type = part["type"].any_text();
-  return type.ends_with("thinking") || type.starts_with("reasoning");
-}
-
-std::vector<Field> read_turns(const Field& history) {
-  if (!history.first_item()) history.expected("a list of one message or more");
-  return history.items();
-}
-
-Tool read_tool(const Field& definition, std::string_view schema_key) {
-  const Field schema = definition.require_object()[schema_key];
-  return {.name = definition["name"].text(),
-          .description = definition["description"].text_or(""),
-          .parameters = schema ? schema.require_object().json() : ""};
-}
-
-ToolUse read_tool_use(const Field& mode) {
-  const std::string name = mode.text_or("auto");
-  if (name == "auto") return ToolUse::kAuto;
-  if (name == "none") return ToolUse::kNever;
-  if (name == "required" || name == "any") return ToolUse::kRequired;
-  mode.expected("auto, none, required or a tool");
+void end_chat(const Field& body, ChatInput& chat) {
+  Conversation& conversation = chat.conversation;
+  chat.tools.read_choice(body);
+  conversation.tools = chat.tools.at_top();
+  read_thinking(body, chat);
+  add_verbosity(body["verbosity"].otherwise(body["text"]["verbosity"]), conversation.messages);
+  conversation.continue_final_message = body["continue_final_message"].boolean_or(conversation.continue_final_message);
+  conversation.add_generation_prompt =
+      body["add_generation_prompt"].boolean_or(true) && !conversation.continue_final_message;
 }
 
 ChatPrompt render_chat(const Service& service, ChatInput& chat) {
@@ -197,27 +103,28 @@ ChatPrompt render_chat(const Service& service, ChatInput& chat) {
   }
 }
 
-void prepare_chat(const Service& service, ChatInput& chat, AnswerFormat format, Job& job) {
-  const std::vector<Tool>& tools = chat.conversation.tools;
-  if (chat.tool_use == ToolUse::kRequired && tools.empty()) {
-    throw ApiError(400, "tool_choice asks for a call, but tools holds no function", "tool_choice");
-  }
+void prepare_chat(const Call& call, ChatInput& chat, Job& job) {
+  const Service& service = call.service;
+  const ToolSet& tools = chat.tools;
+  AnswerFormat format = read_answer_format(call.body);
   job.prompt_field = chat.field;
   const ChatPrompt& prompt = job.prompts.emplace_back(render_chat(service, chat));
   job.reply.in_reasoning = prompt.in_reasoning;
   job.reply.may_open_reasoning = service.chat.can_think() && !prompt.in_reasoning &&
                                  !chat.conversation.continue_final_message &&
                                  !closes_reasoning(service.tokenizer, prompt.tokens);
-  job.reply.single_call = chat.single_call;
+  job.reply.single_call = tools.max_calls() == 1;
+  if (tools.max_calls() > 1) job.max_calls = tools.max_calls();
+  job.hides_reasoning = chat.hides_reasoning;
   job.thinking_budget = chat.thinking_budget;
-  if (chat.tool_use != ToolUse::kNever) {
-    job.reply.tools = tools;
+  if (tools.use() != ToolUse::kNever) {
+    job.reply.tools = tools.known();
     job.reply.own_calls = service.chat.own_call_format();
-  } else if (const std::optional<Token> tag = service.tokenizer.find(kToolCallOpen); tag && !tools.empty()) {
+  } else if (const std::optional<Token> tag = service.tokenizer.find(kToolCallOpen); tag && !tools.at_top().empty()) {
     // The tools stay in the prompt, so that it still matches the cached one.
     forbid_token(job.settings, *tag);
   }
-  job.grammar = chat_grammar(service, chat, std::move(format));
+  set_chat_grammar(service, chat, std::move(format), job);
   add_end_tokens(service, job);
 }
 

@@ -2,22 +2,28 @@
 #pragma once
 
 #include <initializer_list>
+#include <optional>
 #include <string_view>
 
 #include "server/api/dialect.h"
 
 namespace lockstep {
 
-// Sampling, limits and extensions, over the server's defaults. Dialects name the limit and the stop strings
-// differently.
-Job read_job(const Call& call, const Field& max_tokens, const Field& stop);
+// Sampling, limits and extensions, under the names of every dialect and of other servers, over the server's defaults.
+Job read_job(const Call& call);
 
-// Refuses the first of these fields that asks for something: one that is not missing, false or empty.
-void refuse_features(const Field& body, std::initializer_list<std::string_view> fields,
-                     std::string_view reason = "is not served");
+// The one value that a request gives under any of these names, at its top or among Ollama's `options`. Two that
+// disagree are refused.
+Field setting_of(const Field& body, std::initializer_list<std::string_view> names);
+// The most tokens that the request allows; empty if it sets no limit.
+std::optional<Field> token_limit_of(const Field& body);
 
 // Adds the model's end tokens to those that stop the reply. Call it once the job has its grammar.
 void add_end_tokens(const Service& service, Job& job);
+
+// Gives the job the spec's grammar. A value or a call that the grammar demands would not fit it if it were cut, so the
+// request's stop strings and tokens then do not apply.
+void set_grammar(Job& job, const GrammarSpec& spec, std::shared_ptr<const Grammar> grammar);
 
 // Makes a token impossible, whatever its bias was.
 void forbid_token(Request& settings, Token token);
@@ -28,8 +34,8 @@ struct AnswerFormat {
   std::string field;
 };
 
-// `format` is the dialect's own field, such as response_format. The extensions for a regex or choices count too.
-AnswerFormat read_answer_format(const Field& body, const Field& format);
+// From the field of any dialect or of other servers. Two that ask for different things are refused.
+AnswerFormat read_answer_format(const Field& body);
 
 // Null if the spec allows any reply. Throws an ApiError that names `field` and the keyword that cannot be enforced.
 std::shared_ptr<const Grammar> compile_grammar(const Service& service, const GrammarSpec& spec,

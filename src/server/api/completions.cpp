@@ -3,6 +3,7 @@
 
 #include "server/api/common_fields.h"
 #include "server/api/openai.h"
+#include "server/api/unserved_fields.h"
 
 namespace lockstep {
 namespace {
@@ -19,14 +20,18 @@ std::vector<Field> prompt_fields(const Field& field) {
 
 Job read_completion_job(const Call& call) {
   const Field& body = call.body;
-  refuse_features(body, {"suffix", "prompt_embeds"});
-  Job job = read_job(call, body["max_tokens"].otherwise(body["max_completion_tokens"]), body["stop"]);
+  refuse_conversation_fields(body);
+  Job job = read_job(call);
   job.choices = read_choice_count(body);
   if (const Field logprobs = body["logprobs"]; logprobs.is_boolean()) {
     job.logprobs = logprobs.boolean();
   } else if (logprobs) {
     job.logprobs = true;
     job.settings.top_logprobs = logprobs.integer(0, kMaxTopLogprobs);
+  }
+  if (const Field top = body["top_logprobs"]; top && !top.equals(0)) {
+    job.logprobs = true;
+    job.settings.top_logprobs = std::max(job.settings.top_logprobs, top.integer(0, kMaxTopLogprobs));
   }
   job.settings.score_prompt = job.logprobs && body["echo"].boolean_or(false);
 
@@ -41,8 +46,8 @@ Job read_completion_job(const Call& call) {
     job.prompts.push_back({.tokens = prompt.is_text() ? call.service.tokenizer.encode(prompt.text(), add_special_tokens)
                                                       : prompt.integers(0, call.service.vocabulary - 1)});
   }
-  const AnswerFormat format = read_answer_format(body, body["response_format"]);
-  job.grammar = compile_grammar(call.service, format.spec, format.field);
+  const AnswerFormat format = read_answer_format(body);
+  set_grammar(job, format.spec, compile_grammar(call.service, format.spec, format.field));
   add_end_tokens(call.service, job);
   return job;
 }
@@ -51,15 +56,17 @@ Job read_completion_job(const Call& call) {
 class LogprobColumns {
  public:
   // `characters` of the choice's text come before these tokens. It is moved past them.
-  LogprobColumns(const Tokenizer& tokenizer, int64_t& characters) : tokenizer_(tokenizer), characters_(characters) {}
+  LogprobColumns(const Tokenizer& tokenizer, bool by_id, int64_t& characters)
+      : tokenizer_(tokenizer), by_id_(by_id), characters_(characters) {}
 
   void add_unscored(Token token) { add(token, Json(), Json(), true); }
 
   void add(const Scored& scored, bool shown) {
     Json top = Json::object();
-    for (const Drawn& other : scored.top) top.set(token_name(tokenizer_, other.token), logprob_json(other.logprob));
+    for (const Drawn& other : scored.top)
+      top.set(token_name(tokenizer_, other.token, by_id_), logprob_json(other.logprob));
     if (std::ranges::find(scored.top, scored.token, &Drawn::token) == scored.top.end()) {
-      top.set(token_name(tokenizer_, scored.token), logprob_json(scored.logprob));
+      top.set(token_name(tokenizer_, scored.token, by_id_), logprob_json(scored.logprob));
     }
     add(scored.token, logprob_json(scored.logprob), top, shown);
   }
@@ -71,7 +78,7 @@ class LogprobColumns {
 
  private:
   void add(Token token, const Json& logprob, const Json& top, bool shown) {
-    names_.push(token_name(tokenizer_, token));
+    names_.push(token_name(tokenizer_, token, by_id_));
     logprobs_.push(logprob);
     tops_.push(top);
     offsets_.push(characters_);
@@ -80,6 +87,7 @@ class LogprobColumns {
   }
 
   const Tokenizer& tokenizer_;
+  bool by_id_;
   int64_t& characters_;
   Json names_ = Json::list();
   Json logprobs_ = Json::list();
@@ -136,7 +144,7 @@ class Completions final : public ChoicesDialect {
 
   Json logprobs_json(const Choice& choice, size_t first, bool echo, int64_t& characters) const {
     const Tokenizer& tokenizer = service().tokenizer;
-    LogprobColumns columns(tokenizer, characters);
+    LogprobColumns columns(tokenizer, job().names_tokens_by_id, characters);
     if (echo) {
       columns.add_unscored(job().prompts[choice.prompt].tokens.front());
       for (const Scored& scored : choice.prompt_scores) columns.add(scored, true);

@@ -20,6 +20,7 @@ struct Call {
   Service& service;
   const HttpRequest& request;
   Field body;
+  std::string caller;  // stands for the request's API key; empty if none is asked for
 };
 
 // One request in one API's words. Its constructor reads the job. Then either `whole` is called, or the functions that

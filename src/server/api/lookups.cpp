@@ -1,5 +1,9 @@
 #include "server/api/lookups.h"
 
+#include "server/api/common_fields.h"
+#include "server/api/openai.h"
+#include "server/api/unserved_fields.h"
+
 namespace lockstep {
 namespace {
 
@@ -13,12 +17,20 @@ Json rendered_prompt(const Call& call, const std::vector<Token>& tokens) {
 
 Json tokenize(const Call& call) {
   const Field& body = call.body;
-  const std::vector<Token> tokens =
-      body["messages"]
-          ? chat_completion_prompt(call)
-          : call.service.tokenizer.encode(body["prompt"].text(), body["add_special_tokens"].boolean_or(true));
-  return Json::object(
+  refuse_features(body, {"with_pieces"}, "is not served: send return_token_strs");
+  if (!body["parse_special"].boolean_or(true)) body["parse_special"].refuse("is not served, unless it is true");
+  const bool add_special_tokens = setting_of(body, {"add_special_tokens", "add_special"}).boolean_or(true);
+  const std::vector<Token> tokens = body["messages"]
+                                        ? chat_completion_prompt(call)
+                                        : call.service.tokenizer.encode(body["prompt"].text(), add_special_tokens);
+  Json result = Json::object(
       {{"tokens", Json::list_of(tokens)}, {"count", tokens.size()}, {"max_model_len", call.service.engine.context()}});
+  if (body["return_token_strs"].boolean_or(false)) {
+    Json names = Json::list();
+    for (const Token token : tokens) names.push(token_name(call.service.tokenizer, token));
+    result.set("token_strs", names);
+  }
+  return result;
 }
 
 Json detokenize(const Call& call) {

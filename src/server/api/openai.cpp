@@ -2,13 +2,26 @@
 
 #include <cmath>
 
+#include "server/api/common_fields.h"
+
 namespace lockstep {
 namespace {
 
-Json token_entry(const Tokenizer& tokenizer, Token token, float logprob) {
-  Json bytes = Json::list();
-  for (const char byte : tokenizer.bytes(token)) bytes.push(static_cast<unsigned char>(byte));
-  return Json::object({{"token", token_name(tokenizer, token)}, {"logprob", logprob_json(logprob)}, {"bytes", bytes}});
+std::string name_of_bytes(Token token, std::string_view bytes, bool by_id) {
+  if (by_id || bytes.empty()) return fmt::format("token_id:{}", token);
+  std::string name = valid_utf8(bytes);
+  if (name == bytes) return name;
+  name = "bytes:";
+  for (const char byte : bytes) name += fmt::format("\\x{:02x}", static_cast<unsigned char>(byte));
+  return name;
+}
+
+Json token_entry(const Job& job, Drawn drawn, std::string_view bytes) {
+  Json numbers = Json::list();
+  for (const char byte : bytes) numbers.push(static_cast<unsigned char>(byte));
+  return Json::object({{"token", name_of_bytes(drawn.token, bytes, job.names_tokens_by_id)},
+                       {"logprob", logprob_json(drawn.logprob)},
+                       {"bytes", numbers}});
 }
 
 const char* finish_reason(Ending ending) {
@@ -24,24 +37,18 @@ const char* openai_error_type(int status) {
 
 }  // namespace
 
-std::string token_name(const Tokenizer& tokenizer, Token token) {
-  const std::string_view bytes = tokenizer.bytes(token);
-  if (bytes.empty()) return fmt::format("token_id:{}", token);
-  std::string name = valid_utf8(bytes);
-  if (name == bytes) return name;
-  name = "bytes:";
-  for (const char byte : bytes) name += fmt::format("\\x{:02x}", static_cast<unsigned char>(byte));
-  return name;
+std::string token_name(const Tokenizer& tokenizer, Token token, bool by_id) {
+  return name_of_bytes(token, tokenizer.bytes(token), by_id);
 }
 
 Json logprob_json(float logprob) { return std::isfinite(logprob) ? logprob : -9999.0F; }
 
-Json logprob_entries(const Tokenizer& tokenizer, std::span<const Scored> tokens) {
+Json logprob_entries(const Tokenizer& tokenizer, const Job& job, std::span<const ShownToken> tokens) {
   Json entries = Json::list();
-  for (const Scored& scored : tokens) {
+  for (const auto& [scored, bytes, part] : tokens) {
     Json top = Json::list();
-    for (const Drawn& other : scored.top) top.push(token_entry(tokenizer, other.token, other.logprob));
-    entries.push(token_entry(tokenizer, scored.token, scored.logprob).set("top_logprobs", top));
+    for (const Drawn& other : scored->top) top.push(token_entry(job, other, tokenizer.bytes(other.token)));
+    entries.push(token_entry(job, {scored->token, scored->logprob}, bytes).set("top_logprobs", top));
   }
   return entries;
 }
@@ -54,7 +61,8 @@ Json openai_error(const ApiError& error) {
 }
 
 int read_choice_count(const Field& body) {
-  const int count = body["n"] ? body["n"].integer(1, kMaxChoices) : 1;
+  const Field field = setting_of(body, {"n", "n_cmpl", "num_return_sequences"});
+  const int count = field ? field.integer(1, kMaxChoices) : 1;
   if (const Field best_of = body["best_of"]; best_of && best_of.integer(1) != count) {
     best_of.refuse("is not served, unless it equals n");
   }

@@ -7,17 +7,19 @@
 #include <vector>
 
 #include "server/api/dialect.h"
+#include "server/api/token_sorter.h"
 
 namespace lockstep {
 
 inline constexpr int kMaxChoices = 128;
 
-// A token's name in log-probabilities: its text, or bytes:\xNN... if that is not UTF-8, or token_id:N if it has none.
-std::string token_name(const Tokenizer& tokenizer, Token token);
+// A token's name in log-probabilities: its text, or bytes:\xNN... if that is not UTF-8, or token_id:N if it has none
+// or `by_id` says so.
+std::string token_name(const Tokenizer& tokenizer, Token token, bool by_id = false);
 // JSON has no infinity, and OpenAI writes -9999 for an impossible token.
 Json logprob_json(float logprob);
 // [{token, logprob, bytes, top_logprobs}]
-Json logprob_entries(const Tokenizer& tokenizer, std::span<const Scored> tokens);
+Json logprob_entries(const Tokenizer& tokenizer, const Job& job, std::span<const ShownToken> tokens);
 
 // Chat completions and completions: one envelope around a list of choices.
 class ChoicesDialect : public Dialect {

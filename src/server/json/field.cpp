@@ -32,6 +32,13 @@ Field Field::operator[](std::string_view key) const {
   return found;
 }
 
+bool Field::equals(double value) const { return is_number() && number_spelled(spelling()) == value; }
+
+bool Field::is_empty() const {
+  if (is_list() || is_object()) return document_->next(value_) == value_ + 1;
+  return !*this || spelling() == "false" || spelling() == R"("")";
+}
+
 std::string Field::text() const {
   if (!is_text()) expected("a string");
   std::string bytes;

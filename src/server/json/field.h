@@ -29,6 +29,9 @@ class Field {
   [[nodiscard]] bool is_object() const { return first_byte() == '{'; }
   [[nodiscard]] bool is_boolean() const { return first_byte() == 't' || first_byte() == 'f'; }
   [[nodiscard]] bool is_number() const { return first_byte() == '-' || (first_byte() >= '0' && first_byte() <= '9'); }
+  [[nodiscard]] bool equals(double value) const;
+  // It asks for nothing: missing, false, or a string, list or object with nothing in it.
+  [[nodiscard]] bool is_empty() const;
 
   [[nodiscard]] std::string text() const;  // valid UTF-8
   [[nodiscard]] bool boolean() const;
@@ -43,11 +46,17 @@ class Field {
   // For what an agent may have left in any shape: a string's text, another value's JSON, or nothing.
   [[nodiscard]] std::string any_text() const { return is_text() ? text() : json(); }
   [[nodiscard]] std::string json() const;  // as it was spelled; empty if missing
+  // Its very bytes, half characters included.
+  [[nodiscard]] std::string_view spelling() const {
+    return missing_key_.empty() ? document_->spelling(value_) : "null";
+  }
 
   // None if the field is missing.
   [[nodiscard]] std::vector<Field> items() const;
   [[nodiscard]] std::vector<std::pair<std::string, Field>> members() const;
   [[nodiscard]] std::optional<Field> first_item() const;
+  // Whether the key is there, even if its value is null.
+  [[nodiscard]] bool is_written() const { return missing_key_.empty(); }
   // Returns this field.
   const Field& require_object() const;
 
@@ -62,9 +71,6 @@ class Field {
       : document_(document), value_(value), missing_key_(missing_key) {}
 
   [[nodiscard]] Field at(uint32_t value) const { return {document_, value}; }
-  [[nodiscard]] std::string_view spelling() const {
-    return missing_key_.empty() ? document_->spelling(value_) : "null";
-  }
   [[nodiscard]] char first_byte() const { return spelling().front(); }
 
   const JsonDocument* document_;

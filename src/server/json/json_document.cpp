@@ -52,7 +52,14 @@ class JsonIndexer {
   }
 
  private:
+  [[noreturn]] void refuse_encoding() const {
+    throw ApiError(
+        400, fmt::format("the request is not UTF-8: byte {} is 0x{:02x}", at_, static_cast<unsigned char>(peek())));
+  }
+
   [[noreturn]] void expected(std::string_view what) const {
+    // UTF-16 without a byte-order mark shows by its zeros.
+    if (at_ < text_.size() && (peek() == '\0' || !first_character(text_.substr(at_)).valid)) refuse_encoding();
     throw ApiError(400, fmt::format("the request is not valid JSON: expected {} at byte {}", what, at_));
   }
 
@@ -132,7 +139,11 @@ class JsonIndexer {
   void read_string() {
     while (!take('"')) {
       if (static_cast<unsigned char>(peek()) < 0x20) expected("a closing quote");
-      if (peek() != '\\') {
+      if (static_cast<unsigned char>(peek()) >= 0x80) {
+        const Utf8Character character = first_character(text_.substr(at_));
+        if (!character.valid) refuse_encoding();
+        at_ += character.size_bytes;
+      } else if (peek() != '\\') {
         ++at_;
       } else if (escaped_unit(text_.substr(at_))) {
         at_ += kUnitBytes;

@@ -22,7 +22,7 @@ class JsonDocument {
     uint32_t next = 0;  // the first value that is not inside this one
   };
 
-  // `text` must outlive the document. Throws an ApiError that says at which byte it stops being JSON.
+  // `text` must outlive the document. Throws an ApiError that says at which byte it stops being JSON in UTF-8.
   explicit JsonDocument(std::string_view text);
 
   [[nodiscard]] uint32_t next(uint32_t value) const { return values_[value].next; }

@@ -18,7 +18,7 @@ bool is_blank(const ReplyEvent& event) { return event.kind == EventKind::kConten
 // with no answer, so calls are noted, and those at the very end are held back until it is known what they are.
 class ReasoningReader {
  public:
-  explicit ReasoningReader(const ParameterTypes* types) {
+  explicit ReasoningReader(const ParameterTypes* types) : types_(types) {
     if (types != nullptr) scanner_.emplace(*types);
   }
 
@@ -43,6 +43,14 @@ class ReasoningReader {
     if (!calls_.empty() && calls_.back().kind != EventKind::kCallEnd) calls_.clear();
     if (cut) return std::exchange(held_, {});
     return ends_with_calls_ && !calls_.empty() ? std::string() : release(held_.size());
+  }
+
+  // A call's last tag may be missing, which only the end of the text shows. So what is held is read again, to its end.
+  [[nodiscard]] bool ends_with_calls() const {
+    ReasoningReader trial(types_);
+    for_each_character(held_, [&](std::string_view character) { trial.push(character); });
+    trial.close(false);
+    return trial.ends_with_calls_ && !trial.calls_.empty();
   }
 
   // After close, one of these: the calls were only thought about, or they are the reply.
@@ -74,6 +82,7 @@ class ReasoningReader {
     return text;
   }
 
+  const ParameterTypes* types_;
   std::optional<CallScanner> scanner_;
   std::string held_;
   std::vector<ReplyEvent> calls_;  // the last run of them
@@ -132,6 +141,7 @@ class ReplyParser::Machine {
   std::vector<ReplyEvent> take_events() { return std::exchange(events_, {}); }
   [[nodiscard]] const Reply& reply() const { return reply_; }
   [[nodiscard]] bool in_reasoning() const { return in_reasoning_; }
+  [[nodiscard]] bool reasoning_ends_with_calls() const { return reasoning_.ends_with_calls(); }
 
  private:
   [[nodiscard]] bool is_skipped(Token token) const {
@@ -249,5 +259,6 @@ void ReplyParser::finish(bool cut) { machine_->finish(cut); }
 std::vector<ReplyEvent> ReplyParser::take_events() { return machine_->take_events(); }
 const Reply& ReplyParser::reply() const { return machine_->reply(); }
 bool ReplyParser::in_reasoning() const { return machine_->in_reasoning(); }
+bool ReplyParser::reasoning_ends_with_calls() const { return machine_->reasoning_ends_with_calls(); }
 
 }  // namespace lockstep

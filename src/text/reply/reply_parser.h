@@ -65,6 +65,8 @@ class ReplyParser {
   [[nodiscard]] const Reply& reply() const;
   // True until the </think> token has been pushed.
   [[nodiscard]] bool in_reasoning() const;
+  // Before any answer: whether the last thing in the reasoning would be a whole call, if the model ended here.
+  [[nodiscard]] bool reasoning_ends_with_calls() const;
 
  private:
   class Machine;

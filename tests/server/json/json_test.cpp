@@ -56,8 +56,15 @@ TEST(JsonDocument, ReplacesHalfCharacters) {
   EXPECT_EQ(text_of_json(R"("\ud83e\udd8a \u732b\t")"), "🦊 猫\t");
   EXPECT_EQ(text_of_json(R"("\ud83e")"), "\uFFFD");
   EXPECT_EQ(text_of_json(R"("\udd8a\ud83e\u0041\ud83e\n")"), "\uFFFD\uFFFDA\uFFFD\n");
-  EXPECT_EQ(text_of_json("\"a\x9C\""), "a\uFFFD");
   EXPECT_EQ(Field(JsonDocument(R"(["\ud83e", "\\ud83e\ud83e\udd8a"])")).json(), R"(["\ufffd", "\\ud83e\ud83e\udd8a"])");
+}
+
+TEST(JsonDocument, RefusesOtherEncodings) {
+  const auto nothing = [](const Field&) {};
+  EXPECT_EQ(refusal_of("\"caf\xE9\"", nothing), "the request is not UTF-8: byte 4 is 0xe9");
+  EXPECT_EQ(refusal_of("{\"\xED\xA0\xBE\": 1}", nothing), "the request is not UTF-8: byte 2 is 0xed");
+  EXPECT_EQ(refusal_of("\xFF\xFE{", nothing), "the request is not UTF-8: byte 0 is 0xff");
+  EXPECT_EQ(refusal_of(std::string_view("{\0}\0", 4), nothing), "the request is not UTF-8: byte 1 is 0x00");
 }
 
 TEST(JsonDocument, UnescapesAStringThatComesByteByByte) {

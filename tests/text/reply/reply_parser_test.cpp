@@ -349,6 +349,21 @@ TEST(ReplyParser, TakesACallInTheReasoningOnlyIfNoAnswerFollows) {
   EXPECT_EQ(parsed_so_far(call + " No", options), call + " No||");
 }
 
+TEST(ReplyParser, KnowsWhetherTheReasoningEndsWithCalls) {
+  const auto ends_with_calls = [](const std::string& text) {
+    ReplyParser parser(toy_tokenizer(), with_tools(true));
+    for (const Token token : toy_tokenizer().encode(text)) parser.push(token);
+    return parser.reasoning_ends_with_calls();
+  };
+  const std::string call = xml_call({{"text", "a b"}});
+  EXPECT_TRUE(ends_with_calls("So.\n" + call + "\n"));
+  EXPECT_TRUE(ends_with_calls(call + "\n</think>\n\n"));
+  EXPECT_TRUE(ends_with_calls(call.substr(0, call.find("</tool_call>"))));
+  EXPECT_FALSE(ends_with_calls(call.substr(0, call.find(" b"))));
+  EXPECT_FALSE(ends_with_calls(call + " No, wait"));
+  EXPECT_FALSE(ends_with_calls("So."));
+}
+
 TEST(ReplyParser, NeverClosesACallThatWasCut) {
   const std::string whole = R"({"text": "a b", "depth": 12})";
   for (const std::string& call :
