@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "base/error.h"
+#include "text/utf8.h"
 
 namespace lockstep {
 namespace {
@@ -44,7 +45,8 @@ std::vector<std::string> split_list(std::string_view list) {
   std::vector<std::string> entries;
   for (size_t start = 0; start < list.size();) {
     const size_t end = std::min(list.find(',', start), list.size());
-    if (end > start) entries.emplace_back(list.substr(start, end - start));
+    if (const std::string_view entry = trim(list.substr(start, end - start)); !entry.empty())
+      entries.emplace_back(entry);
     start = end + 1;
   }
   return entries;

@@ -10,13 +10,21 @@
 #include <string_view>
 #include <vector>
 
+#include "base/error.h"
+
 namespace lockstep {
+
+// A fault of the flags or the environment that shows only once they have all been read.
+class UsageError : public Error {
+ public:
+  using Error::Error;
+};
 
 // Each throws an Error that names `option`, what it takes and what was given.
 int parse_integer(std::string_view option, const std::string& text, int least, int most);
 double parse_real(std::string_view option, const std::string& text, double least, double most);
 
-// The entries between commas, less any that are empty.
+// The entries between commas, less the white space around them and any that are empty.
 std::vector<std::string> split_list(std::string_view list);
 
 // A name that starts with "--" is an option; any other is a positional argument, taken in the order declared.
@@ -70,7 +78,7 @@ class Command {
   virtual ~Command() = default;
 
   virtual void declare(Options& options) = 0;
-  // Returns the exit status. An exception becomes one line on standard error and status 1.
+  // Returns the exit status. An exception becomes one line on standard error and status 1, or 2 for a UsageError.
   virtual int run() = 0;
 };
 

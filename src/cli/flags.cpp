@@ -70,8 +70,8 @@ void ServeFlags::declare(Options& options) {
   options.text("--host", host, "Address to listen on (default 127.0.0.1)");
   options.integer("--port", port, "Port to listen on; 0 picks a free one (default 8080)", 0, 65535);
   options.text("--name", service.name, "The model's name in /v1/models (default: MODEL's)");
-  service.access.api_key = environment_text("LOCKSTEP_API_KEY");
-  options.text("--api-key", service.access.api_key, "Require this key of clients (default: LOCKSTEP_API_KEY, or none)");
+  options.add({"--api-key", "TEXT", "Require this key of clients (default: LOCKSTEP_API_KEY, or none)",
+               [this](const std::string& key) { api_key = key; }});
 
   device.declare(options);
   declare_engine(options, engine);

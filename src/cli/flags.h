@@ -1,6 +1,7 @@
 // The flags that several subcommands share.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -29,7 +30,8 @@ struct ServeFlags {
   std::string host = "127.0.0.1";
   int port = 8080;
   std::string kv_cache = "bf16";
-  ServiceOptions service;  // `declare` starts its key from LOCKSTEP_API_KEY
+  std::optional<std::string> api_key;  // as given: only `serve` asks for one
+  ServiceOptions service;
 
   void declare(Options& options);
   // For a command that has a use for only a few.

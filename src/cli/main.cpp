@@ -70,6 +70,9 @@ int main(int argc, char** argv) {
   static_cast<void>(std::setvbuf(stdout, nullptr, _IOLBF, BUFSIZ));
   try {
     return lockstep::run_command_line(argc, argv);
+  } catch (const lockstep::UsageError& error) {
+    lockstep::log_line(std::string("error: ") + error.what());
+    return lockstep::kUsageStatus;
   } catch (const std::bad_alloc&) {
     lockstep::log_line("error: out of memory");
   } catch (const std::exception& error) {

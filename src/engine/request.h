@@ -89,6 +89,7 @@ struct Request {
   std::string cache_salt;
   std::vector<int> boundaries;  // rising prompt lengths at which messages end: where later prompts may branch
   int prompt_chunk = 0;         // for checks: above 0, the most rows of this prompt in a pass
+  uint64_t family = 0;          // above 0, the same in all the replies that one client has asked for at once
   std::shared_ptr<Watcher> watcher;
   // Any thread may set it; the request then ends within a round.
   std::shared_ptr<std::atomic<bool>> cancelled = std::make_shared<std::atomic<bool>>(false);

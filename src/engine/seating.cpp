@@ -1,6 +1,7 @@
 #include "engine/seating.h"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
 #include <utility>
 
@@ -81,6 +82,7 @@ void Seating::admit() {
   const auto paused = [](const SequencePtr& sequence) { return sequence->paused_since.has_value(); };
   const bool any_paused = std::ranges::any_of(seated_, paused) || std::ranges::any_of(queue_, paused);
   if (!std::exchange(admission_due_, any_paused) && !any_paused) return;
+  share_lanes();
   Sequence* wanting = nullptr;  // the first that lacks pages: smaller ones may pass it, but not for ever
   int looked_at = 0;
   for (auto next = queue_.begin(); next != queue_.end() && !free_lanes_.empty() && looked_at++ < kQueueWindow;) {
@@ -93,21 +95,81 @@ void Seating::admit() {
   if ((wanting != nullptr || free_lanes_.empty()) && !std::ranges::all_of(queue_, paused)) set_aside_paused();
 }
 
-Seating::Admission Seating::try_to_seat(const SequencePtr& sequence) {
-  if (sequence->paused_since || sequence->ended) return Admission::kWaits;
+// None while it has to wait for something other than room.
+std::optional<Seating::Prospect> Seating::prospect_of(Sequence& sequence) {
+  if (sequence.paused_since || sequence.ended) return std::nullopt;
   PromptCache::Match match;
-  if (sequence->key) {
-    const int limit = sequence->is_scoring() ? sequence->scored : sequence->size() - 1;
-    match = cache_.find(*sequence->key, limit);
-    if (snapshots_.waits_for_another(*sequence, seated_, match.length, limit)) return Admission::kWaits;
+  if (sequence.key) {
+    const int limit = sequence.is_scoring() ? sequence.scored : sequence.size() - 1;
+    match = cache_.find(*sequence.key, limit);
+    if (snapshots_.waits_for_another(sequence, seated_, match.length, limit)) return std::nullopt;
   }
   const auto shared = std::ranges::count_if(match.pages.first(match.length / kPageTokens),
                                             [&](int page) { return pool_.in_lane(page); });
   // A page to spare for each sequence, or the newcomer would soon be set aside again.
-  const auto needed = pages_for(sequence->size()) - shared + std::ssize(seated_);
-  if (needed > pool_.total() - pool_.pages_of(PageHolder::kLane)) return Admission::kLacksPages;
-  seat(sequence, match);
+  const auto needed = pages_for(sequence.size()) - shared + std::ssize(seated_);
+  return Prospect{match, needed - (pool_.total() - pool_.pages_of(PageHolder::kLane))};
+}
+
+Seating::Admission Seating::try_to_seat(const SequencePtr& sequence) {
+  const std::optional<Prospect> prospect = prospect_of(*sequence);
+  if (!prospect) return Admission::kWaits;
+  if (prospect->missing_pages > 0) return Admission::kLacksPages;
+  seat(sequence, prospect->match);
   return Admission::kSeated;
+}
+
+// The largest family yields to a lone request down to one lane. To another family it yields only while it has more
+// than half of them, since replies that run together share their prompt's pages.
+void Seating::share_lanes() {
+  std::map<uint64_t, std::vector<SequencePtr>> families;
+  for (const SequencePtr& sequence : seated_) {
+    if (sequence->request.family != 0 && !sequence->ended) families[sequence->request.family].push_back(sequence);
+  }
+  if (families.empty()) return;
+  const auto largest_family = [&] {
+    return &std::ranges::max_element(families, {}, [](const auto& entry) { return entry.second.size(); })->second;
+  };
+  std::vector<SequencePtr>* largest = largest_family();
+  // With the lane that it is about to be given, only to lose it again.
+  const auto held = [&] {
+    const bool is_next = !free_lanes_.empty() && queue_.front()->request.family == largest->front()->request.family;
+    return largest->size() + (is_next ? 1 : 0);
+  };
+  int looked_at = 0;
+  for (auto next = queue_.begin(); next != queue_.end() && held() > 1 && looked_at < kQueueWindow;) {
+    const uint64_t family = (*next)->request.family;
+    const auto own = families.find(family);
+    const size_t keeps = 1 + (own != families.end() ? own->second.size() : 0);
+    const bool yields = held() > keeps && (family == 0 || 2 * held() > slots_.size());
+    if (yields) ++looked_at;
+    const std::optional<Prospect> prospect = yields ? prospect_of(**next) : std::nullopt;
+    if (!prospect) {
+      ++next;
+      continue;
+    }
+    // Those with the least to read again go first.
+    std::ranges::stable_sort(*largest, std::ranges::greater(), &Sequence::reply_size);
+    if (!make_room(prospect->missing_pages, *largest, keeps) || try_to_seat(*next) != Admission::kSeated) return;
+    if (family != 0) families[family].push_back(*next);
+    next = queue_.erase(next);
+    largest = largest_family();
+  }
+}
+
+// Sets aside the last of `family` for a lane and those pages, if that can be done while it keeps `keeps`.
+bool Seating::make_room(ptrdiff_t missing_pages, std::vector<SequencePtr>& family, size_t keeps) {
+  bool has_lane = !free_lanes_.empty();
+  if (!has_lane && std::ranges::any_of(seated_, &Sequence::ended)) return false;  // one is a round from free
+  size_t staying = family.size();
+  for (; !has_lane || missing_pages > 0; has_lane = true) {
+    if (staying == keeps) return false;
+    const Sequence& leaving = *family[--staying];
+    // Its page to spare too, but not its prompt's, which others may hold.
+    missing_pages -= 1 + std::ssize(leaving.seat.pages) - leaving.prompt_size / kPageTokens;
+  }
+  for (; family.size() > staying; family.pop_back()) set_aside(family.back());
+  return true;
 }
 
 void Seating::seat(const SequencePtr& sequence, const PromptCache::Match& match) {

@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstddef>
 #include <list>
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "engine/cache/snapshot_policy.h"
@@ -12,6 +14,7 @@ namespace lockstep {
 
 // Who has a lane and pages, and who waits for them. The oldest sequence can always go on, since the pool holds one
 // whole context and every other holder can be evicted or set aside. It works between rounds.
+// The order is that of arrival, but for one rule: a family of replies gives up lanes to those that wait behind it.
 class Seating {
  public:
   explicit Seating(Workspace& workspace);
@@ -41,7 +44,16 @@ class Seating {
  private:
   enum class Admission { kSeated, kWaits, kLacksPages };
 
+  // What a queued sequence would resume from, and the pages that it lacks for that, if above 0.
+  struct Prospect {
+    PromptCache::Match match;
+    ptrdiff_t missing_pages = 0;
+  };
+
+  std::optional<Prospect> prospect_of(Sequence& sequence);
   Admission try_to_seat(const SequencePtr& sequence);
+  void share_lanes();
+  bool make_room(ptrdiff_t missing_pages, std::vector<SequencePtr>& family, size_t keeps);
   void seat(const SequencePtr& sequence, const PromptCache::Match& match);
   bool extend(Sequence& sequence, int tokens);
   void keep_in_cache(Sequence& sequence);

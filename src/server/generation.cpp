@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fingerprint.h"
+#include "server/admission.h"
 #include "server/reply_watcher.h"
 
 namespace lockstep {
@@ -12,40 +13,6 @@ using Clock = std::chrono::steady_clock;
 
 constexpr std::chrono::seconds kBeatInterval(10);
 constexpr size_t kCallIdDigits = 24;
-constexpr int64_t kMaxTokensInRequest = 1 << 26;  // each choice holds its own copy of its prompt
-
-void check_prompts(const Job& job, const Service& service) {
-  const auto context = static_cast<size_t>(service.engine.context());
-  for (const ChatPrompt& prompt : job.prompts) {
-    if (prompt.tokens.empty()) throw ApiError(400, job.prompt_field + " holds no tokens", job.prompt_field);
-    if (prompt.tokens.size() > context) {
-      // Agents match these words to start compacting.
-      throw ApiError(
-          400,
-          fmt::format("prompt is too long: {0} tokens > {1} maximum. "
-                      "This model's maximum context length is {1} tokens.{2}",
-                      prompt.tokens.size(), context,
-                      job.unserved_cut.empty() ? "" : " A prompt is never cut, even with " + job.unserved_cut + "."),
-          job.prompt_field, kContextLengthExceeded);
-    }
-    if (const Token highest = std::ranges::max(prompt.tokens); highest >= service.vocabulary) {
-      throw ApiError(400, fmt::format("{} holds token {}, which the model lacks", job.prompt_field, highest),
-                     job.prompt_field);
-    }
-  }
-}
-
-void check_room(const Job& job, const Service& service) {
-  if (usage_of(job, {}).prompt_tokens * job.choices > kMaxTokensInRequest) {
-    throw ApiError(400, fmt::format("n copies of {} hold more than {} tokens", job.prompt_field, kMaxTokensInRequest),
-                   "n");
-  }
-  const std::optional<int> max_queue = service.options.max_queue;
-  if (max_queue && service.engine.stats().waiting >= *max_queue) {
-    throw ApiError(429, fmt::format("the queue is full, at {}: try again shortly", *max_queue), "",
-                   "rate_limit_exceeded");
-  }
-}
 
 Ending ending_of(const Choice& choice, bool at_stop_string) {
   if (at_stop_string) return Ending::kStopString;
@@ -66,20 +33,20 @@ class Generation {
   ~Generation() { *cancelled_ = true; }
 
   void submit() {
-    check_prompts(job_, call_.service);
-    check_room(job_, call_.service);
-    std::vector<Request> requests;
+    admission_.emplace(call_, job_);
+    // Each key has a prompt cache of its own. A digest is also short, however long the salt that the cache must keep.
+    cache_salt_ = sha256_hex(call_.caller + job_.settings.cache_salt);
     for (size_t prompt = 0; prompt < job_.prompts.size(); ++prompt) {
       for (int i = 0; i < job_.choices; ++i) {
         choices_.push_back({.index = choices_.size(),
                             .prompt = prompt,
                             .seed = job_.settings.sampling.seed + static_cast<uint64_t>(i)});
-        requests.push_back(request_for(choices_.back()));
       }
     }
     part_open_.resize(choices_.size());
     unfinished_ = choices_.size();
-    call_.service.engine.submit(std::move(requests));
+    if (choices_.size() > 1) family_ = ++call_.service.families;
+    feed_engine();
   }
 
   // Throws an ApiError if the engine fails a choice.
@@ -89,6 +56,7 @@ class Generation {
       const auto left = std::chrono::ceil<std::chrono::milliseconds>(beat_at - Clock::now());
       responder.wait(mailbox_->bell(), std::max(left, std::chrono::milliseconds(0)));
       for (Update& update : mailbox_->take()) apply(update);
+      feed_engine();
       if (job_.stream && unfinished_ == 0) dialect_.close(choices_);
       std::string events = dialect_.take_events();
       if (events.empty() && Clock::now() < beat_at) continue;
@@ -108,12 +76,22 @@ class Generation {
   }
 
  private:
+  void feed_engine() {
+    std::vector<Request> requests;
+    for (size_t count = admission_->release_replies(); count > 0; --count) {
+      requests.push_back(request_for(choices_[submitted_++]));
+    }
+    if (!requests.empty()) call_.service.engine.submit(std::move(requests));
+  }
+
   [[nodiscard]] Request request_for(const Choice& choice) const {
     auto watcher = std::make_shared<ReplyWatcher>(call_.service, job_, choice.index, call_.request.arrival, mailbox_);
     Request request = job_.settings;
     request.prompt = job_.prompts[choice.prompt].tokens;
     request.boundaries = job_.prompts[choice.prompt].boundaries;
     request.sampling.seed = choice.seed;
+    request.cache_salt = cache_salt_;
+    request.family = family_;
     request.constrained = watcher->guided();
     if (job_.grammar) request.min_tokens = 0;  // the guide keeps it, and knows when the answer cannot go on
     request.watcher = std::move(watcher);
@@ -129,6 +107,7 @@ class Generation {
     }
     if (update.outcome && update.outcome->finish == Finish::kError) throw ApiError(500, update.outcome->error);
     if (update.outcome && update.outcome->finish == Finish::kCancelled) throw ApiError(503, "the server is stopping");
+    admission_->count_tokens(update.tokens.size());
     std::ranges::move(update.prompt_scores, std::back_inserter(choice.prompt_scores));
     std::ranges::move(update.tokens, std::back_inserter(choice.tokens));
     apply(choice, update.events);
@@ -144,6 +123,7 @@ class Generation {
     choice.first_token_seconds = update.first_token_seconds;
     --unfinished_;
     if (job_.stream) dialect_.finish(choice);
+    admission_->finish(choice);
   }
 
   // Text that was held back, such as the first bytes of a character, counts with the token that released it.
@@ -212,7 +192,11 @@ class Generation {
   const Job& job_;
   std::shared_ptr<Mailbox> mailbox_;
   std::shared_ptr<std::atomic<bool>> cancelled_ = std::make_shared<std::atomic<bool>>(false);
+  std::optional<Admission> admission_;
+  std::string cache_salt_;
+  uint64_t family_ = 0;
   std::vector<Choice> choices_;
+  size_t submitted_ = 0;
   std::vector<bool> part_open_;
   size_t unfinished_ = 0;
 };

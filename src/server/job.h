@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "engine/request.h"
+#include "server/api/api_error.h"
 #include "text/chat/chat_format.h"
 #include "text/grammar/grammar.h"
 #include "text/reply/reply_parser.h"
@@ -32,7 +33,8 @@ struct Job {
   bool names_tokens_by_id = false;  // in log-probabilities
   bool return_token_ids = false;
   bool mark_drafts = false;
-  std::string model;  // the name to answer under
+  std::string model;                // the name to answer under
+  std::optional<ApiError> refusal;  // in place of prompts: a dialect may tell it in a stream
 };
 
 struct Scored {

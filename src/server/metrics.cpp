@@ -55,7 +55,7 @@ std::string ResponseCounts::text(std::string_view name, std::string_view help, s
 // Routers and their dashboards read vLLM's names, so what has one there is given under both.
 std::string metrics_text(const Service& service) {
   using Names = std::initializer_list<std::string_view>;
-  const EngineStats stats = service.engine.stats();
+  const EngineStats stats = service.stats();
   const std::string labels = fmt::format("model_name=\"{}\"", metric_label(service.name));
   std::string text;
   const auto add = [&](Names names, std::string_view help, auto value) {

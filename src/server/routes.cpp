@@ -1,29 +1,67 @@
 #include "server/routes.h"
 
+#include <algorithm>
 #include <array>
+#include <thread>
 
 #include "server/api/lookups.h"
+#include "server/body_limits.h"
 #include "server/generation.h"
+#include "server/prompt_limits.h"
 #include "server/web_ui/web_ui.h"
 
 namespace lockstep {
 namespace {
 
+// A call on its way to a route, with what it costs to read.
+struct Errand {
+  const Call& call;
+  size_t reading_bytes;
+  Responder& responder;
+};
+
+// Reading takes many times a body's size for a moment, so large bodies take turns.
+template <typename Read>
+auto read_in_turn(const Errand& errand, Read read) {
+  constexpr std::chrono::milliseconds kRetryInterval(10);
+  const Call& call = errand.call;
+  MemoryBudget::Share share(call.service.reading_memory);
+  try {
+    while (!share.try_resize(std::min(errand.reading_bytes, call.service.reading_memory.largest_share()))) {
+      call.check_client();
+      std::this_thread::sleep_for(kRetryInterval);
+    }
+    return read(call);
+  } catch (const ClientGone&) {
+    log_request(call.service.options.log, call.request, kClientGoneStatus, {});
+    throw;
+  }
+}
+
 template <std::unique_ptr<Dialect> (*kRead)(const Call&)>
-void generating(const Call& call, Responder& responder) {
-  generate(call, *kRead(call), responder);
+void generating(const Errand& errand) {
+  generate(errand.call, *read_in_turn(errand, kRead), errand.responder);
 }
 
 template <Json (*kLookUp)(const Call&)>
-void looking_up(const Call& call, Responder& responder) {
-  responder.respond(200, kJsonType, kLookUp(call).text());
+void looking_up(const Errand& errand) {
+  const Call& call = errand.call;
+  const Json found = read_in_turn(errand, kLookUp);
+  MemoryBudget::Share share(call.service.held_memory);  // for as long as a slow reader takes
+  if (!share.try_overdraw(found.text().size())) throw ApiError(429, kMemoryIsFull, "", kRateLimitExceeded);
+  errand.responder.respond(200, kJsonType, found.text());
   log_request(call.service.options.log, call.request, 200, {});
+}
+
+template <void (*kReport)(const Call&, Responder&)>
+void reporting(const Errand& errand) {
+  kReport(errand.call, errand.responder);
 }
 
 struct Route {
   std::string_view method;
   std::string_view path;  // with a last '*', any that starts so
-  void (*handle)(const Call&, Responder&);
+  void (*handle)(const Errand&);
   bool open = false;  // it needs no key
 
   [[nodiscard]] bool matches(std::string_view asked) const {
@@ -46,11 +84,11 @@ constexpr std::array kRoutes = std::to_array<Route>({
     {"GET", "/tokenizer_info", looking_up<tokenizer_info>},
     {"GET", "/v1/models", looking_up<list_models>},
     {"GET", "/v1/models/*", looking_up<describe_model>},
-    {"GET", "/metrics", report_metrics},
-    {"GET", "/health", report_health, true},
-    {"GET", "/", send_web_ui_file, true},
-    {"GET", "/page/state", report_web_ui_state},
-    {"GET", "/page/*", send_web_ui_file, true},
+    {"GET", "/metrics", reporting<report_metrics>},
+    {"GET", "/health", reporting<report_health>, true},
+    {"GET", "/", reporting<send_web_ui_file>, true},
+    {"GET", "/page/state", reporting<report_web_ui_state>},
+    {"GET", "/page/*", reporting<send_web_ui_file>, true},
 });
 
 const Route& find_route(const HttpRequest& request) {
@@ -71,6 +109,35 @@ void refuse_request(const Service& service, const HttpRequest& request, const Ap
   responder.respond(error.status(), kJsonType, (anthropic ? anthropic_error(error) : openai_error(error)).text());
 }
 
+// These are repeated for each chunk or prompt of an answer.
+void check_names(const Field& body) {
+  constexpr size_t kMaxNameBytes = 4096;
+  for (const char* name : {"model", "cache_salt"}) {
+    if (const Field field = body[name]; field.is_text() && field.text().size() > kMaxNameBytes) {
+      field.refuse(fmt::format("is longer than {} bytes", kMaxNameBytes));
+    }
+  }
+}
+
+void follow_route(Service& service, const Route& route, const HttpRequest& request, Responder& responder) {
+  std::string caller = route.open ? "" : check_key(service.options.access, request);
+  const bool posted = route.method == "POST";
+  const std::string_view text = posted ? std::string_view(request.body) : "{}";
+  const BodyCost cost = body_cost(text, most_prompt_bytes(service));
+  MemoryBudget::Share index(service.held_memory);
+  if (posted && !index.try_resize(std::min(cost.index_bytes, service.held_memory.largest_share()))) {
+    throw ApiError(429, kMemoryIsFull, "", kRateLimitExceeded);
+  }
+  const JsonDocument document(text);
+  const Field body(document);
+  check_names(body.require_object());
+  const auto check_client = [&responder] {
+    static const Bell silent;
+    responder.wait(silent, std::chrono::milliseconds(0));
+  };
+  route.handle({{service, request, body, std::move(caller), check_client}, cost.reading_bytes, responder});
+}
+
 }  // namespace
 
 void answer(Service& service, const HttpRequest& request, Responder& responder) {
@@ -78,11 +145,7 @@ void answer(Service& service, const HttpRequest& request, Responder& responder) 
     check_sender(service.options.access, request, responder);
     // A browser asks whether its page may call, and sends no key with the question.
     if (request.method == "OPTIONS") return responder.respond(200, kJsonType, "{}");
-    const Route& route = find_route(request);
-    if (!route.open) check_key(service.options.access, request);
-    const JsonDocument document(route.method == "POST" ? std::string_view(request.body) : "{}");
-    const Field body(document);
-    route.handle({service, request, body.require_object()}, responder);
+    follow_route(service, find_route(request), request, responder);
   } catch (const ClientGone&) {
     throw;
   } catch (const ApiError& error) {

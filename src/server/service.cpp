@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <ctime>
+#include <limits>
 
 #include "base/error.h"
 #include "base/fingerprint.h"
@@ -14,6 +15,8 @@
 
 namespace lockstep {
 namespace {
+
+constexpr size_t kReadingMemoryBytes = size_t{768} << 20;
 
 ServiceOptions with_recommended_limit(ServiceOptions flags, const GenerationDefaults& recommended) {
   if (!flags.max_tokens) flags.max_tokens = recommended.max_new_tokens;
@@ -65,7 +68,15 @@ Service::Service(const Checkpoint& checkpoint, Backend& ops, Model& model, Engin
       chat_template(checkpoint.chat_template()),
       chat(tokenizer, chat_template, checkpoint.tool_template()),
       grammars(tokenizer, vocabulary, end_tokens),
+      held_memory(static_cast<size_t>(options.request_memory_mib.value_or(std::numeric_limits<int>::max())) << 20),
+      reading_memory(kReadingMemoryBytes),
       engine(ops, model, with_added_tokens(std::move(engine_options), tokenizer, vocabulary)) {}
+
+EngineStats Service::stats() const {
+  EngineStats all = engine.stats();
+  all.waiting += held_back_replies;
+  return all;
+}
 
 int64_t unix_seconds() { return std::time(nullptr); }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -9,6 +10,7 @@
 #include "server/api/responses/item_store.h"
 #include "server/http/access.h"
 #include "server/http/bell.h"
+#include "server/http/memory_budget.h"
 #include "server/metrics.h"
 #include "server/request_log.h"
 #include "text/chat/chat_format.h"
@@ -25,7 +27,8 @@ struct ServiceOptions {
   std::string name;  // in /v1/models; empty for the checkpoint's own
   AccessRules access;
   RequestLog log = RequestLog::kNothing;
-  std::optional<int> max_queue;  // replies that may wait for a lane
+  std::optional<int> max_queue;           // replies that may wait for a lane
+  std::optional<int> request_memory_mib;  // that the open requests may hold together
   std::optional<int> max_tokens;
   std::optional<double> temperature;
   std::optional<double> top_p;
@@ -39,6 +42,9 @@ struct Service {
   // The checkpoint, the backend and the model must outlive it.
   Service(const Checkpoint& checkpoint, Backend& ops, Model& model, EngineOptions engine_options,
           ServiceOptions service_options);
+
+  // The engine's, with the replies that it has yet to be given counted as waiting.
+  [[nodiscard]] EngineStats stats() const;
 
   const GenerationDefaults& recommended;
   const ServiceOptions options;  // its max_tokens may be the recommended one
@@ -56,6 +62,11 @@ struct Service {
   ItemStore items;
   Latencies latencies;
   ResponseCounts responses;
+  MemoryBudget held_memory;     // bodies, prompts and answers; a request that finds no room is refused
+  MemoryBudget reading_memory;  // while a body becomes a prompt; a request that finds no room waits
+  std::atomic<int> open_replies = 0;
+  std::atomic<int> held_back_replies = 0;
+  std::atomic<uint64_t> families = 0;  // the last Request::family that was given out
   BellRinger ringer;
   Engine engine;  // last, since the requests that it cancels as it stops still use the others
 };

@@ -1,6 +1,5 @@
 """Keys, foreign pages, logs, metrics and stopping."""
 
-import http.client
 import json
 import signal
 import time
@@ -41,13 +40,6 @@ def test_a_key_is_asked_of_everything_but_health_and_no_secret_is_logged():
         assert not any(secret in server.log() + server.welcome for secret in ("sesam", "private"))
 
 
-def test_a_key_from_a_file(tmp_path):
-    (tmp_path / "key").write_bytes(b"\xef\xbb\xbfsesame\r\n")
-    with Server("--context", 64, "--api-key-file", tmp_path / "key") as server:
-        server.json("/v1/models", status=401)
-        server.json("/v1/models", headers={"x-api-key": "sesame"})
-
-
 def test_a_foreign_page_or_name_is_refused_unless_allowed(server):
     page, name = {"Origin": "https://chat.example"}, {"Host": "box.example:80"}
     assert "--allow-origin" in server.json(CHAT, chat_body(SUM), status=403, headers=page)["error"]["message"]
@@ -76,7 +68,8 @@ def test_a_body_is_not_waited_for_without_the_key():
     ("flags", "variables", "allowed"),
     [
         ([], {}, False),
-        (["--api-key", ""], {"LOCKSTEP_ALLOW_NO_KEY": "0"}, False),
+        ([], {"LOCKSTEP_ALLOW_NO_KEY": "0"}, False),
+        ([], {"LOCKSTEP_ALLOW_NO_KEY": ""}, False),
         (["--allow-no-key"], {}, True),
         ([], {"LOCKSTEP_ALLOW_NO_KEY": "1"}, True),
         (["--api-key", "sesame"], {}, True),
@@ -135,15 +128,26 @@ def test_sigterm_lets_open_requests_end():
         connection.close()
 
 
-def test_a_stream_that_outlasts_the_deadline_is_broken_off():
+def test_requests_that_outlast_the_deadline_end_with_an_error():
+    endless = {"ignore_eos": True, "max_tokens": 30000, "stream": True}
+    bodies = {
+        "/v1/completions": ENDLESS,
+        CHAT: chat_body(SUM, **endless),
+        "/v1/messages": chat_body(SUM, **endless),
+        "/v1/responses": {"input": SUM, "ignore_eos": True, "stream": True},
+    }
     with Server("--context", 32768, "--drain-seconds", 0.1) as server:
-        connection = server.send("/v1/completions", ENDLESS)
-        response = connection.getresponse()
+        connections = [server.send(path, body) for path, body in bodies.items()]
+        whole = server.send("/v1/completions", {**ENDLESS, "stream": False})
+        wait_until(lambda: server.health()["running"] == 5)
         server.process.terminate()
-        with pytest.raises(http.client.IncompleteRead):
-            response.read()
+        for connection in connections:
+            last = parse_events(connection.getresponse().read().decode())[-1]
+            assert "the server is stopping" in last.get("response", last)["error"]["message"]
+        assert whole.getresponse().status == 503
         assert server.process.wait(100) == 0
-        connection.close()
+        for connection in (*connections, whole):
+            connection.close()
 
 
 @pytest.mark.skipif(BACKEND != "cpu", reason="tests/failing spoils the CPU backend")

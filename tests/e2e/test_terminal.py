@@ -229,9 +229,33 @@ def test_a_chat_from_a_pipe(server, tmp_path):
 def test_generate_prints_the_answer_alone(target, server):
     expected = message(server.chat(STORY, seed=-3, temperature=1, top_k=5, max_tokens=None))["content"] + "\n"
     flags = ("--seed", -3, "--temperature", 1, "--top-k", 5)
-    for prompt, text in (([STORY], "ignored"), ([], f"{STORY}\n"), (["-"], f"\ufeff{STORY}\r\n")):
+    for prompt, text in (([STORY], "\n"), ([], f"{STORY}\n"), (["-"], f"\ufeff{STORY}\r\n")):
         result = pipe(arguments("generate", target, *prompt, *flags), text.encode())
         assert (result.returncode, result.stdout.decode()) == (0, expected), result.stderr
+
+
+def test_generate_gives_the_model_both_the_piped_text_and_the_prompt(server):
+    words = arguments("generate", server.url, SUM, "--json", "--max-tokens", 8, *GREEDY)
+    expected = server.chat(f"Red fox.\n\n{SUM}", max_tokens=8)
+    late = ["sh", "-c", '(sleep 0.3; echo Red fox.) | "$@"', "sh", *words]
+    for result in (pipe(words, b"Red fox.\r\n"), pipe(late), pipe([*late, "--wait-for-input"])):
+        reply = json.loads(result.stdout)
+        assert (reply["usage"]["prompt_tokens"], message(reply)) == (
+            expected["usage"]["prompt_tokens"],
+            message(expected),
+        )
+    result = pipe(arguments("generate", server.url, " 3,", "--raw", *GREEDY, "--max-tokens", 3), b"1, 2,")
+    assert result.stdout.decode() == server.complete("1, 2, 3,", max_tokens=3)["choices"][0]["text"] + "\n"
+
+
+def test_generate_does_not_hang_on_an_idle_or_closed_input(server):
+    words = arguments("generate", server.url, SUM, *GREEDY)
+    idle, never_written = os.pipe()
+    result = pipe(words, None, stdin=idle)
+    os.close(idle)
+    os.close(never_written)
+    assert (result.stdout, b"--wait-for-input" in result.stderr) == (b"12 + 7 = 19\n", True)
+    assert pipe(["sh", "-c", '"$@" <&-', "sh", *words]).stdout == b"12 + 7 = 19\n"
 
 
 def test_generate_as_json_and_raw(server):

@@ -21,9 +21,9 @@ ReplyOptions options_of(std::string_view letters, std::string_view schema, std::
   if (!schema.empty()) options.tools.push_back({.name = "f", .parameters = std::string(schema)});
   if (has_letter(letters, 'b')) options.own_calls.emplace();
   if (has_letter(letters, 'u')) options.own_calls = {.open = "<use>[", .close = "]</use>"};
-  for (const auto stop : std::views::split(stops, '|')) {
-    if (!stop.empty()) options.stop.push_back(valid_utf8({stop.begin(), stop.end()}));
-  }
+  std::vector<std::string> strings;
+  for (const auto stop : std::views::split(stops, '|')) strings.emplace_back(stop.begin(), stop.end());
+  options.stop = strings;
   return options;
 }
 
@@ -124,7 +124,7 @@ void fuzz_replies(std::string_view input) {
   }
   if (!options.tools.empty()) check_next_call(text, options);
   if (options.tools.empty() && !options.in_reasoning && !options.may_open_reasoning) {
-    check_plain_text(whole, toy_tokenizer().decode(tokens, options.skip_special_tokens), options.stop);
+    check_plain_text(whole, toy_tokenizer().decode(tokens, options.skip_special_tokens), options.stop.strings());
   }
 }
 

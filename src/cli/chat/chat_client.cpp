@@ -26,15 +26,13 @@ std::unique_ptr<ChatEndpoint> open_endpoint(const ChatFlags& flags) {
   const std::string& target = flags.local.model;
   if (target.starts_with("http://") || target.starts_with("https://")) {
     if (!flags.engine_flag.empty()) fail("{} is for a model that is loaded here, not for a URL", flags.engine_flag);
-    return remote_endpoint(target, flags.api_key);
+    return remote_endpoint(target, std::string(trim(flags.api_key)));
   }
   const size_t colon = target.find_last_not_of("0123456789");
   if (colon != std::string::npos && target[colon] == ':' && target.find('/') == std::string::npos) {
     fail("a server is named by its URL, such as http://{}", target);
   }
-  ServeFlags local = flags.local;
-  local.service.access.api_key.clear();
-  return load_endpoint(local);
+  return load_endpoint(flags.local);
 }
 
 std::string refusal_text(int status, const std::string& body) {

@@ -1,26 +1,23 @@
 #include <fmt/core.h>
 
-#include <fstream>
+#include <atomic>
+#include <cstdlib>
 #include <thread>
 
-#include "base/byte_order_mark.h"
 #include "base/error.h"
+#include "base/fingerprint.h"
 #include "base/log.h"
+#include "base/text_file.h"
 #include "cli/serving.h"
 #include "server/heap_keeper.h"
+#include "server/http/api_keys.h"
 #include "server/http/http.h"
 #include "server/routes.h"
 
 namespace lockstep {
 namespace {
 
-std::string read_key(const std::string& path) {
-  std::string line;
-  std::getline(std::ifstream(path), line);
-  const std::string_view key = trim(without_byte_order_mark(line));
-  if (key.empty()) fail("--api-key-file: {} cannot be read, or has no key on its first line", path);
-  return std::string(key);
-}
+constexpr int kDefaultRequestMemoryMib = 1024;
 
 void print_welcome(const Service& service, const std::string& url) {
   fmt::print("{} on {}, with a context of {} tokens\n", service.name, service.device, service.engine.context());
@@ -29,7 +26,7 @@ void print_welcome(const Service& service, const std::string& url) {
   if (!chats) fmt::print("Only /v1/completions will work: {}\n", service.chat.problem());
   fmt::print("Try:\n  curl {}/v1/{} {}-H 'Content-Type: application/json' -d '{}'\n", url,
              chats ? "chat/completions" : "completions",
-             service.options.access.api_key.empty() ? "" : "-H \"Authorization: Bearer $LOCKSTEP_API_KEY\" ",
+             service.options.access.key_digests.empty() ? "" : "-H \"Authorization: Bearer $LOCKSTEP_API_KEY\" ",
              chats ? R"({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 256})"
                    : R"({"prompt": "Once", "max_tokens": 64})");
   if (chats) fmt::print("Chat in a browser: {}/\n", url);
@@ -38,20 +35,37 @@ void print_welcome(const Service& service, const std::string& url) {
 
 // A device that has failed stays failed, so the server leaves it to a supervisor to start another. The wait between
 // two looks lets the open requests hear why.
-void stop_after_fatal_error(const Engine& engine, const Bell& stop) {
+void stop_after_fatal_error(const Engine& engine, const Bell& stop, std::atomic<bool>& failed) {
   constexpr std::chrono::seconds kInterval(2);
-  for (bool failed = false; !stop.wait(kInterval); failed = !engine.stats().fatal_error.empty()) {
+  for (; !stop.wait(kInterval); failed = !engine.stats().fatal_error.empty()) {
     if (failed) stop.ring();
   }
+}
+
+// Work that cannot be interrupted must not keep the program alive long past the drain time.
+void exit_when_overdue(const std::stop_token& ending, const Bell& stop, double drain_seconds,
+                       const std::atomic<bool>& failed) {
+  constexpr double kGraceSeconds = 2;
+  const Bell ended;
+  const std::stop_callback wake(ending, [&ended] { ended.ring(); });
+  while (!stop.wait(std::chrono::milliseconds(0))) {
+    if (stop.wait_or_stop(ended, std::chrono::hours(1))) return;
+  }
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::duration<double>(drain_seconds + kGraceSeconds);
+  while (std::chrono::steady_clock::now() < deadline) {
+    if (ended.wait(std::chrono::milliseconds(100))) return;
+  }
+  log_line("stopping without the work that is left");
+  std::_Exit(failed ? 1 : 0);
 }
 
 class ServiceHandler final : public HttpHandler {
  public:
   ServiceHandler(Service& service, HeapKeeper& heap) : service_(service), heap_(heap) {}
 
-  // Only those who have the key can make the server hold a body.
+  // Only those who may call can make the server hold a body.
   [[nodiscard]] bool wants_body(const HttpRequest& request) const override {
-    return has_key(service_.options.access, request);
+    return is_welcome(service_.options.access, request);
   }
   void answer(const HttpRequest& request, Responder& responder) override {
     lockstep::answer(service_, request, responder);
@@ -80,11 +94,12 @@ class ServeCommand final : public Command {
   }
 
   int run() override {
-    HttpServer server(flags_.host, flags_.port);
     AccessRules& access = flags_.service.access;
-    access.api_key = file_key_.value_or(access.api_key);
+    for (const std::string& key : read_keys()) access.key_digests.push_back(sha256_hex(key));
+    settle_request_memory();
+    HttpServer server(flags_.host, flags_.port);
     access.on_loopback = server.on_loopback();
-    if (!access.on_loopback && access.api_key.empty() && !allow_no_key_) {
+    if (!access.on_loopback && access.key_digests.empty() && !allow_no_key_) {
       fail(
           "anyone who can reach {} could use this server: set a key with --api-key, --api-key-file or "
           "LOCKSTEP_API_KEY, or do without by --allow-no-key or LOCKSTEP_ALLOW_NO_KEY=1",
@@ -92,26 +107,63 @@ class ServeCommand final : public Command {
     }
     if (log_format_ != "none") flags_.service.log = log_format_ == "json" ? RequestLog::kJson : RequestLog::kText;
     HeapKeeper heap;
+    std::atomic<bool> failed = false;
+    std::jthread deadline;  // outlives the model, whose engine may be slow to stop
     ServedModel served(flags_);
     Service& service = served.service;
     const Bell& stop = stop_signal();
     server.listen();
     print_welcome(service, server.url());
 
+    deadline = std::jthread([this, &failed, bell = &stop](const std::stop_token& ending) {
+      exit_when_overdue(ending, *bell, limits_.drain_seconds, failed);
+    });
     const std::jthread watch([&](const std::stop_token& ending) {
       const std::stop_callback wake(ending, [&stop] { stop.ring(); });
-      stop_after_fatal_error(service.engine, stop);
+      stop_after_fatal_error(service.engine, stop, failed);
     });
     ServiceHandler handler(service, heap);
-    server.serve(handler, limits_, stop);
+    server.serve(handler, limits_, service.held_memory, stop);
     if (const std::string fatal = service.engine.stats().fatal_error; !fatal.empty()) throw Error(fatal);
     return 0;
   }
 
  private:
+  // The flags' keys, or else the environment's. A setting that is there but blank never means that none is wanted.
+  [[nodiscard]] std::vector<std::string> read_keys() const {
+    std::vector<std::string> keys = file_keys_;
+    try {
+      if (flags_.api_key) {
+        keys.push_back(read_api_key(*flags_.api_key, "--api-key"));
+        if (keys.back().starts_with("--")) fail("--api-key is followed by another flag, not by a key");
+      }
+      const char* variable = std::getenv("LOCKSTEP_API_KEY");  // NOLINT(concurrency-mt-unsafe): no thread has started
+      if (keys.empty() && variable != nullptr && !(allow_no_key_ && trim(variable).empty())) {
+        keys.push_back(read_api_key(variable, "LOCKSTEP_API_KEY"));
+      }
+    } catch (const Error& error) {
+      throw UsageError(error.what());
+    }
+    return keys;
+  }
+
+  // A request may hold half of it, and the largest body must be able to.
+  void settle_request_memory() {
+    const int least = 2 * static_cast<int>(kBodyCopies) * limits_.body_mib;
+    std::optional<int>& mib = flags_.service.request_memory_mib;
+    mib = mib.value_or(std::max(kDefaultRequestMemoryMib, 2 * least));
+    if (*mib < least) {
+      throw UsageError(fmt::format("--request-memory-mib must be at least {}, for bodies of up to --max-body-mib {}",
+                                   least, limits_.body_mib));
+    }
+  }
+
   void declare_access(Options& options) {
-    options.add({"--api-key-file", "PATH", "Require the key that this file holds",
-                 [this](const std::string& path) { file_key_ = read_key(path); }});
+    options.add({"--api-key-file", "PATH", "Require one of this file's keys: one a line, with # for comments",
+                 [this](const std::string& path) {
+                   if (path.empty()) fail("--api-key-file is empty: give a path, or leave it out");
+                   file_keys_ = read_api_key_lines(read_text_file(path), path);
+                 }});
     allow_no_key_ = environment_text("LOCKSTEP_ALLOW_NO_KEY") == "1";
     options.flag("--allow-no-key", allow_no_key_, "Listen beyond loopback without a key (or LOCKSTEP_ALLOW_NO_KEY=1)");
     options.add({"--allow-origin", "LIST", "Web pages that may call, such as https://chat.example; * for any",
@@ -130,6 +182,8 @@ class ServeCommand final : public Command {
     options.integer("--max-connections", limits_.connections,
                     help("Open connections past which new ones get 429", limits_.connections), 1);
     options.integer("--max-body-mib", limits_.body_mib, help("Largest body of a request", limits_.body_mib), 1, 4095);
+    options.integer("--request-memory-mib", flags_.service.request_memory_mib,
+                    help("Memory of all open requests, past which new ones get 429", kDefaultRequestMemoryMib), 1);
     options.real("--receive-seconds", limits_.receive_seconds,
                  help("Time to send a request, and 1 more for each 16 KiB", limits_.receive_seconds), 0.1, kDay);
     options.real("--idle-seconds", limits_.idle_seconds,
@@ -140,7 +194,7 @@ class ServeCommand final : public Command {
 
   ServeFlags flags_;
   HttpLimits limits_;
-  std::optional<std::string> file_key_;
+  std::vector<std::string> file_keys_;
   bool allow_no_key_ = false;
   std::string log_format_ = "text";
 };

@@ -24,5 +24,6 @@ class ApiError : public Error {
 };
 
 inline constexpr const char* kContextLengthExceeded = "context_length_exceeded";
+inline constexpr const char* kRateLimitExceeded = "rate_limit_exceeded";
 
 }  // namespace lockstep

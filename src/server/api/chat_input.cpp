@@ -5,13 +5,14 @@
 #include "server/api/conversation/thinking.h"
 #include "server/api/conversation/turns.h"
 #include "server/api/unserved_fields.h"
+#include "server/prompt_limits.h"
 #include "text/tags.h"
 
 namespace lockstep {
 namespace {
 
-bool names_thinking(const Conversation& conversation) {
-  return conversation.thinking.has_value() || !conversation.effort.empty();
+void default_thinking(const Service& service, Conversation& conversation) {
+  if (!conversation.thinking && conversation.effort.empty()) conversation.thinking = service.options.thinking;
 }
 
 // With thinking off, templates write an empty reasoning block for the model, which then cannot open another.
@@ -95,7 +96,8 @@ ChatPrompt render_chat(const Service& service, ChatInput& chat) {
   if (chat.attachment) {
     chat.attachment->part.refuse(fmt::format("is not text: {} input is not served yet", chat.attachment->kind));
   }
-  if (!names_thinking(chat.conversation)) chat.conversation.thinking = service.options.thinking;
+  check_conversation_bytes(service, chat.conversation, chat.field);
+  default_thinking(service, chat.conversation);
   try {
     return service.chat.prompt(chat.conversation);
   } catch (const Error& error) {
@@ -108,6 +110,9 @@ void prepare_chat(const Call& call, ChatInput& chat, Job& job) {
   const ToolSet& tools = chat.tools;
   AnswerFormat format = read_answer_format(call.body);
   job.prompt_field = chat.field;
+  default_thinking(service, chat.conversation);
+  job.refusal = refusal_of_long_chat(service, chat.conversation, chat.field);
+  if (job.refusal) return;
   const ChatPrompt& prompt = job.prompts.emplace_back(render_chat(service, chat));
   job.reply.in_reasoning = prompt.in_reasoning;
   job.reply.may_open_reasoning = service.chat.can_think() && !prompt.in_reasoning &&

@@ -4,6 +4,7 @@
 #include "server/api/common_fields.h"
 #include "server/api/openai.h"
 #include "server/api/unserved_fields.h"
+#include "server/prompt_limits.h"
 
 namespace lockstep {
 namespace {
@@ -40,12 +41,7 @@ Job read_completion_job(const Call& call) {
   if (prompts.size() * static_cast<size_t>(job.choices) > kMaxRepliesInRequest) {
     body["prompt"].refuse(fmt::format("and n ask for more than {} replies", kMaxRepliesInRequest));
   }
-  const bool add_special_tokens = body["add_special_tokens"].boolean_or(true);
-  for (const Field& prompt : prompts) {
-    if (!prompt.is_text() && !prompt.is_list()) prompt.expected("a string or a list of token ids");
-    job.prompts.push_back({.tokens = prompt.is_text() ? call.service.tokenizer.encode(prompt.text(), add_special_tokens)
-                                                      : prompt.integers(0, call.service.vocabulary - 1)});
-  }
+  job.prompts = read_raw_prompts(call, prompts, body["add_special_tokens"].boolean_or(true));
   const AnswerFormat format = read_answer_format(body);
   set_grammar(job, format.spec, compile_grammar(call.service, format.spec, format.field));
   add_end_tokens(call.service, job);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -21,6 +22,8 @@ struct Call {
   const HttpRequest& request;
   Field body;
   std::string caller;  // stands for the request's API key; empty if none is asked for
+  // For long work: throws ClientGone once the client has left, or an ApiError once the server may wait no longer.
+  std::function<void()> check_client = [] {};
 };
 
 // One request in one API's words. Its constructor reads the job. Then either `whole` is called, or the functions that

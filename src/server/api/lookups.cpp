@@ -3,6 +3,7 @@
 #include "server/api/common_fields.h"
 #include "server/api/openai.h"
 #include "server/api/unserved_fields.h"
+#include "server/prompt_limits.h"
 
 namespace lockstep {
 namespace {
@@ -13,16 +14,19 @@ Json rendered_prompt(const Call& call, const std::vector<Token>& tokens) {
                        {"cache_salt", Json::text_or_null(call.body["cache_salt"].text_or(""))}});
 }
 
+std::vector<Token> raw_prompt_tokens(const Call& call) {
+  const std::string text = call.body["prompt"].text();
+  check_prompt_bytes(call.service, text.size(), "prompt");
+  return call.service.tokenizer.encode(text, setting_of(call.body, {"add_special_tokens", "add_special"}).boolean_or(true));
+}
+
 }  // namespace
 
 Json tokenize(const Call& call) {
   const Field& body = call.body;
   refuse_features(body, {"with_pieces"}, "is not served: send return_token_strs");
   if (!body["parse_special"].boolean_or(true)) body["parse_special"].refuse("is not served, unless it is true");
-  const bool add_special_tokens = setting_of(body, {"add_special_tokens", "add_special"}).boolean_or(true);
-  const std::vector<Token> tokens = body["messages"]
-                                        ? chat_completion_prompt(call)
-                                        : call.service.tokenizer.encode(body["prompt"].text(), add_special_tokens);
+  const std::vector<Token> tokens = body["messages"] ? chat_completion_prompt(call) : raw_prompt_tokens(call);
   Json result = Json::object(
       {{"tokens", Json::list_of(tokens)}, {"count", tokens.size()}, {"max_model_len", call.service.engine.context()}});
   if (body["return_token_strs"].boolean_or(false)) {
@@ -35,6 +39,9 @@ Json tokenize(const Call& call) {
 
 Json detokenize(const Call& call) {
   const std::vector<Token> tokens = call.body["tokens"].integers(0, call.service.vocabulary - 1);
+  size_t bytes = 0;
+  for (const Token token : tokens) bytes += call.service.tokenizer.bytes(token).size();
+  check_prompt_bytes(call.service, bytes, "tokens");
   const bool skip_special = call.body["skip_special_tokens"].boolean_or(false);
   return Json::object({{"prompt", call.service.tokenizer.decode(tokens, skip_special)}});
 }
@@ -91,7 +98,7 @@ Json list_models(const Call& call) {
 }
 
 void report_health(const Call& call, Responder& responder) {
-  const EngineStats stats = call.service.engine.stats();
+  const EngineStats stats = call.service.stats();
   const bool healthy = stats.fatal_error.empty();
   Json health = Json::object({{"status", healthy ? "ok" : "failed"},
                               {"running", stats.running},

@@ -25,7 +25,7 @@ struct HttpRequest {
   std::chrono::steady_clock::time_point arrival = std::chrono::steady_clock::now();
 };
 
-// The client has hung up, or the server is stopping.
+// The client has hung up, or can no longer be reached.
 class ClientGone : public std::exception {
  public:
   [[nodiscard]] const char* what() const noexcept override { return "the client has gone"; }
@@ -49,7 +49,8 @@ class Responder {
   virtual void open_stream() = 0;
   // Blocks while the client is not reading.
   virtual void write(std::string_view text) = 0;
-  // Returns once the bell rings or the time is up.
+  // Returns once the bell rings or the time is up. Throws an ApiError once a server that is stopping may wait no
+  // longer.
   virtual void wait(const Bell& bell, std::chrono::milliseconds most) = 0;
 };
 

@@ -124,9 +124,10 @@ void HttpServer::listen() {
   if (::listen(socket_.get(), SOMAXCONN) != 0) fail("cannot listen on {}: {}", url_, last_system_error());
 }
 
-void HttpServer::serve(HttpHandler& handler, const HttpLimits& limits, const Bell& stop) {
+void HttpServer::serve(HttpHandler& handler, const HttpLimits& limits, MemoryBudget& memory, const Bell& stop) {
   const Bell abandon;
-  const ConnectionRules rules{.handler = handler, .limits = limits, .drain = stop, .abandon = abandon};
+  const ConnectionRules rules{
+      .handler = handler, .limits = limits, .memory = memory, .drain = stop, .abandon = abandon};
   Lingering lingering;
   std::atomic<int> open = 0;
   std::list<ConnectionThread> connections;

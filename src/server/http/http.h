@@ -6,6 +6,7 @@
 #include "server/http/bell.h"
 #include "server/http/descriptor.h"
 #include "server/http/exchange.h"
+#include "server/http/memory_budget.h"
 
 namespace lockstep {
 
@@ -42,7 +43,8 @@ class HttpServer {
 
   void listen();
   // Serves until `stop` rings. Then it refuses new connections, and gives the requests that are open time to end.
-  void serve(HttpHandler& handler, const HttpLimits& limits, const Bell& stop);
+  // Each body holds a share of `memory` from its first byte until it is answered.
+  void serve(HttpHandler& handler, const HttpLimits& limits, MemoryBudget& memory, const Bell& stop);
 
   [[nodiscard]] bool on_loopback() const { return on_loopback_; }
 

@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "base/log.h"
+#include "server/api/api_error.h"
 #include "server/json/json_writer.h"
 
 namespace lockstep {
@@ -20,12 +21,18 @@ namespace {
 
 namespace http = boost::beast::http;
 using std::chrono::milliseconds;
+using std::chrono::steady_clock;
 
 constexpr size_t kMaxHeaderBytes = 64 << 10;
 constexpr size_t kReadBytes = 256 << 10;
 // With the kernel's buffer kept small, a reader that stops is noticed and its lane pauses.
 constexpr int kStreamBufferBytes = 128 << 10;
 constexpr std::chrono::microseconds kSendingTimePerByte(61);  // 16 KiB a second
+constexpr milliseconds kLastWordsTime(1000);                  // for a slow reader to take the error that ends a drain
+
+milliseconds time_until(steady_clock::time_point instant) {
+  return std::max(std::chrono::ceil<milliseconds>(instant - steady_clock::now()), milliseconds(0));
+}
 
 // One shape that both OpenAI's and Anthropic's clients read.
 std::string plain_error(std::string_view type, std::string_view reason) {
@@ -38,15 +45,18 @@ class HttpConnection final : public Responder {
       : socket_(socket),
         rules_(rules),
         receive_limit_(as_milliseconds(rules.limits.receive_seconds)),
-        idle_limit_(as_milliseconds(rules.limits.idle_seconds)) {}
+        idle_limit_(as_milliseconds(rules.limits.idle_seconds)),
+        body_memory_(rules.memory) {}
 
   // Answers one request. Returns whether another may follow.
   bool exchange() {
     streaming_ = false;
     more_headers_.clear();
-    const std::optional<HttpRequest> request = read_request();
+    std::optional<HttpRequest> request = read_request();
     if (!request) return false;
     rules_.handler.answer(*request, *this);
+    request.reset();
+    body_memory_.release();
     if (streaming_ && chunked_) send_all("0\r\n\r\n");
     if (body_unread_) linger();
     return keep_alive_ && !draining();
@@ -59,8 +69,10 @@ class HttpConnection final : public Responder {
   void respond(int status, std::string_view content_type, std::string_view body) override {
     if (streaming_) throw ClientGone();  // too late for a status: a broken stream is the only sign left
     std::string message = head(status, content_type, fmt::format("Content-Length: {}\r\n", body.size()));
-    if (!head_only_) message += body;
+    if (head_only_) body = {};
+    message += body.substr(0, kReadBytes);
     send_all(message);
+    send_all(body.substr(std::min(body.size(), kReadBytes)));
   }
 
   void open_stream() override {
@@ -78,32 +90,50 @@ class HttpConnection final : public Responder {
   }
 
   void wait(const Bell& bell, milliseconds most) override {
-    if (await(POLLRDHUP, most, bell.fd())) throw ClientGone();
+    const Woken woken = await(POLLRDHUP, most, bell.fd());
+    if (woken == Woken::kSocket) throw ClientGone();
+    if (woken == Woken::kAbandon)
+      throw ApiError(503, "the server is stopping, and could wait no longer for this reply");
   }
 
  private:
   using Parser = http::request_parser<http::string_body>;
+  enum class Woken { kSocket, kAbandon, kBell, kTime };
+  struct Refusal {
+    int status;
+    std::string reason;
+  };
 
   [[nodiscard]] bool draining() const { return rules_.drain.wait(milliseconds(0)); }
 
-  // Returns whether the socket has one of `events`, or has failed.
-  bool await(short events, milliseconds most, int bell = -1) const {
+  // kSocket if it has one of `events`, or has failed.
+  [[nodiscard]] Woken await(short events, milliseconds most, int bell = -1) const {
     std::array<pollfd, 3> watched{{{.fd = socket_, .events = events},
                                    {.fd = rules_.abandon.fd(), .events = POLLIN},
                                    {.fd = bell, .events = POLLIN}}};
     while (poll(watched.data(), watched.size(), static_cast<int>(most.count())) < 0) {
       if (errno != EINTR) throw ClientGone();
     }
-    if (watched[1].revents != 0) throw ClientGone();
-    return watched[0].revents != 0;
+    if (watched[1].revents != 0) return Woken::kAbandon;
+    if (watched[0].revents != 0) return Woken::kSocket;
+    return watched[2].revents != 0 ? Woken::kBell : Woken::kTime;
   }
 
-  void send_all(std::string_view bytes) const {
+  bool await_room() {
+    const Woken woken = await(POLLOUT, idle_limit_);
+    if (woken != Woken::kAbandon) return woken == Woken::kSocket;
+    if (!last_words_end_) last_words_end_ = steady_clock::now() + kLastWordsTime;
+    const milliseconds left = time_until(*last_words_end_);
+    pollfd watched{.fd = socket_, .events = POLLOUT};
+    return left.count() > 0 && poll(&watched, 1, static_cast<int>(left.count())) > 0;
+  }
+
+  void send_all(std::string_view bytes) {
     while (!bytes.empty()) {
       const ssize_t sent = send(socket_, bytes.data(), bytes.size(), MSG_NOSIGNAL);
       if (sent >= 0) {
         bytes.remove_prefix(static_cast<size_t>(sent));
-      } else if ((errno != EAGAIN && errno != EINTR) || !await(POLLOUT, idle_limit_)) {
+      } else if ((errno != EAGAIN && errno != EINTR) || !await_room()) {
         throw ClientGone();
       }
     }
@@ -111,7 +141,10 @@ class HttpConnection final : public Responder {
 
   // Returns how many bytes came: none if the time is up, or if `bell` rings first.
   size_t receive(milliseconds most, int bell = -1) {
-    while (await(POLLIN, std::max(most, milliseconds(0)), bell)) {
+    while (true) {
+      const Woken woken = await(POLLIN, most, bell);
+      if (woken == Woken::kAbandon) throw ClientGone();
+      if (woken != Woken::kSocket) return 0;
       const auto room = received_.prepare(kReadBytes);
       const ssize_t count = recv(socket_, room.data(), room.size(), 0);
       if (count == 0 || (count < 0 && errno != EAGAIN && errno != EINTR)) throw ClientGone();
@@ -119,7 +152,6 @@ class HttpConnection final : public Responder {
       received_.commit(static_cast<size_t>(count));
       return static_cast<size_t>(count);
     }
-    return 0;
   }
 
   [[nodiscard]] std::string head(int status, std::string_view content_type, std::string_view more_fields) {
@@ -134,22 +166,28 @@ class HttpConnection final : public Responder {
     // A connection that has never asked for anything has no claim to the longer wait.
     const milliseconds patience = std::exchange(used_, true) ? idle_limit_ : receive_limit_;
     if (received_.size() == 0 && receive(patience, rules_.drain.fd()) == 0) return std::nullopt;
+    HttpRequest request;
+    const std::optional<Refusal> refusal = parse_request(request);
+    if (!refusal) return request;
+    body_memory_.release();
+    refuse(request, *refusal);
+    return std::nullopt;
+  }
+
+  std::optional<Refusal> parse_request(HttpRequest& request) {
     Parser parser;
     parser.header_limit(kMaxHeaderBytes);
     parser.body_limit(static_cast<uint64_t>(rules_.limits.body_mib) << 20);
-    HttpRequest request;
-    auto deadline = request.arrival + receive_limit_;
+    steady_clock::time_point deadline = request.arrival + receive_limit_;
     for (bool needs_bytes = false; !parser.is_done() && !body_unread_;) {
-      if (needs_bytes) {
-        const size_t count = receive(std::chrono::ceil<milliseconds>(deadline - std::chrono::steady_clock::now()));
-        if (count == 0) return refuse(request, 408, "the request was sent too slowly");
-        deadline += count * kSendingTimePerByte;
-      }
+      if (needs_bytes && !receive_in_time(request, deadline)) return Refusal{408, "the request was sent too slowly"};
       const bool had_header = parser.is_header_done();
       boost::beast::error_code error;
       received_.consume(parser.put(received_.data(), error));
       if (!had_header) read_head(parser.get(), request);
-      if (error && error != http::error::need_more) return refuse(request, error);
+      if (error && error != http::error::need_more) return refusal_of(error);
+      // By what has come, since a length costs nothing to announce.
+      if (!body_memory_.try_resize(kBodyCopies * parser.get().body().size())) return Refusal{429, kMemoryIsFull};
       needs_bytes = error || received_.size() == 0;
       if (had_header || !parser.is_header_done() || parser.is_done()) continue;
       body_unread_ = !rules_.handler.wants_body(request);
@@ -161,7 +199,18 @@ class HttpConnection final : public Responder {
     chunked_ = parser.get().version() >= 11;
     head_only_ = parser.get().method() == http::verb::head;
     request.body = std::move(parser.get().body());
-    return request;
+    return std::nullopt;
+  }
+
+  // Bytes earn their sender more time, but not while others are refused for want of the memory that it holds.
+  bool receive_in_time(const HttpRequest& request, steady_clock::time_point& deadline) {
+    constexpr milliseconds kLookInterval(500);
+    while (steady_clock::now() < request.arrival + receive_limit_ || !rules_.memory.is_contended()) {
+      const size_t count = receive(std::min(time_until(deadline), kLookInterval));
+      deadline += count * kSendingTimePerByte;
+      if (count > 0 || steady_clock::now() >= deadline) return count > 0;
+    }
+    return false;
   }
 
   static void read_head(const Parser::value_type& message, HttpRequest& request) {
@@ -178,23 +227,25 @@ class HttpConnection final : public Responder {
     request.anthropic = message.count("anthropic-version") > 0;
   }
 
-  std::nullopt_t refuse(const HttpRequest& request, const boost::beast::error_code& error) {
+  [[nodiscard]] Refusal refusal_of(const boost::beast::error_code& error) const {
     if (error == http::error::body_limit) {
-      return refuse(request, 413, fmt::format("the request's body is larger than {} MiB", rules_.limits.body_mib));
+      return {413, fmt::format("the request's body is larger than {} MiB", rules_.limits.body_mib)};
     }
     if (error == http::error::header_limit) {
-      return refuse(request, 431, fmt::format("the request's headers are larger than {} KiB", kMaxHeaderBytes >> 10));
+      return {431, fmt::format("the request's headers are larger than {} KiB", kMaxHeaderBytes >> 10)};
     }
-    return refuse(request, 400, "the request is not valid HTTP: " + error.message());
+    return {400, "the request is not valid HTTP: " + error.message()};
   }
 
-  std::nullopt_t refuse(const HttpRequest& request, int status, std::string_view reason) {
+  void refuse(const HttpRequest& request, const Refusal& refusal) {
     keep_alive_ = false;
     head_only_ = false;
-    rules_.handler.on_refusal(request, status, reason);
-    respond(status, kJsonType, plain_error("invalid_request_error", reason));
+    const bool busy = refusal.status == 429;
+    if (busy) add_header("Retry-After", "1");
+    rules_.handler.on_refusal(request, refusal.status, refusal.reason);
+    respond(refusal.status, kJsonType,
+            plain_error(busy ? "rate_limit_error" : "invalid_request_error", refusal.reason));
     linger();
-    return std::nullopt;
   }
 
   // Closing over unread bytes would reset the connection, and the client would never see why.
@@ -208,6 +259,8 @@ class HttpConnection final : public Responder {
   const ConnectionRules& rules_;
   milliseconds receive_limit_;
   milliseconds idle_limit_;
+  MemoryBudget::Share body_memory_;
+  std::optional<steady_clock::time_point> last_words_end_;
   std::string more_headers_;
   boost::beast::flat_buffer received_;
   bool keep_alive_ = false;

@@ -8,8 +8,9 @@ namespace lockstep {
 struct ConnectionRules {
   HttpHandler& handler;
   const HttpLimits& limits;
+  MemoryBudget& memory;
   const Bell& drain;    // no further request is read
-  const Bell& abandon;  // the open one is broken off
+  const Bell& abandon;  // the open one is ended with an error
 };
 
 // Answers the requests of a non-blocking socket until either side closes it.

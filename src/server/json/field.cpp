@@ -12,6 +12,7 @@ namespace lockstep {
 namespace {
 
 constexpr size_t kMaxQuotedBytes = 60;
+constexpr size_t kMaxListItems = 1 << 20;  // but for lists of ids
 
 // Infinite if it is too large, and zero if it is too small. The program never leaves the C locale.
 double number_spelled(std::string_view spelling) { return std::strtod(std::string(spelling).c_str(), nullptr); }
@@ -101,6 +102,7 @@ std::vector<Field> Field::items() const {
   if (!is_list()) expected("a list");
   std::vector<Field> fields;
   for (uint32_t item = value_ + 1; item < document_->next(value_); item = document_->next(item)) {
+    if (fields.size() == kMaxListItems) refuse(fmt::format("holds more than {} items", kMaxListItems));
     fields.push_back(at(item));
   }
   return fields;

@@ -38,7 +38,7 @@ void send_web_ui_file(const Call& call, Responder& responder) {
 void report_web_ui_state(const Call& call, Responder& responder) {
   const Service& service = call.service;
   const SamplingSettings& sampling = service.sampling;
-  const EngineStats stats = service.engine.stats();
+  const EngineStats stats = service.stats();
   const std::optional<int> max_tokens = service.options.max_tokens;
   const Json state = Json::object(
       {{"model", service.name},

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "text/reply/call_scanner.h"
-#include "text/reply/stop_matcher.h"
 #include "text/tags.h"
 
 namespace lockstep {

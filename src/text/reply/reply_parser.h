@@ -8,6 +8,7 @@
 
 #include "base/numbers.h"
 #include "text/chat/conversation.h"
+#include "text/reply/stop_matcher.h"
 #include "text/tokenizer/tokenizer.h"
 
 namespace lockstep {
@@ -17,7 +18,7 @@ struct ReplyOptions {
   bool may_open_reasoning = false;  // a <think> at the very start opens it: ChatFormat::can_think, in a chat
   std::vector<Tool> tools;          // with none, <tool_call> is text like any other
   bool single_call = false;         // the reply ends with its first call
-  std::vector<std::string> stop;    // looked for in the answer only, never in reasoning or calls
+  StopStrings stop;                 // looked for in the answer only, never in reasoning or calls
   bool skip_special_tokens = true;
   std::optional<OwnCallFormat> own_calls;  // ChatFormat::own_call_format
 };
