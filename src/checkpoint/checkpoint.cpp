@@ -9,6 +9,8 @@
 #include "checkpoint/config.h"
 #include "checkpoint/contents.h"
 #include "checkpoint/formats/mlx.h"
+#include "checkpoint/formats/mlx_lm_layout.h"
+#include "checkpoint/formats/quantization_config.h"
 #include "checkpoint/formats/safetensors.h"
 #include "checkpoint/hub/hub.h"
 #include "checkpoint/hub/hub_cache.h"
@@ -93,6 +95,9 @@ Checkpoint::Checkpoint(CheckpointContents contents)
     : contents_(std::make_unique<CheckpointContents>(std::move(contents))),
       config_(std::make_unique<Config>(contents_->config, "config.json")) {
   const Config tokenizer_config(contents_->tokenizer_config, "tokenizer_config.json");
+  apply_quantization_config(contents_->tensors, *config_);
+  undo_mlx_lm_layout(contents_->tensors, *config_);
+
   const Config generation(contents_->generation_config.value_or("{}"), "generation_config.json");
   const int vocabulary = config_->text_model().integer("vocab_size", 0);
   generation_ = read_generation_defaults(generation, vocabulary);

@@ -19,11 +19,23 @@ constexpr size_t kShardSources = 3;
   if (size_bytes > 0) __builtin_prefetch(data + size_bytes - 1);
 }
 
+MatrixSource take_whole_shard(TensorStore& tensors, const std::string& module, int64_t rows, int width,
+                              WeightFormat format) {
+  if (rows < 1 || rows > INT32_MAX) fail("tensor {}.weight: expected 1 to {} rows, found {}", module, INT32_MAX, rows);
+  MatrixSource shard = take_matrix(tensors, module, static_cast<int>(rows), width);
+  if (shard.format != format) {
+    fail("tensor {}.weight: expected {} as in the first shard, found {}", module, format_name(format),
+         format_name(shard.format));
+  }
+  return shard;
+}
+
 }  // namespace
 
 HostTable::HostTable(TensorStore& tensors, const std::string& module, int width) : width_(width) {
   const bool whole = tensors.has(module + ".weight");
-  const auto shard = [&](size_t index) { return whole ? module : fmt::format("{}.shard_{}", module, index); };
+  const char* word = tensors.has(module + ".0.weight") ? "" : "shard_";
+  const auto shard = [&](size_t index) { return whole ? module : fmt::format("{}.{}{}", module, word, index); };
   const std::string first = shard(0) + ".weight";
   type_ = tensors.take(first).type;
   code_bytes_ = width * element_bytes(type_);
@@ -31,7 +43,10 @@ HostTable::HostTable(TensorStore& tensors, const std::string& module, int width)
     if (width % kNvfp4Group != 0) fail("tensor {}: NVFP4 needs a multiple of 16 columns, found {}", first, width);
     code_bytes_ = width / 2;
     scale_bytes_ = width / kNvfp4Group;
-  } else if (type_ != ElementType::kE4m3 && type_ != ElementType::kU32) {
+  } else if (type_ == ElementType::kE4m3) {
+    const Tensor* scales = tensors.find(first + "_scale");
+    if (scales != nullptr && element_bytes(scales->type) == 1) scale_bytes_ = ceil_div(width, kMxfp8Group);
+  } else if (type_ != ElementType::kU32) {
     expect_floats(first, tensors.take(first));
   }
   take_shard(tensors, shard(0));
@@ -50,20 +65,23 @@ void HostTable::take_shard(TensorStore& tensors, const std::string& module) {
   }
   const Tensor& codes = tensors.take(name, {rows, static_cast<int64_t>(code_bytes_ / element_bytes(type_))}, type_);
   ByteSource scales;
-  if (scale_bytes_ > 0) scales = tensors.take(name + "_scale", {rows, width_ / kNvfp4Group}, ElementType::kE4m3).bytes;
+  if (type_ == ElementType::kU8) {
+    scales = tensors.take(name + "_scale", {rows, width_ / kNvfp4Group}, ElementType::kE4m3).bytes;
+  } else if (scale_bytes_ > 0) {
+    scales = take_whole_shard(tensors, module, rows, width_, WeightFormat::kMxfp8).scales;
+  }
   sources_.insert(sources_.end(), {codes.bytes, scales, ByteSource{}});
 }
 
 void HostTable::take_affine_shard(TensorStore& tensors, const std::string& module, int64_t rows) {
-  if (rows < 1 || rows > INT32_MAX) fail("tensor {}.weight: expected 1 to {} rows, found {}", module, INT32_MAX, rows);
-  const MatrixSource shard = take_matrix(tensors, module, static_cast<int>(rows), width_);
+  const MatrixSource shard = take_whole_shard(tensors, module, rows, width_, WeightFormat::kAffine);
   if (sources_.empty()) {
     code_bytes_ = shard.codes.size_bytes / rows;
     scale_bytes_ = bias_bytes_ = shard.scales.size_bytes / rows;
     scale_type_ = shard.scale_type;
   }
-  if (shard.format != WeightFormat::kAffine || shard.scale_type != scale_type_ ||
-      shard.codes.size_bytes != rows * code_bytes_ || shard.scales.size_bytes != rows * scale_bytes_) {
+  if (shard.scale_type != scale_type_ || shard.codes.size_bytes != rows * code_bytes_ ||
+      shard.scales.size_bytes != rows * scale_bytes_) {
     fail("tensor {}.weight: expected the bits, the group and the type of scales that the first shard has", module);
   }
   sources_.insert(sources_.end(), {shard.codes, shard.scales, shard.biases});
@@ -72,6 +90,13 @@ void HostTable::take_affine_shard(TensorStore& tensors, const std::string& modul
 void HostTable::tabulate_values(TensorStore& tensors, const std::string& module) {
   if (type_ != ElementType::kU8 && type_ != ElementType::kE4m3) return;
   const bool nvfp4 = type_ == ElementType::kU8;
+  if (!nvfp4 && scale_bytes_ > 0) {
+    for (size_t pair = 0; pair < kByteValues * kByteValues; ++pair) {
+      values_.push_back(
+          to_bf16(e4m3_to_float(static_cast<uint8_t>(pair)) * e8m0_to_float(static_cast<uint8_t>(pair >> 8))));
+    }
+    return;
+  }
   const float global_scale = take_scale(tensors, module + (nvfp4 ? ".weight_scale_2" : ".weight_scale"));
   for (size_t byte = 0; byte < kByteValues; ++byte) {
     const float value = e4m3_to_float(static_cast<uint8_t>(byte));
@@ -141,6 +166,11 @@ void HostTable::decode(RowPlace row, Bf16* out) const {
     }
   } else if (type_ == ElementType::kU32) {
     decode_affine(row, out);
+  } else if (type_ == ElementType::kE4m3 && scale_bytes_ > 0) {
+    for (size_t group = 0; group < scale_bytes_; ++group) {
+      const Bf16* values = &values_[kByteValues * std::to_integer<size_t>(row.scales[group])];
+      for (int i = 0; i < kMxfp8Group; ++i) *out++ = values[std::to_integer<size_t>(*row.codes++)];
+    }
   } else if (type_ == ElementType::kE4m3) {
     for (int i = 0; i < width_; ++i) out[i] = values_[std::to_integer<size_t>(row.codes[i])];
   } else {

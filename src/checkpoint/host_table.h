@@ -10,7 +10,7 @@
 namespace lockstep {
 
 // An embedding too large for a device, read row by row on the host from where its shards are mapped. It may be
-// BF16, F16, F32, FP8 with one scale, NVFP4, or affine.
+// BF16, F16, F32, FP8 with one scale, MXFP8, NVFP4, or affine.
 class HostTable {
  public:
   struct RowPlace {
@@ -19,7 +19,7 @@ class HostTable {
     const std::byte* biases = nullptr;
   };
 
-  // Takes module.shard_0, module.shard_1 and so on, or else `module` itself.
+  // Takes module.shard_0, module.shard_1 and so on; or module.0, module.1 and so on; or else `module` itself.
   HostTable(TensorStore& tensors, const std::string& module, int width);
   // Makes the rows readable. Call it once, before `locate`.
   void open(TensorStore& tensors);
@@ -54,7 +54,8 @@ class HostTable {
   std::vector<int64_t> shard_starts_ = {0};
   std::vector<ByteSource> sources_;  // each shard's codes, scales and biases
   std::vector<const std::byte*> places_;
-  std::vector<Bf16> values_;  // FP8: [code]; NVFP4: [scale][byte of codes][2]. With the global scale
+  // FP8: [code]; MXFP8: [scale][code]; NVFP4: [scale][byte of codes][2]. With the global scale
+  std::vector<Bf16> values_;
 };
 
 }  // namespace lockstep

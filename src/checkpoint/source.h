@@ -27,7 +27,7 @@ enum class WeightFormat : int32_t {
   kBlockFp8,
   // Unsigned `bits`-bit codes, with a scale and a bias for each `group` columns of a row: w = scale * code + bias
   kAffine,
-  kFp8,    // E4M3 codes [rows, columns]; scales [rows], or one for all: w = scale * code
+  kFp8,    // E4M3 codes [rows, columns]; scales [rows], or none but the global scale: w = scale * code
   kMxfp4,  // codes as NVFP4's; E8M0 scales [rows, columns / 32]
 };
 
@@ -63,7 +63,7 @@ struct MatrixSource {
   ByteSource scale_exceptions;
   float global_scale = 1;  // multiplies the fp32 sum
 
-  ScaleType scale_type = ScaleType::kBf16;  // FP8, block FP8 and affine, whose global scale is 1
+  ScaleType scale_type = ScaleType::kBf16;  // FP8, block FP8 and affine. With scales, the global scale is 1
   ByteSource biases;                        // affine
   int bits = 0;                             // affine: 2, 3, 4, 5, 6 or 8
   int group = 0;                            // affine: a multiple of 32 that divides `columns`

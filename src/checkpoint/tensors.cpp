@@ -34,12 +34,17 @@ constexpr std::array<ElementFacts, 16> kElements = {{{"BF16", 2},
                                                      {"U64", 8},
                                                      {"I64", 8}}};
 
-// The vision tower, scales for quantized activations and caches, and angles that we compute.
+// The vision tower, scales for quantized activations and caches, angles that we compute, the gates of a mixer that has
+// no block after it, and what training leaves behind.
 bool is_dispensable(std::string_view name) {
   for (const char* ending : {".input_scale", ".input_global_scale", ".k_scale", ".v_scale", ".rotary_emb.inv_freq"}) {
     if (name.ends_with(ending)) return true;
   }
-  return name.starts_with("model.visual.") || name.starts_with("vision_tower.");
+  for (const char* part : {"hyper_connection_mixer.block_inject_weight.", "hashstats_", "token_lookup"}) {
+    if (name.find(part) != std::string_view::npos) return true;
+  }
+  return name.starts_with("model.visual.") || name.starts_with("vision_tower.") ||
+         name.starts_with("model.vision_tower.");
 }
 
 uint64_t hash_samples(const ByteSource& source, uint64_t hash) {

@@ -16,7 +16,8 @@ struct Architecture {
   std::unique_ptr<Model> (*make)(WeightLoader&);
 };
 
-constexpr std::array<Architecture, 5> kArchitectures = {{{"qwen4_exp", make_flash_next},
+constexpr std::array<Architecture, 6> kArchitectures = {{{"qwen4_exp", make_flash_next},
+                                                         {"qwen3_8_flash_next", make_flash_next},
                                                          {"qwen3_5", make_qwen3_5},
                                                          {"qwen3_5_moe", make_qwen3_5},
                                                          {"qwen3", make_qwen3},

@@ -10,7 +10,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 TOYS = ROOT / "tests" / "models"
 BINARY = os.environ.get("LOCKSTEP_BINARY", str(ROOT / "build" / "lockstep"))
-ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "U8": 1, "U32": 4, "I64": 8}
+ELEMENT_BYTES = {"BF16": 2, "F16": 2, "F32": 4, "F8_E4M3": 1, "U8": 1, "U32": 4, "I32": 4, "I64": 8}
 
 
 def environment_with(variables):

@@ -16,6 +16,13 @@ EXCEPTIONS = f"{O_PROJ}.weight_scale.nvfp4_csf_exceptions"
 FP8 = {f"{O_PROJ}.weight": ("F8_E4M3", [96, 384], b"")}
 GROUPS = ("BF16", [96, 6], b"")
 AFFINE = {f"{O_PROJ}.weight": ("U32", [96, 36], b""), f"{O_PROJ}.scales": GROUPS, f"{O_PROJ}.biases": GROUPS}
+PACKED = {f"{O_PROJ}.weight": None, f"{O_PROJ}.weight_packed": ("I32", [96, 48], b""), f"{O_PROJ}.weight_scale": GROUPS}
+GPTQ = {
+    f"{O_PROJ}.weight": None,
+    f"{O_PROJ}.qweight": ("I32", [48, 96], b""),
+    f"{O_PROJ}.scales": ("F16", [3, 96], b""),
+    f"{O_PROJ}.qzeros": ("I32", [3, 12], b""),
+}
 
 
 @pytest.fixture
@@ -99,7 +106,20 @@ BAD_TENSORS = {
         "finite",
     ),
     "fp8 blocks of 64": (FP8 | {f"{O_PROJ}.weight_scale_inv": ("F32", [2, 6], b"")}, "[1, 3], found [2, 6]"),
-    "fp8 with one scale": (FP8 | {f"{O_PROJ}.weight_scale": ONE}, "a scale for each 128 x 128"),
+    "fp8 by column": (FP8 | {f"{O_PROJ}.weight_scale": ("F32", [1, 384], b"")}, "one for each row, or a scale"),
+    "scales in blocks of 32 x 2": (NVFP4 | {f"{O_PROJ}.weight_scale.csf32_codes": ("U8", [1152], b"")}, "csf_32x2_v1"),
+    "mxfp4 groups of 16": (
+        PACKED | {f"{O_PROJ}.weight_packed": ("U8", [96, 192], b""), f"{O_PROJ}.weight_scale": ("U8", [96, 24], b"")},
+        "expected the shape [96, 12]",
+    ),
+    "int4 with a short last group": (PACKED | {f"{O_PROJ}.weight_scale": ("BF16", [96, 2], b"")}, "in whole groups"),
+    "int4 of another shape": (
+        PACKED | {f"{O_PROJ}.weight_shape": ("I64", [2], struct.pack("<2q", 96, 380))},
+        "[96, 384]",
+    ),
+    "int4 in activation order": (PACKED | {f"{O_PROJ}.weight_g_idx": ("I32", [384], b"")}, "activation order"),
+    "int4 with loose zero points": (PACKED | {f"{O_PROJ}.weight_zero_point": ("I32", [96, 6], b"")}, "shape [12, 6]"),
+    "gptq that the config is silent on": (GPTQ, "config.json must say how it is packed"),
     "fused fp8 with gate and up in one block": (
         {"model.layers.0.mlp.experts.gate_up_proj": ("F8_E4M3", [5, 64, 96], b"")},
         "multiple of 128 rows",
@@ -141,6 +161,12 @@ def test_a_bad_tensor(folder, case):
         ("rope_parameters", {"rope_type": "longrope"}, "longrope"),
         ("quantization_config", {"quant_method": "exl3"}, "exl3"),
         ("quantization_config", {"quantized_layers": {"a": {"weight_scale_encoding": "csf_32x2_v1"}}}, "csf_32x2_v1"),
+        ("quantization_config", {"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        ("quantization_config", {"quant_method": "awq", "version": "gemv"}, "gemv"),
+        ("quantization_config", {"quant_method": "auto-round", "packing_format": "auto_round:fake"}, "auto_round:fake"),
+        ("quantization_config", {"quant_method": "auto-round", "data_type": "mx_int"}, "mx_int"),
+        ("quantization_config", {"quant_method": "auto-round", "rotation_config": {"block_size": 32}}, "rotated"),
+        ("ple_storage", {"manifest": "table.json"}, "ple_storage"),
     ],
 )
 def test_a_bad_config(folder, key, value, words):
@@ -208,6 +234,18 @@ def test_mlx_norms_that_fit_neither_reading_are_refused(folder, means):
     assert info(folder).returncode == 0
     change_tensors(folder, {"model.layers.0.linear_attn.conv1d.weight": ("BF16", [512, 4, 1], b"")})
     assert_refused(info(folder), "w or 1 + w")
+
+
+def test_gptq_is_refused_only_if_its_columns_are_out_of_order(folder):
+    path = folder / "config.json"
+    quantization = {"quant_method": "gptq", "group_size": 128, "desc_act": True}
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"quantization_config": quantization}))
+    groups = [column // 128 for column in range(384)]
+    change_tensors(folder, GPTQ | {f"{O_PROJ}.g_idx": ("I32", [384], struct.pack("<384i", *groups))})
+    assert "affine" in info(folder).stdout
+    groups[127], groups[128] = groups[128], groups[127]
+    change_tensors(folder, {f"{O_PROJ}.g_idx": ("I32", [384], struct.pack("<384i", *groups))})
+    assert_refused(info(folder), f"{O_PROJ}.g_idx", "desc_act")
 
 
 def test_a_checkpoint_saved_without_its_head_is_accepted(folder):

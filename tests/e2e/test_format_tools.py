@@ -49,6 +49,51 @@ def compressed_tensors_nvfp4(weight):
     return parts, NVFP4PackedCompressor.decompress(parts, scheme)["weight"]
 
 
+def modelopt_fp8(weight):
+    modelopt_tensors()
+    from modelopt.torch.export.quant_utils import QUANTIZATION_FP8, from_quantized_weight, to_quantized_weight
+
+    scale = weight.abs().max() / 448
+    codes = to_quantized_weight(weight, scale, QUANTIZATION_FP8)
+    return {"weight": codes, "weight_scale": scale}, from_quantized_weight(codes, scale, QUANTIZATION_FP8, weight.dtype)
+
+
+def with_compressed_tensors(weight, packing, preset, **changes):
+    """For the schemes whose scales are each of one row. It packs bfloat16, as the releases were."""
+    quantization = pytest.importorskip("compressed_tensors.quantization")
+    from compressed_tensors.compressors import BaseCompressor
+    from compressed_tensors.quantization.utils import calculate_qparams
+
+    compressor = BaseCompressor.get_value_from_registry(packing)
+    scheme = quantization.preset_name_to_scheme(preset, ["Linear"])
+    scheme.weights = scheme.weights.model_copy(update=changes)
+    weight = weight.bfloat16()
+    groups = weight.unflatten(-1, (-1, scheme.weights.group_size or weight.shape[1]))
+    scale, zero_point = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights)
+    parts = compressor.compress({"weight": weight, "weight_scale": scale, "weight_zero_point": zero_point}, scheme)
+    return parts, compressor.decompress(parts, scheme)["weight"].float()
+
+
+def compressed_tensors_fp8_by_row(weight):
+    return with_compressed_tensors(weight, "float-quantized", "FP8_DYNAMIC")
+
+
+def compressed_tensors_int4(weight):
+    return with_compressed_tensors(weight, "pack-quantized", "W4A16", group_size=32)
+
+
+def compressed_tensors_int4_with_zero_points(weight):
+    return with_compressed_tensors(weight, "pack-quantized", "W4A16_ASYM", group_size=64)
+
+
+def compressed_tensors_int6_with_zero_points(weight):
+    return with_compressed_tensors(weight, "pack-quantized", "W4A16_ASYM", group_size=32, num_bits=6)
+
+
+def compressed_tensors_mxfp4(weight):
+    return with_compressed_tensors(weight, "mxfp4-pack-quantized", "MXFP4A16")
+
+
 def modelopt_block_fp8(weight):
     blocks = {-2: 128, -1: 128}
     packed, scale = modelopt_tensors().FP8QTensor.quantize(weight, block_sizes=blocks)
@@ -106,6 +151,12 @@ def pack_table_with_transformers(packed, unpacked):
     packed[shards[0].replace("shard_0.weight", "weight_scale")] = table.weight_scale.data
 
 
+def pack_table_as_mxfp8(packed, unpacked):
+    for name in [name for name in packed if ".ngram_embedding.shard_" in name]:
+        parts, unpacked[name] = with_compressed_tensors(packed[name], "mxfp8-quantized", "MXFP8A16")
+        packed |= {name.removesuffix("weight") + part: value for part, value in parts.items()}
+
+
 def matrices_of(name, tensor):
     """The toy's quantizable matrices in one tensor, by module. Fused experts are taken apart."""
     module, _, last = name.rpartition(".")
@@ -125,9 +176,15 @@ def matrices_of(name, tensor):
     [
         modelopt_nvfp4,
         modelopt_mxfp8,
+        modelopt_fp8,
         modelopt_block_fp8,
         compressed_tensors_nvfp4,
+        compressed_tensors_mxfp4,
+        compressed_tensors_fp8_by_row,
         compressed_tensors_block_fp8,
+        compressed_tensors_int4,
+        compressed_tensors_int4_with_zero_points,
+        compressed_tensors_int6_with_zero_points,
         transformers_block_fp8,
     ],
 )
@@ -143,6 +200,8 @@ def test_a_packed_toy_scores_as_the_tool_unpacks_it(tmp_path, pack):
             packed |= {f"{module}.{part}": value for part, value in parts.items()}
     if pack is transformers_block_fp8:
         pack_table_with_transformers(packed, unpacked)
+    if pack is compressed_tensors_mxfp4:
+        pack_table_as_mxfp8(packed, unpacked)
 
     for label, tensors in {"packed": packed, "unpacked": unpacked}.items():
         files.save_file(tensors, shutil.copytree(TOY, tmp_path / label) / "model.safetensors")

@@ -16,12 +16,13 @@ std::string shard_of(std::string_view header, std::string_view data) {
   return std::string(reinterpret_cast<const char*>(&length), sizeof length).append(header).append(data);
 }
 
-void check_tensors(TensorStore& store, std::string_view shard) {
+void check_tensors(TensorStore& store, std::string_view shard, std::string_view index) {
   uint64_t length = 0;
   std::memcpy(&length, shard.data(), sizeof length);
   const nlohmann::json header = nlohmann::json::parse(shard.substr(sizeof length, length));
   const std::string_view data = shard.substr(sizeof length + length);
-  require(store.names().size() == header.size() - header.count("__metadata__"), "every tensor is listed");
+  if (index.empty())
+    require(store.names().size() == header.size() - header.count("__metadata__"), "every tensor is listed");
 
   for (const std::string& name : store.names()) {
     const Tensor& tensor = store.take(name);
@@ -52,7 +53,7 @@ void fuzz_safetensors(std::string_view input) {
 
   std::optional<TensorStore> store = unless_refused([&] { return open_safetensors(folder.path()); });
   // An index may name no shard at all.
-  if (store && (index.empty() || !store->names().empty())) check_tensors(*store, shard);
+  if (store && (index.empty() || !store->names().empty())) check_tensors(*store, shard, index);
 }
 
 }  // namespace lockstep

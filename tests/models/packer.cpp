@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "checkpoint/formats/safetensors.h"
+#include "models/integer_packer.h"
 
 namespace lockstep {
 namespace {
@@ -73,7 +74,10 @@ class Packer : PackedToy {
   }
 
  private:
-  [[nodiscard]] bool is_mlx() const { return packing_ == Packing::kMlx || packing_ == Packing::kMlxPlainNorms; }
+  [[nodiscard]] bool is_mlx() const {
+    return packing_ == Packing::kMlx || packing_ == Packing::kMlxPlainNorms || packing_ == Packing::kMlxJoinable;
+  }
+  [[nodiscard]] bool is_int4() const { return packing_ >= Packing::kPackQuantized; }
 
   void add(const std::string& name, const Shape& shape, std::vector<float> values) {
     const auto has = [&](const char* part) { return name.find(part) != std::string::npos; };
@@ -83,6 +87,11 @@ class Packer : PackedToy {
       add_as_mlx(name, shape, values);
     } else if (has("ngram_embedding") && has_fp8_table) {
       add_fp8_shard(module, shape, values);
+    } else if (has("ngram_embedding") && packing_ == Packing::kMxfp4) {
+      add_mxfp8(module, shape[0], values);
+    } else if (shape.size() == 2 && !has("mlp.gate.") && !has("ngram_embedding") && shape[1] % 32 == 0 &&
+               (is_int4() || packing_ == Packing::kFp8)) {
+      add_int4_or_fp8(module, shape[0], values);
     } else if (shape.size() == 2 && !has("mlp.gate.") && packing_ == Packing::kBlockFp8) {
       add_block_fp8(module, shape[0], shape[1], values);
     } else if (has("experts.gate_up_proj") || has("experts.down_proj")) {
@@ -115,6 +124,14 @@ class Packer : PackedToy {
         add_block_fp8(module, rows, shape[2], matrix);
         continue;
       }
+      if (packing_ == Packing::kMxfp4) {
+        add_mxfp4(module, rows, matrix);
+        continue;
+      }
+      if (is_int4() || packing_ == Packing::kFp8) {
+        add_int4_or_fp8(module, rows, matrix);
+        continue;
+      }
       // Each matrix has a global scale of its own. A power of two keeps the twin exact.
       const float global_scale =
           std::ldexp(power_of_two_above(largest_size(matrix) / (6 * 448)), static_cast<int>(index % 3));
@@ -144,7 +161,7 @@ class Packer : PackedToy {
       packed[name] = stored_tensor(ElementType::kF32, {shape[0], shape[2], 1}, stored);
     } else {
       const bool adds_one = name.find("norm") != std::string::npos && !module.ends_with("linear_attn.norm");
-      for (float& value : stored) value += adds_one && packing_ == Packing::kMlx ? 1 : 0;
+      for (float& value : stored) value += adds_one && packing_ != Packing::kMlxPlainNorms ? 1 : 0;
       packed[name] = stored_tensor(ElementType::kF32, shape, stored);
     }
   }
@@ -152,7 +169,8 @@ class Packer : PackedToy {
   // Each module has bits and a group of its own, but for the table's shards. Scales are powers of two and biases are
   // multiples of them, which keeps the twin exact.
   void add_affine(const std::string& module, Shape shape, const std::vector<std::span<float>>& pieces) {
-    const uint64_t choice = hash_bytes(module.substr(0, module.find("shard_")));
+    const size_t shared = packing_ == Packing::kMlxJoinable ? module.find("hyper_connection") : std::string::npos;
+    const uint64_t choice = hash_bytes(module.substr(0, std::min(shared, module.find("shard_"))));
     const int bits = module.ends_with("shared_expert.up_proj") ? 2 : std::array{3, 4, 5, 6, 8}.at(choice % 5);
     const int64_t columns = shape.back();
     int group = 32 << (choice / 5 % 3);
@@ -207,6 +225,37 @@ class Packer : PackedToy {
     }
     packed[module + ".weight"] = stored_tensor(ElementType::kE4m3, {rows, std::ssize(codes) / rows}, codes);
     packed[module + ".weight_scale"] = stored_tensor(ElementType::kU8, {rows, std::ssize(scales) / rows}, scales);
+  }
+
+  void add_mxfp4(const std::string& module, int64_t rows, std::span<float> values) {
+    std::vector<uint8_t> codes(values.size() / 2);
+    std::vector<uint8_t> scales;
+    for (size_t first = 0; first < values.size(); first += 32) {
+      const float scale = power_of_two_above(largest_size(values.subspan(first, 32)) / 6);
+      scales.push_back(static_cast<uint8_t>(127 + std::ilogb(scale)));
+      for (size_t i = first; i < first + 32; ++i) {
+        codes[i / 2] |= round_to_code(values[i], scale, e2m1_values(), 8) << (i % 2 * 4);
+      }
+    }
+    packed[module + ".weight_packed"] = stored_tensor(ElementType::kU8, {rows, std::ssize(codes) / rows}, codes);
+    packed[module + ".weight_scale"] = stored_tensor(ElementType::kU8, {rows, std::ssize(scales) / rows}, scales);
+  }
+
+  // FP8's scales come in each of their four shapes.
+  void add_int4_or_fp8(const std::string& module, int64_t rows, std::span<float> values) {
+    if (is_int4()) return add_int4(packed, packing_, module, rows, values);
+    const uint64_t choice = hash_bytes(module) % 4;
+    std::vector<float> scales(choice < 2 ? 1 : rows);
+    const size_t each = values.size() / scales.size();
+    std::vector<uint8_t> codes;
+    for (size_t index = 0; index < scales.size(); ++index) {
+      const std::span<float> weights = values.subspan(index * each, each);
+      scales[index] = power_of_two_above(largest_size(weights) / 448) * static_cast<float>(1 + (index + choice) % 7);
+      for (float& value : weights) codes.push_back(round_to_code(value, scales[index], e4m3_values(), 0x80));
+    }
+    packed[module + ".weight"] = stored_tensor(ElementType::kE4m3, {rows, std::ssize(codes) / rows}, codes);
+    const std::array<Shape, 4> shapes = {Shape{}, Shape{1}, Shape{rows}, Shape{rows, 1}};
+    packed[module + ".weight_scale"] = stored_tensor(ElementType::kF32, shapes.at(choice), scales);
   }
 
   void add_block_fp8(const std::string& module, int64_t rows, int64_t columns, std::span<float> values) {

@@ -16,6 +16,14 @@ enum class Packing {
   kBlockFp8,           // every matrix but the routers, and an FP8 table
   kMlx,                // affine, and norms that hold 1 + w
   kMlxPlainNorms,
+  kMlxJoinable,  // as kMlx, with the same bits and group for the two matrices that mlx-lm joins
+  kFp8,          // every matrix but the routers, with a scale for each row or one for all
+  kMxfp4,        // the experts, and an MXFP8 table
+  // INT4, for every matrix but the routers and the table
+  kPackQuantized,
+  kGptq,
+  kGptqV2,
+  kAwq,
 };
 
 struct PackedToy {

@@ -40,21 +40,27 @@ void ToyCopy::override_text_config(const nlohmann::json& values) const {
   write("config.json", config.dump());
 }
 
-void ToyCopy::replace_tensors(const StoredTensors& tensors) const {
+void ToyCopy::replace_tensors(const StoredTensors& tensors, const StoredTensors& stale) const {
   constexpr size_t kShards = 3;
   const auto shard_name = [](size_t shard) { return fmt::format("tensors/part {}.safetensors", shard); };
   std::array<nlohmann::json, kShards> headers;
   std::array<std::string, kShards> data;
   nlohmann::json index;
-  for (const auto& [name, tensor] : tensors) {
-    const size_t shard = hash_bytes(name) % kShards;
+  const auto put = [&](size_t shard, const std::string& name, const StoredTensor& tensor) {
     headers.at(shard)[name] = {{"dtype", element_name(tensor.type)},
                                {"shape", tensor.shape},
                                {"data_offsets", {data.at(shard).size(), data.at(shard).size() + tensor.bytes.size()}}};
     data.at(shard) += tensor.bytes;
+  };
+  for (const auto& [name, tensor] : tensors) {
+    const size_t shard = hash_bytes(name) % kShards;
+    put(shard, name, tensor);
     index["weight_map"][name] = shard_name(shard);
   }
   for (size_t shard = 0; shard < kShards; ++shard) {
+    for (const auto& [name, tensor] : stale) {
+      if (!headers.at(shard).contains(name)) put(shard, name, tensor);
+    }
     // An odd length leaves the tensors unaligned, which the format allows.
     std::string header = headers.at(shard).dump();
     header.resize(header.size() | 1U, ' ');

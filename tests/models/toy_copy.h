@@ -38,8 +38,8 @@ class ToyCopy {
 
   void write(const std::string& file, const std::string& contents) const;
   void override_text_config(const nlohmann::json& values) const;
-  // As three shards in a subfolder, with an index.
-  void replace_tensors(const StoredTensors& tensors) const;
+  // As three shards in a subfolder, with an index. Each of `stale` goes into every shard that lacks its name, unlisted.
+  void replace_tensors(const StoredTensors& tensors, const StoredTensors& stale = {}) const;
 
  private:
   std::filesystem::path folder_;

@@ -4,6 +4,8 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "checkpoint/formats/affine_view.h"
+#include "checkpoint/formats/packed_integers.h"
 
 namespace lockstep {
 namespace {
@@ -41,6 +43,8 @@ void take_nvfp4_scales(TensorStore& tensors, MatrixSource& matrix) {
   const std::string fixed = name + ".nvfp4_csf_fixed";
   matrix.compressed_scales = tensors.has(fixed);
   if (!matrix.compressed_scales) {
+    if (tensors.has(name + ".csf32_codes"))
+      fail("tensor {}.csf32_codes: the scale encoding csf_32x2_v1 is not served", name);
     matrix.scales = tensors.take(name, {matrix.rows, groups}, ElementType::kE4m3).bytes;
     return;
   }
@@ -59,13 +63,35 @@ void take_nvfp4(TensorStore& tensors, const std::string& codes, MatrixSource& ma
   take_nvfp4_scales(tensors, matrix);
 }
 
-void take_mxfp8(TensorStore& tensors, MatrixSource& matrix) {
-  matrix.format = WeightFormat::kMxfp8;
+bool holds_exponents(const Tensor& scales) {
+  return scales.type == ElementType::kU8 || scales.type == ElementType::kE8m0;
+}
+
+// MXFP4 or MXFP8.
+void take_microscaled(TensorStore& tensors, WeightFormat format, const std::string& codes, MatrixSource& matrix) {
+  matrix.format = format;
   expect_whole_groups(matrix, "columns", matrix.columns, kMxfp8Group);
-  matrix.codes = tensors.take(matrix.name + ".weight", {matrix.rows, matrix.columns}).bytes;
+  matrix.codes = tensors.take(codes, {matrix.rows, matrix.columns / (format == WeightFormat::kMxfp4 ? 2 : 1)}).bytes;
   const std::string scales = matrix.name + ".weight_scale";
   const ElementType type = tensors.take(scales).type == ElementType::kE8m0 ? ElementType::kE8m0 : ElementType::kU8;
   matrix.scales = tensors.take(scales, {matrix.rows, matrix.columns / kMxfp8Group}, type).bytes;
+}
+
+// NVFP4 has a global scale, which in compressed-tensors divides. MXFP4 has none.
+void take_fp4(TensorStore& tensors, const std::string& codes, MatrixSource& matrix) {
+  const std::string name = matrix.name + ".weight";
+  const bool divides = codes != name;
+  const std::string global_scale = name + (divides ? "_global_scale" : "_scale_2");
+  const Tensor* scales = tensors.find(name + "_scale");
+  if (scales != nullptr && holds_exponents(*scales) && !tensors.has(global_scale)) {
+    return take_microscaled(tensors, WeightFormat::kMxfp4, codes, matrix);
+  }
+  take_nvfp4(tensors, codes, matrix);
+  const float scale = take_scale(tensors, global_scale);
+  matrix.global_scale = divides ? 1 / scale : scale;
+  if (!std::isfinite(matrix.global_scale) && !tensors.is_headers_only()) {
+    fail("tensor {}: expected a divisor, found 0", global_scale);
+  }
 }
 
 // `shape`, after `experts` unless that is 0.
@@ -74,34 +100,37 @@ Shape stacked_shape(int experts, Shape shape) {
   return shape;
 }
 
-void take_group_scales(TensorStore& tensors, const std::string& name, const Shape& shape, MatrixSource& matrix) {
-  const Tensor& tensor = tensors.take(name, shape);
-  expect_floats(name, tensor);
-  matrix.scales = tensor.bytes;
-  matrix.scale_type = tensor.type == ElementType::kF16 ? ScaleType::kF16 : ScaleType::kBf16;
-  if (tensor.type == ElementType::kF32) matrix.scale_type = ScaleType::kF32;
-}
-
 void take_block_fp8(TensorStore& tensors, const std::string& codes, const std::string& scales, int experts,
                     MatrixSource& matrix) {
   const Shape blocks = stacked_shape(experts, {ceil_div(matrix.rows, kFp8Block), ceil_div(matrix.columns, kFp8Block)});
   matrix.format = WeightFormat::kBlockFp8;
   matrix.codes = tensors.take(codes, stacked_shape(experts, {matrix.rows, matrix.columns})).bytes;
   if (const Shape& found = tensors.take(scales).shape; !same_shape(found, blocks)) {
-    fail("tensor {}: expected block FP8, with a scale for each {} x {} weights: the shape {}, found {}", scales,
-         kFp8Block, kFp8Block, format_shape(blocks), format_shape(found));
+    fail("tensor {}: expected {}a scale for each {} x {} weights: the shape {}, found {}", scales,
+         experts > 0 ? "" : "one scale, one for each row, or ", kFp8Block, kFp8Block, format_shape(blocks),
+         format_shape(found));
   }
-  take_group_scales(tensors, scales, blocks, matrix);
+  take_float_scales(tensors, scales, blocks, matrix);
 }
 
-// Whatever a block's scale is called, it multiplies. MXFP8's scales are bytes.
+// Whatever a scale is called, it multiplies. MXFP8's scales are bytes.
 void take_fp8(TensorStore& tensors, MatrixSource& matrix) {
   const std::string name = matrix.name + ".weight";
   const std::string scales = name + (tensors.has(name + "_scale_inv") ? "_scale_inv" : "_scale");
-  if (scales.ends_with("_inv") || element_bytes(tensors.take(scales).type) > 1) {
-    take_block_fp8(tensors, name, scales, 0, matrix);
+  const Tensor& tensor = tensors.take(scales);
+  if (!scales.ends_with("_inv") && element_bytes(tensor.type) == 1) {
+    return take_microscaled(tensors, WeightFormat::kMxfp8, name, matrix);
+  }
+  const bool by_row = tensor.shape == Shape{matrix.rows} || tensor.shape == Shape{matrix.rows, 1};
+  const bool is_single = same_shape(tensor.shape, {});
+  const bool is_one_block = matrix.rows <= kFp8Block && matrix.columns <= kFp8Block;
+  if (is_single ? is_one_block : !by_row) return take_block_fp8(tensors, name, scales, 0, matrix);
+  matrix.format = WeightFormat::kFp8;
+  matrix.codes = tensors.take(name, {matrix.rows, matrix.columns}).bytes;
+  if (is_single) {
+    matrix.global_scale = take_scale(tensors, scales);
   } else {
-    take_mxfp8(tensors, matrix);
+    take_float_scales(tensors, scales, tensor.shape, matrix);
   }
 }
 
@@ -117,11 +146,7 @@ void take_affine(TensorStore& tensors, int experts, MatrixSource& matrix) {
     fail("tensor {}: of MLX's modes only affine is served, not mxfp4, mxfp8 or nvfp4", scales);
   }
   const int64_t words = row_length(codes);
-  const int64_t bits = 32 * words / matrix.columns;
-  if (bits * matrix.columns != 32 * words || bits < 2 || bits == 7 || bits > 8) {
-    fail("tensor {}: expected {} codes of 2, 3, 4, 5, 6 or 8 bits a row, found the shape {}", codes, matrix.columns,
-         format_shape(tensors.take(codes).shape));
-  }
+  matrix.bits = affine_bits(codes, tensors.take(codes), words, matrix.columns);
   const int64_t groups = row_length(scales);
   const int64_t group = matrix.columns / groups;
   if (group * groups != matrix.columns || (group != 32 && group != 64 && group != 128)) {
@@ -129,11 +154,10 @@ void take_affine(TensorStore& tensors, int experts, MatrixSource& matrix) {
          format_shape(tensors.take(scales).shape));
   }
   matrix.format = WeightFormat::kAffine;
-  matrix.bits = static_cast<int>(bits);
   matrix.group = static_cast<int>(group);
   matrix.codes = tensors.take(codes, stacked_shape(experts, {matrix.rows, words})).bytes;
   const Shape shape = stacked_shape(experts, {matrix.rows, groups});
-  take_group_scales(tensors, scales, shape, matrix);
+  take_float_scales(tensors, scales, shape, matrix);
   matrix.biases = tensors.take(matrix.name + ".biases", shape, tensors.take(scales).type).bytes;
 }
 
@@ -150,37 +174,24 @@ std::vector<MatrixSource> cut_matrices(TensorStore& tensors, const MatrixSource&
 
 }  // namespace
 
-void refuse_unserved_formats(const Config& config) {
-  if (!config.has("quantization_config")) return;
-  const Config quantization = config.section("quantization_config");
-  const std::string method = quantization.text("quant_method", "");
-  if (method == "exl3" || method == "exl2" || method == "awq" || method == "gptq" || method == "bitsandbytes") {
-    quantization.refuse("quant_method", "BF16, NVFP4, MXFP8, block FP8 or MLX affine weights");
-  }
-  for (const Config& layer : quantization.sections("quantized_layers")) {
-    if (layer.text("weight_scale_encoding", "csf") != "csf") layer.refuse("weight_scale_encoding", "\"csf\"");
-  }
-}
-
 bool has_matrix(const TensorStore& tensors, const std::string& module) {
-  return tensors.has(module + ".weight") || tensors.has(module + ".weight_packed");
+  return tensors.has(module + ".weight") || tensors.has(module + ".weight_packed") || tensors.has(module + ".qweight");
 }
 
 MatrixSource take_matrix(TensorStore& tensors, const std::string& module, int rows, int columns) {
   MatrixSource matrix{.name = module, .rows = rows, .columns = columns};
   const std::string name = module + ".weight";
-  if (!tensors.has(name) && tensors.has(name + "_packed")) {  // compressed-tensors, whose global scale divides
-    take_nvfp4(tensors, name + "_packed", matrix);
-    matrix.global_scale = 1 / take_scale(tensors, name + "_global_scale");
-    if (!std::isfinite(matrix.global_scale) && !tensors.is_headers_only()) {
-      fail("tensor {}_global_scale: expected a divisor, found 0", name);
-    }
+  if (!tensors.has(name) && tensors.has(module + ".qweight")) {
+    take_qweight(tensors, matrix);
     return matrix;
   }
-  const Tensor& weight = tensors.take(name);
+  const bool is_packed = !tensors.has(name) && tensors.has(name + "_packed");  // by compressed-tensors
+  const std::string codes = is_packed ? name + "_packed" : name;
+  const Tensor& weight = tensors.take(codes);
   if (weight.type == ElementType::kU8) {
-    take_nvfp4(tensors, name, matrix);
-    matrix.global_scale = take_scale(tensors, name + "_scale_2");
+    take_fp4(tensors, codes, matrix);
+  } else if (is_packed) {
+    take_pack_quantized(tensors, matrix);
   } else if (weight.type == ElementType::kE4m3) {
     take_fp8(tensors, matrix);
   } else if (weight.type == ElementType::kU32) {
@@ -218,6 +229,24 @@ std::vector<MatrixSource> take_stacked_matrices(TensorStore& tensors, const std:
   return cut_matrices(tensors, whole, experts);
 }
 
+void take_float_scales(TensorStore& tensors, const std::string& name, const Shape& shape, MatrixSource& matrix) {
+  const Tensor& tensor = tensors.take(name, shape);
+  expect_floats(name, tensor);
+  matrix.scales = tensor.bytes;
+  matrix.scale_type = tensor.type == ElementType::kF16 ? ScaleType::kF16 : ScaleType::kBf16;
+  if (tensor.type == ElementType::kF32) matrix.scale_type = ScaleType::kF32;
+}
+
+int affine_bits(const std::string& name, const Tensor& codes, int64_t words, int columns) {
+  const int64_t row_bits = 32 * std::min<int64_t>(words, INT32_MAX);
+  const int64_t bits = row_bits / columns;
+  if (bits * columns != row_bits || bits < 2 || bits == 7 || bits > 8) {
+    fail("tensor {}: expected {} codes of 2, 3, 4, 5, 6 or 8 bits a row, found the shape {}", name, columns,
+         format_shape(codes.shape));
+  }
+  return static_cast<int>(bits);
+}
+
 float take_scale(TensorStore& tensors, const std::string& name) {
   const float scale = tensors.take_floats(name, {}).front();
   if (!std::isfinite(scale)) fail("tensor {}: expected a finite number, found {}", name, scale);
@@ -250,9 +279,13 @@ std::string_view format_name(WeightFormat format) {
 
 size_t loaded_bytes(const MatrixSource& matrix) {
   const size_t values = static_cast<size_t>(matrix.rows) * matrix.columns;
-  if (matrix.format == WeightFormat::kNvfp4) return values / 2 + values / kNvfp4Group;
-  if (matrix.format == WeightFormat::kMxfp8) return values + values / kMxfp8Group;
-  if (matrix.format == WeightFormat::kAffine) return matrix.codes.size_bytes + 2 * matrix.scales.size_bytes;
+  if (matrix.format == WeightFormat::kNvfp4 || matrix.format == WeightFormat::kMxfp4)
+    return values / 2 + values / kNvfp4Group;
+  if (matrix.format == WeightFormat::kMxfp8 || matrix.format == WeightFormat::kFp8)
+    return values + values / kMxfp8Group;
+  if (matrix.format == WeightFormat::kAffine) {
+    return values * matrix.bits / 8 + values / loaded_group(matrix.group) * 2 * scale_type_bytes(matrix.scale_type);
+  }
   if (matrix.format == WeightFormat::kBlockFp8) {
     return values +
            static_cast<size_t>(matrix.rows) * ceil_div(matrix.columns, kFp8Block) * scale_type_bytes(matrix.scale_type);

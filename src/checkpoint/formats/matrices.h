@@ -5,17 +5,14 @@
 #include <string_view>
 #include <vector>
 
-#include "checkpoint/config.h"
+#include "checkpoint/formats/quantization_config.h"
 #include "checkpoint/tensors.h"
 
 namespace lockstep {
 
 inline constexpr int kNvfp4Group = 16;
-inline constexpr int kMxfp8Group = 32;
+inline constexpr int kMxfp8Group = 32;  // and MXFP4's
 inline constexpr int kCompressedSlabRows = 16;
-
-// Throws an Error for a config.json that announces weights which would only be refused by shape, or worse, misread.
-void refuse_unserved_formats(const Config& config);
 
 // `module` is the name without `.weight`.
 bool has_matrix(const TensorStore& tensors, const std::string& module);
@@ -28,11 +25,16 @@ std::vector<MatrixSource> take_fused_matrices(TensorStore& tensors, const std::s
 std::vector<MatrixSource> take_stacked_matrices(TensorStore& tensors, const std::string& module, int experts, int rows,
                                                 int columns);
 
+// Sets the matrix's scales and their type, which is BF16, F16 or F32.
+void take_float_scales(TensorStore& tensors, const std::string& name, const Shape& shape, MatrixSource& matrix);
+// The width of codes of which a row's `columns` take `words`. Throws an Error that names the tensor if it is not
+// served.
+int affine_bits(const std::string& name, const Tensor& codes, int64_t words, int columns);
 // One finite number.
 float take_scale(TensorStore& tensors, const std::string& name);
 
 std::string_view format_name(WeightFormat format);
-// In memory, with compressed scales expanded, block scales repeated for each row, and wider numbers rounded to bf16.
+// In memory, with compressed scales expanded, the scales of larger groups repeated, and wider numbers rounded to bf16.
 size_t loaded_bytes(const MatrixSource& matrix);
 
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "base/error.h"
+#include "checkpoint/formats/mlx_lm_layout.h"
 
 namespace lockstep {
 namespace {
@@ -13,7 +14,8 @@ constexpr std::string_view kMlxTextModel = "language_model.";
 constexpr std::string_view kMlxShards = ".ngram_embedding.shards.";
 
 std::optional<std::string> name_outside_mlx(std::string_view name) {
-  const size_t lead = name.starts_with(kMlxTextModel) ? kMlxTextModel.size() : 0;
+  size_t lead = name.starts_with(kMlxTextModel) ? kMlxTextModel.size() : 0;
+  if (name.substr(lead).starts_with("model.mtp.")) lead = name.find("mtp.");
   const size_t shards = name.find(kMlxShards);
   if (lead == 0 && shards == std::string_view::npos) return std::nullopt;
   std::string renamed(name);
@@ -42,6 +44,7 @@ bool qwen3_5_norms_hold_one(const TensorStore& tensors, const std::string& trunk
 bool flash_next_norms_hold_one(TensorStore& tensors, const std::string& trunk, const Config& config) {
   const Config text = config.text_model();
   const int layers = text.count("num_hidden_layers");
+  if (has_mlx_lm_table(tensors, config)) return true;
   if (!config.has("quantization") && !has_mlx_convolutions(tensors, trunk, layers)) return false;
   const int64_t width = int64_t{text.count("hc_count")} * text.size("hidden_size");
   std::vector<double> means;

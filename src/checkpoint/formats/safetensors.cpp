@@ -4,8 +4,9 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 #include <mutex>
-#include <set>
+#include <unordered_map>
 
 #include "base/byte_order_mark.h"
 #include "base/error.h"
@@ -87,7 +88,11 @@ Tensor read_header_entry(const std::string& file, std::string_view name, simdjso
   return {*type, std::move(*shape), {data.data() + start, std::nullopt, size_bytes}};
 }
 
-TensorStore::Group read_header(const Mapping& shard, const std::string& file) {
+// The tensors that an index puts in one shard.
+using ListedTensors = std::vector<std::string_view>;
+
+// A reused shard may hold stale tensors besides those that are `listed`. Without a list all are taken.
+TensorStore::Group read_header(const Mapping& shard, const std::string& file, const ListedTensors* listed) {
   if (shard.text().starts_with("GGUF")) fail("{} is a GGUF file; only safetensors checkpoints are served", file);
   if (shard.size_bytes < kLengthBytes) fail("{} is cut off: it has {} bytes", file, shard.size_bytes);
   uint64_t header_bytes = 0;
@@ -105,35 +110,26 @@ TensorStore::Group read_header(const Mapping& shard, const std::string& file) {
   const auto data = std::span<const std::byte>(shard.data.get(), shard.size_bytes).subspan(kLengthBytes + header_bytes);
   TensorStore::Group tensors;
   tensors.reserve(std::min<size_t>(header.object().size(), header_bytes / kShortestEntryBytes));
+  std::unordered_map<std::string_view, bool> is_found;
+  if (listed != nullptr) {
+    is_found.reserve(listed->size());
+    for (const std::string_view name : *listed) is_found.emplace(name, false);
+  }
   for (const auto [name, entry] : header.object()) {
+    const auto wanted = is_found.find(name);
+    if (name == "__metadata__" || (listed != nullptr && wanted == is_found.end())) continue;
     if (name.ends_with(".trellis")) fail("{} holds EXL3 weights, which are not served", file);
-    if (name == "__metadata__") continue;
+    if (listed != nullptr) wanted->second = true;
     tensors.push_back({std::string(name), read_header_entry(file, name, entry, data)});
+  }
+  for (const auto& [name, found] : is_found) {
+    if (!found) fail("tensor {}: missing from {}, where the index puts it", name, file);
   }
   return tensors;
 }
 
-TensorStore open_shards(const std::filesystem::path& folder, const std::vector<std::string>& names,
-                        const ShardMapper& stand_ins, Workers& workers) {
-  std::vector<Mapping> files(names.size());
-  std::vector<TensorStore::Group> groups(names.size());
-  workers.for_each(names.size(), 1, [&](size_t index) {
-    files[index] = stand_ins ? stand_ins(names[index]) : map_file(folder / names[index]);
-    groups[index] = read_header(files[index], (folder / names[index]).string());
-  });
-  TensorStore store(std::move(groups));
-  if (stand_ins) store.set_headers_only();
-  for (Mapping& file : files) store.keep(std::move(file));
-  return store;
-}
-
 class ShardIndex {
  public:
-  struct Entry {
-    std::string_view tensor;
-    std::string_view shard;
-  };
-
   explicit ShardIndex(const std::filesystem::path& path)
       : json_(without_byte_order_mark(map_file(path).text()), path.string()) {
     simdjson::dom::object weight_map;
@@ -143,44 +139,56 @@ class ShardIndex {
     for (const auto [tensor, value] : weight_map) {
       std::string_view shard;
       const bool is_text = value.get(shard) == simdjson::SUCCESS;
-      if (!is_text || (shards_.insert(shard).second && !stays_inside(shard))) {
+      if (!is_text || (!shards_.contains(shard) && !stays_inside(shard))) {
         fail("{}: weight_map.{}: expected a file inside the checkpoint's folder, found {:.60}", path.string(), tensor,
              simdjson::minify(value));
       }
-      entries_.push_back({tensor, shard});
+      shards_[shard].push_back(tensor);
     }
   }
 
-  [[nodiscard]] const std::vector<Entry>& entries() const { return entries_; }
-  [[nodiscard]] std::vector<std::string> shards() const { return {shards_.begin(), shards_.end()}; }
+  [[nodiscard]] const ListedTensors& tensors_in(std::string_view shard) const { return shards_.at(shard); }
+  [[nodiscard]] std::vector<std::string> shards() const {
+    std::vector<std::string> names;
+    names.reserve(shards_.size());
+    for (const auto& shard : shards_) names.emplace_back(shard.first);
+    return names;
+  }
 
  private:
   QuickJson json_;
-  std::vector<Entry> entries_;
-  std::set<std::string_view> shards_;
+  std::map<std::string_view, ListedTensors> shards_;
 };
+
+TensorStore open_shards(const std::filesystem::path& folder, const std::vector<std::string>& names,
+                        const ShardIndex* listing, const ShardMapper& stand_ins) {
+  Workers workers(kMostHeaderThreads);
+  std::vector<Mapping> files(names.size());
+  std::vector<TensorStore::Group> groups(names.size());
+  workers.for_each(names.size(), 1, [&](size_t index) {
+    files[index] = stand_ins ? stand_ins(names[index]) : map_file(folder / names[index]);
+    groups[index] = read_header(files[index], (folder / names[index]).string(),
+                                listing == nullptr ? nullptr : &listing->tensors_in(names[index]));
+  });
+  TensorStore store(std::move(groups));
+  if (stand_ins) store.set_headers_only();
+  for (Mapping& file : files) store.keep(std::move(file));
+  return store;
+}
 
 }  // namespace
 
 std::vector<std::string> indexed_shards(const std::filesystem::path& index) { return ShardIndex(index).shards(); }
 
 TensorStore open_safetensors(const std::filesystem::path& folder, const ShardMapper& stand_ins) {
-  constexpr size_t kCheckedTogether = 2048;
-  Workers workers(kMostHeaderThreads);
   if (!std::filesystem::exists(folder / kShardIndexFile)) {
     if (!stand_ins && !std::filesystem::exists(folder / kSingleShardFile)) {
       fail("{} has no weights: expected {} or {}", folder.string(), kSingleShardFile, kShardIndexFile);
     }
-    return open_shards(folder, {kSingleShardFile}, stand_ins, workers);
+    return open_shards(folder, {kSingleShardFile}, nullptr, stand_ins);
   }
   const ShardIndex index(folder / kShardIndexFile);
-  TensorStore store = open_shards(folder, index.shards(), stand_ins, workers);
-  workers.for_each(index.entries().size(), kCheckedTogether, [&](size_t place) {
-    const ShardIndex::Entry& entry = index.entries()[place];
-    if (!store.has(entry.tensor))
-      fail("tensor {}: missing from {}, where the index puts it", entry.tensor, entry.shard);
-  });
-  return store;
+  return open_shards(folder, index.shards(), &index, stand_ins);
 }
 
 }  // namespace lockstep

@@ -134,7 +134,7 @@ void QuantizedLayout::add_matrix(Conversion matrix, const std::string& module, i
     return name + part;
   };
   const bool is_table = mentions(module, kTablePart);
-  const bool is_fp8 = is_table && options_.format == QuantizedFormat::kMxfp8;  // no release has an MXFP8 table
+  const bool is_fp8 = is_table && options_.format == QuantizedFormat::kMxfp8;  // vLLM cannot read an MXFP8 table
   const int64_t groups = matrix.columns / options_.group();
   const size_t bytes_before = report_.written_bytes;
   if (stays_wide(module) || (!is_fp8 && matrix.columns % options_.group() != 0)) {

@@ -135,7 +135,13 @@ void add_experts_cases(Cases& cases) {
   add("block-fp8 3 of 7", {136, 136, 7, 3, kBlockFp8, 40, kBf16});
   add("affine4 3 of 9", {96, 64, 9, 3, kAffine4, 32, kAffine4, true, Ties::kNone, kBf16, kAffine4});
   add("affine3 2 of 5", {128, 32, 5, 2, kAffine3, 64, kAffine6, true, Ties::kNone, kAffine8By64, kAffine8By64});
+  add("fp8 3 of 7", {96, 64, 7, 3, kFp8, 32, kFp8});
+  add("fp8 by row 3 of 7", {96, 64, 7, 3, kFp8ByRow, 32, kFp8ByRow});
+  add("mxfp4 3 of 9", {128, 64, 9, 3, kMxfp4, 32, kBf16});
+  add("gptq and awq 2 of 5", {128, 128, 5, 2, kGptq4By128F16, 32, kAwqF16});
   if (!cases.published) return;
+  add("published mxfp4", {2560, 640, 24, 10, kMxfp4, 640, kBf16});
+  add("published fp8 by row", {2560, 640, 24, 10, kFp8ByRow, 640, kFp8ByRow});
   add("published block-fp8", {2560, 640, 24, 10, kBlockFp8, 640, kBf16});
   add("published affine6", {2560, 640, 24, 10, kAffine6, 640, kAffine6, true, Ties::kNone, kBf16, kAffine6});
   add("published trunk", {2560, 640, 512, 10, kCompressedNvfp4, 640, kMxfp8});

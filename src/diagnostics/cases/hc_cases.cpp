@@ -120,6 +120,8 @@ void add_hc_cases(Cases& cases) {
   add("hc_read/4x48 rank 48, nvfp4", {4, 48, Pending::kGated, 48, true, Stored::kNvfp4});
   add("hc_read/4x96 rank 136, block-fp8", {4, 96, Pending::kGated, 136, true, Stored::kBlockFp8, Stored::kBlockFp8});
   add("hc_read/4x96 rank 32, affine4", {4, 96, Pending::kGated, 32, true, Stored::kAffine4, Stored::kAffine4});
+  add("hc_read/4x96 rank 32, fp8 by row", {4, 96, Pending::kGated, 32, true, Stored::kFp8ByRow});
+  add("hc_read/4x96 rank 64, int4", {4, 96, Pending::kGated, 64, true, Stored::kInt4By64, Stored::kInt4By64});
   add("hc_read/4x96 rank 64, affine2 and bf16", {4, 96, Pending::kGated, 64, true, Stored::kAffine2By64F16});
   if (!cases.published) return;
   add("hc_read/published affine6", {4, 2560, Pending::kGated, 320, true, Stored::kAffine6, Stored::kAffine6});

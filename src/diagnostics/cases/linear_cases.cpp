@@ -205,6 +205,15 @@ void add_linear_cases(Cases& cases) {
   linear("affine6 and 8 71x192", {192, {{kAffine6, 35}, {kAffine8By64, 19}, {kBf16, 6}, {kAffine8F32, 11}}, {}, 513});
   linear("affine 75x1152 recipe",
          {1152, {{kAffine4By64F16, 24}, {kAffine4By128, 19}, {kAffine3, 17}, {kAffine6, 15}}, {.recipe = true}, 513});
+  linear("fp8 77x224", {224, {{kFp8, 45}, {kFp8, 32}}, {}, 513});
+  linear("fp8 by row 109x1120", {1120, {{kFp8ByRow, 70}, {kFp8ByRow, 33}, {kBf16, 6}}, {}, 513});
+  linear("fp8 53x200 recipe", {200, {{kFp8ByRow, 21}, {kFp8, 32}}, {.recipe = true}, 129});
+  linear("mxfp4 77x224", {224, {{kMxfp4, 77}}, {}, 513});
+  linear("mxfp4 faint 43x160 recipe", {160, {{kMxfp4Faint, 19}, {kMxfp4, 24}}, {.recipe = true}, 129});
+  linear("mxfp4 uneven 43x160", {160, {{kMxfp4Uneven, 19}, {kMxfp4, 24}}, {}, 129});
+  linear("int4 and 3 123x192", {192, {{kInt4Symmetric, 37}, {kInt4By64, 45}, {kInt3ByRowF32, 41}}, {}, 513});
+  linear("gptq and awq 194x512",
+         {512, {{kGptq4By128F16, 72}, {kGptq8By256, 37}, {kGptqV2Of3F16, 45}, {kAwqF16, 40}}, {}, 513});
 
   const auto subset = [&](const std::string& name, Stored stored, int full_rows, int columns, int rows) {
     cases.add("linear/subset " + name, [=](Trial& trial) { check_subset(trial, stored, full_rows, columns, rows); });
@@ -215,6 +224,9 @@ void add_linear_cases(Cases& cases) {
   subset("block-fp8", kBlockFp8, 300, 200, 75);
   subset("affine3", kAffine3, 211, 96, 75);
   subset("affine4", kAffine4By64F16, 211, 128, 75);
+  subset("fp8 by row", kFp8ByRow, 211, 96, 75);
+  subset("mxfp4", kMxfp4Faint, 211, 96, 75);
+  subset("gptq", kGptq4By128F16, 211, 256, 75);
 
   const auto mlp = [&](const std::string& name, const MlpShape& shape) {
     cases.add("mlp/" + name, [=](Trial& trial) { check_mlp(trial, shape); });
@@ -225,8 +237,14 @@ void add_linear_cases(Cases& cases) {
   mlp("block-fp8 136x152", {136, 152, kBlockFp8, kBlockFp8, kBlockFp8F32});
   mlp("affine4 and 6 96x160", {96, 160, kAffine4, kAffine4, kAffine6});
   mlp("affine beside others 128x64", {128, 64, kAffine5By128F32, kBf16, kAffine2By64F16});
+  mlp("fp8 96x160", {96, 160, kFp8, kFp8ByRow, kFp8ByRow});
+  mlp("mxfp4 beside others 128x64", {128, 64, kMxfp4, kNvfp4, kMxfp4});
+  mlp("int4 beside others 128x64", {128, 64, kAwqF16, kFp8ByRow, kInt4By64});
+  mlp("int4 beside affine 128x64", {128, 64, kInt4By64, kAffine4, kAwqF16});
 
   if (cases.published) {
+    linear("published fp8 by row", {6144, {{kFp8ByRow, 2560}}, {}, 513});
+    linear("published gptq", {2560, {{kGptq4By128F16, 640}}, {}, 513});
     linear("published deltanet in", {2560, {{kMxfp8, 10240}, {kMxfp8, 6144}, {kMxfp8, 48}, {kMxfp8, 48}}});
     linear("published attention in", {2560, {{kBf16, 12288}, {kBf16, 512}, {kBf16, 512}, {kBf16, 640}}});
     linear("published out mxfp8", {6144, {{kMxfp8, 2560}}});

@@ -115,6 +115,9 @@ void add_row_cases(Cases& cases) {
   embed("embed/block-fp8 141x200", Stored::kBlockFp8, 141, 200, 2, TokenField::kToken);
   embed("embed/affine4 77x96", Stored::kAffine4, 77, 96, 4, TokenField::kToken);
   embed("embed/affine5 77x256", Stored::kAffine5By128F32, 77, 256, 1, TokenField::kNextToken);
+  embed("embed/fp8 by row 77x96", Stored::kFp8ByRow, 77, 96, 1, TokenField::kToken);
+  embed("embed/mxfp4 faint 77x96", Stored::kMxfp4Faint, 77, 96, 1, TokenField::kToken);
+  embed("embed/awq 72x96", Stored::kAwqF16, 72, 96, 1, TokenField::kToken);
   if (cases.published) embed("embed/published", Stored::kBf16, 248320, 2560, 4, TokenField::kToken);
 
   cases.add("gather/136", [](Trial& trial) { check_gather(trial, 136); });

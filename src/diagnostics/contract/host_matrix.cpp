@@ -1,6 +1,9 @@
 #include "diagnostics/contract/host_matrix.h"
 
 #include <algorithm>
+#include <cstring>
+
+#include "diagnostics/contract/zero_points.h"
 
 namespace lockstep::contract {
 namespace {
@@ -11,28 +14,42 @@ constexpr int kMirroredColumns = 32;
 struct StoredFacts {
   WeightFormat format;
   int bits = 0;
-  int group = 0;
+  int group = 0;  // 0 in affine weights: the whole row
   ScaleType scale_type = ScaleType::kBf16;
+  AffinePacking packing = AffinePacking::kMlx;
 };
 
 // In the order of Stored.
-constexpr StoredFacts kStoredFacts[] = {{WeightFormat::kBf16},
-                                        {WeightFormat::kF16},
-                                        {WeightFormat::kF32},
-                                        {WeightFormat::kNvfp4},
-                                        {WeightFormat::kNvfp4},
-                                        {WeightFormat::kMxfp8},
-                                        {WeightFormat::kBlockFp8},
-                                        {WeightFormat::kBlockFp8, 0, 0, ScaleType::kF32},
-                                        {WeightFormat::kAffine, 2, 64, ScaleType::kF16},
-                                        {WeightFormat::kAffine, 3, 32},
-                                        {WeightFormat::kAffine, 4, 32},
-                                        {WeightFormat::kAffine, 4, 64, ScaleType::kF16},
-                                        {WeightFormat::kAffine, 4, 128},
-                                        {WeightFormat::kAffine, 5, 128, ScaleType::kF32},
-                                        {WeightFormat::kAffine, 6, 32},
-                                        {WeightFormat::kAffine, 8, 64},
-                                        {WeightFormat::kAffine, 8, 32, ScaleType::kF32}};
+constexpr StoredFacts kStoredFacts[] = {
+    {WeightFormat::kBf16},
+    {WeightFormat::kF16},
+    {WeightFormat::kF32},
+    {WeightFormat::kNvfp4},
+    {WeightFormat::kNvfp4},
+    {WeightFormat::kMxfp8},
+    {WeightFormat::kBlockFp8},
+    {WeightFormat::kBlockFp8, 0, 0, ScaleType::kF32},
+    {WeightFormat::kAffine, 2, 64, ScaleType::kF16},
+    {WeightFormat::kAffine, 3, 32},
+    {WeightFormat::kAffine, 4, 32},
+    {WeightFormat::kAffine, 4, 64, ScaleType::kF16},
+    {WeightFormat::kAffine, 4, 128},
+    {WeightFormat::kAffine, 5, 128, ScaleType::kF32},
+    {WeightFormat::kAffine, 6, 32},
+    {WeightFormat::kAffine, 8, 64},
+    {WeightFormat::kAffine, 8, 32, ScaleType::kF32},
+    {WeightFormat::kFp8},
+    {WeightFormat::kFp8},
+    {WeightFormat::kMxfp4},
+    {WeightFormat::kMxfp4},
+    {WeightFormat::kMxfp4},
+    {WeightFormat::kAffine, 4, 32, ScaleType::kBf16, AffinePacking::kCompressedTensors},
+    {WeightFormat::kAffine, 4, 64, ScaleType::kBf16, AffinePacking::kCompressedTensors},
+    {WeightFormat::kAffine, 3, 0, ScaleType::kF32, AffinePacking::kCompressedTensors},
+    {WeightFormat::kAffine, 4, 128, ScaleType::kF16, AffinePacking::kGptq},
+    {WeightFormat::kAffine, 8, 256, ScaleType::kBf16, AffinePacking::kGptq},
+    {WeightFormat::kAffine, 3, 32, ScaleType::kF16, AffinePacking::kGptqV2},
+    {WeightFormat::kAffine, 4, 32, ScaleType::kF16, AffinePacking::kAwq}};
 
 std::vector<uint8_t> bytes_of(const ByteSource& source, size_t first, size_t count) {
   std::vector<uint8_t> bytes(count + 16);
@@ -109,15 +126,16 @@ void repeat_start_at_end(uint8_t* row, size_t row_bytes, int columns) {
 
 }  // namespace
 
-HostMatrix::HostMatrix(Dice& dice, Stored stored, int rows, int columns, Options options) {
+HostMatrix::HostMatrix(Dice& dice, Stored stored, int rows, int columns, Options options) : stored_(stored) {
   const StoredFacts& facts = kStoredFacts[static_cast<int>(stored)];
   shape_ = {"a matrix of the contract", facts.format, rows, columns};
   shape_.scale_type = facts.scale_type;
   shape_.bits = facts.bits;
-  shape_.group = facts.group;
+  shape_.group = facts.bits > 0 && facts.group == 0 ? columns : facts.group;
+  shape_.packing = facts.packing;
   shape_.compressed_scales = stored == Stored::kCompressedNvfp4;
   choose_recipes(dice, options);
-  if (!options.recipe && int64_t{rows} * columns <= kMostHeldWeights) hold_bytes(dice);
+  if (has_zero_points() || (!options.recipe && int64_t{rows} * columns <= kMostHeldWeights)) hold_bytes(dice);
 }
 
 void HostMatrix::choose_recipes(Dice& dice, Options options) {
@@ -163,11 +181,8 @@ void HostMatrix::choose_recipes(Dice& dice, Options options) {
       }
       break;
     }
-    case WeightFormat::kMxfp4:  // the codes' deviation is about 3
-      shape_.codes = random_bytes(dice, weights / 2, 0, 0xFF);
-      shape_.scales = random_bytes(dice, weights / 32,
-                                   options.coarse ? 126 : 125 + static_cast<int>(std::lround(std::log2(deviation / 3))),
-                                   options.coarse ? 1 : 3);
+    case WeightFormat::kMxfp4:
+      choose_mxfp4_recipes(dice, deviation, options.coarse);
       break;
     case WeightFormat::kFp8:
     case WeightFormat::kBlockFp8:
@@ -177,23 +192,42 @@ void HostMatrix::choose_recipes(Dice& dice, Options options) {
   }
 }
 
-int HostMatrix::group_columns() const { return shape_.format == WeightFormat::kBlockFp8 ? kFp8Block : shape_.group; }
+// The codes' deviation is about 3.
+void HostMatrix::choose_mxfp4_recipes(Dice& dice, float deviation, bool coarse) {
+  const size_t weights = static_cast<size_t>(shape_.rows) * shape_.columns;
+  const int usual = coarse ? 126 : 125 + static_cast<int>(std::lround(std::log2(deviation / 3)));
+  shape_.codes = random_bytes(dice, weights / 2, 0, 0xFF);
+  shape_.scales = random_bytes(dice, weights / 32, stored_ == Stored::kMxfp4Faint ? 106 : usual, coarse ? 1 : 3);
+}
+
+int HostMatrix::group_columns() const {
+  if (shape_.format == WeightFormat::kFp8) return shape_.columns;
+  return shape_.format == WeightFormat::kBlockFp8 ? kFp8Block : shape_.group;
+}
 
 void HostMatrix::choose_group_recipes(Dice& dice, float deviation) {
   const size_t weights = static_cast<size_t>(shape_.rows) * shape_.columns;
   const size_t groups = ceil_div(shape_.columns, group_columns());
-  if (shape_.format == WeightFormat::kBlockFp8) {
+  if (shape_.format != WeightFormat::kAffine) {
+    const int rows = stored_ == Stored::kFp8ByRow ? outputs() : ceil_div(outputs(), kFp8Block);
     shape_.codes = random_bytes(dice, weights, 0, dice.below(2) == 0 ? 0xFE : 0xFD);  // as for MXFP8
-    shape_.scales = random_scales(dice.next(), shape_.scale_type, groups * ceil_div(outputs(), kFp8Block),
-                                  deviation / 100, deviation / 400);
+    if (stored_ == Stored::kFp8) {
+      shape_.global_scale = deviation / static_cast<float>(80 + dice.below(40));
+    } else {
+      shape_.scales = random_scales(dice.next(), shape_.scale_type, groups * rows, deviation / 100, deviation / 400);
+    }
     return;
   }
   // As in real files, scales have either sign and a bias nearly cancels the middle code. The shared seed sees to that.
   const auto levels = static_cast<float>(1 << shape_.bits);
   const float step = 2.4F * deviation / levels;
   const uint64_t seed = dice.next();
-  shape_.codes = random_bytes(dice, weights * shape_.bits / 8, 0, 0xFF);
+  shape_.codes = random_bytes(dice, packed_code_bytes(shape_), 0, 0xFF);
   shape_.scales = random_scales(seed, shape_.scale_type, groups * outputs(), step, step);
+  if (has_zero_points()) {
+    if (stored_ != Stored::kInt4Symmetric) shape_.biases = random_bytes(dice, zero_point_bytes(shape_), 0, 0xFF);
+    return;
+  }
   shape_.biases =
       random_scales(seed, shape_.scale_type, groups * outputs(), -0.5F * levels * step, -0.4F * levels * step);
 }
@@ -213,15 +247,25 @@ void HostMatrix::mirror_groups() {
 std::vector<float> HostMatrix::group_values(const ByteSource& stored, int index) const {
   std::vector<float> values(ceil_div(shape_.columns, group_columns()));
   if (stored.size_bytes == 0) return values;
-  const size_t row_bytes = values.size() * scale_type_bytes(shape_.scale_type);
+  const size_t each = scale_type_bytes(shape_.scale_type);
   const size_t stored_row = shape_.format == WeightFormat::kBlockFp8 ? index / kFp8Block : index;
-  const std::vector<uint8_t> bytes = bytes_of(stored, stored_row * row_bytes, row_bytes);
+  const bool by_group = has_zero_points() && shape_.packing != AffinePacking::kCompressedTensors;
+  std::vector<uint8_t> bytes = bytes_of(stored, stored_row * values.size() * each, values.size() * each);
   for (size_t at = 0; at < values.size(); ++at) {
+    if (by_group) std::memcpy(&bytes[at * each], stored.mapped + (at * outputs() + index) * each, each);
     if (shape_.scale_type == ScaleType::kF32) values[at] = element_of<float>(bytes, at);
     if (shape_.scale_type == ScaleType::kF16) values[at] = small_float(element_of<uint16_t>(bytes, at), 5, 10);
     if (shape_.scale_type == ScaleType::kBf16) values[at] = to_float(element_of<Bf16>(bytes, at));
   }
   return values;
+}
+
+std::vector<float> HostMatrix::row_biases(int index) const {
+  if (!has_zero_points()) return group_values(source().biases, index);
+  std::vector<float> biases = group_values(source().scales, index);
+  const std::vector<float> zero_points = unpack_zero_points(shape_, std::span(biases_).subspan(1), index);
+  for (size_t at = 0; at < biases.size(); ++at) biases[at] *= -zero_points[at];
+  return biases;
 }
 
 void HostMatrix::hold_bytes(Dice& dice) {
@@ -233,6 +277,10 @@ void HostMatrix::hold_bytes(Dice& dice) {
   const size_t row_bytes = shape_.codes.size_bytes / outputs();
   size_t scale_bytes = shape_.compressed_scales ? columns / 32 : shape_.scales.size_bytes / outputs();
   if (has_groups()) scale_bytes = 0;
+  if (shape_.format == WeightFormat::kMxfp4 && columns > 64) {  // a group of zeros, as quantizers write it
+    std::fill_n(&codes_[1 + 16], 16, 0);
+    scales_[1 + 1] = 0;
+  }
   for (int index = 0; index < outputs(); ++index) {
     uint8_t* scales = scales_.data() + 1 + index * scale_bytes;
     if (shape_.compressed_scales) {
@@ -244,6 +292,7 @@ void HostMatrix::hold_bytes(Dice& dice) {
         exceptions_.push_back((dice.below(0x40) << 24) | (index * (columns / 16) + column));
       }
     }
+    if (stored_ == Stored::kMxfp4Uneven) scales[1] = dice.below(80);
     if (!cancels()) continue;
     repeat_start_at_end(&codes_[1 + index * row_bytes], row_bytes, columns);
     repeat_start_at_end(scales, scale_bytes, columns);
@@ -324,10 +373,15 @@ std::vector<float> HostMatrix::row(int index) const {
     for (size_t at = 0; at < weights.size(); ++at) weights[at] = weight_at(at);
     return std::move(weights);
   };
+  if (stored_ == Stored::kFp8) return decode([&](size_t at) { return small_float(codes[at], 4, 3); });
   if (has_groups()) {
     const std::vector<float> steps = group_values(source().scales, index);
-    const std::vector<float> biases = group_values(source().biases, index);
+    const std::vector<float> biases = row_biases(index);
     const size_t group = group_columns();
+    if (has_zero_points()) {
+      const std::vector<float> numbers = unpack_codes(shape_, std::span(codes_).subspan(1), index);
+      return decode([&](size_t at) { return std::fma(steps[at / group], numbers[at], biases[at / group]); });
+    }
     return decode([&](size_t at) {
       const float code =
           shape_.bits > 0 ? static_cast<float>(unsigned_code(codes, shape_.bits, at)) : small_float(codes[at], 4, 3);
@@ -344,6 +398,10 @@ std::vector<float> HostMatrix::row(int index) const {
       return decode([&](size_t at) {
         return small_float(codes[at / 2] >> (at % 2 * 4), 2, 1) * small_float(scales[at / 16], 4, 3);
       });
+    case WeightFormat::kMxfp4:
+      return decode([&](size_t at) {
+        return small_float(codes[at / 2] >> (at % 2 * 4), 2, 1) * float_from_bits(scales[at / 32] << 23);
+      });
     case WeightFormat::kMxfp8:
       return decode([&](size_t at) { return small_float(codes[at], 4, 3) * float_from_bits(scales[at / 32] << 23); });
     default:
@@ -358,7 +416,7 @@ Approx HostMatrix::times(int index, std::span<const Approx> in) const {
   Approx total = sum.total() * shape_.global_scale;
   if (shape_.format != WeightFormat::kAffine) return total;
   // Codes and biases are summed apart, and each of those sums rounds at the size of the biases' terms.
-  const std::vector<float> biases = group_values(source().biases, index);
+  const std::vector<float> biases = row_biases(index);
   ProductSum of_biases;
   for (size_t at = 0; at < weights.size(); ++at) of_biases.add({biases[at / shape_.group]}, {in[at].value});
   total.variance += 2 * of_biases.total().variance;

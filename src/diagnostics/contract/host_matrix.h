@@ -28,6 +28,19 @@ enum class Stored : int {
   kAffine6,
   kAffine8By64,
   kAffine8F32,
+  kFp8,  // with one scale
+  kFp8ByRow,
+  kMxfp4,
+  kMxfp4Faint,   // with scales from 2^-21, the least that every backend must keep
+  kMxfp4Uneven,  // held, the second group of each row is too small to count
+  // With zero points. They are always held as files.
+  kInt4Symmetric,
+  kInt4By64,
+  kInt3ByRowF32,
+  kGptq4By128F16,
+  kGptq8By256,
+  kGptqV2Of3F16,
+  kAwqF16,
 };
 
 // A matrix whose products with unit inputs have a deviation near `gain`. A large one is a recipe. A small one is held
@@ -43,7 +56,7 @@ class HostMatrix {
   HostMatrix(Dice& dice, Stored stored, int rows, int columns) : HostMatrix(dice, stored, rows, columns, Options{}) {}
 
   [[nodiscard]] int outputs() const { return shape_.rows; }
-  [[nodiscard]] bool cancels() const { return !codes_.empty() && shape_.columns >= 64; }
+  [[nodiscard]] bool cancels() const { return !codes_.empty() && shape_.columns >= 64 && !has_zero_points(); }
   [[nodiscard]] MatrixSource source() const;  // valid while this lives
 
   // The same weights held as a file in the plainest form: bf16 for F16 and F32, and scales that are not compressed.
@@ -58,13 +71,17 @@ class HostMatrix {
  private:
   void choose_recipes(Dice& dice, Options options);
   void choose_group_recipes(Dice& dice, float deviation);
+  void choose_mxfp4_recipes(Dice& dice, float deviation, bool coarse);
   void hold_bytes(Dice& dice);
   void mirror_groups();
-  [[nodiscard]] bool has_groups() const { return group_columns() > 0; }  // block FP8 or affine
+  [[nodiscard]] bool has_groups() const { return group_columns() > 0; }  // FP8, block FP8 or affine
+  [[nodiscard]] bool has_zero_points() const { return shape_.packing != AffinePacking::kMlx; }
+  [[nodiscard]] std::vector<float> row_biases(int index) const;
   [[nodiscard]] int group_columns() const;
   [[nodiscard]] std::vector<float> group_values(const ByteSource& stored, int index) const;
   [[nodiscard]] std::vector<uint8_t> row_scales(int index) const;
 
+  Stored stored_;
   MatrixSource shape_;
   // Each starts with a byte that is not used.
   std::vector<uint8_t> codes_;

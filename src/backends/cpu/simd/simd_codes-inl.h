@@ -120,11 +120,12 @@ HWY_INLINE Wide load_scales(const PanelLayout& layout, const std::byte* stored) 
   }
   const hn::Rebind<uint8_t, decltype(kWide)> bytes;
   const WideBits code = hn::PromoteTo(kWideBits, hn::LoadU(bytes, reinterpret_cast<const uint8_t*>(stored)));
-  if (layout.format == WeightFormat::kMxfp8) {
+  if (layout.format != WeightFormat::kNvfp4) {
     const Wide power = hn::BitCast(kWide, hn::ShiftLeft<23>(code));
     const Wide least = hn::Set(kWide, 0x1p-127F);
     // 255 gives NaN, from infinity less itself.
-    return hn::IfThenElse(hn::Lt(power, least), least, hn::Add(power, hn::Sub(power, power)));
+    const Wide scale = hn::IfThenElse(hn::Lt(power, least), least, hn::Add(power, hn::Sub(power, power)));
+    return layout.format == WeightFormat::kMxfp4 ? hn::Mul(scale, hn::Set(kWide, Nvfp4Codes::kFactor)) : scale;
   }
   const WideBits ones = hn::Set(kWideBits, 0x7F);
   const WideBits nan = hn::VecFromMask(kWideBits, hn::Eq(hn::And(code, ones), ones));

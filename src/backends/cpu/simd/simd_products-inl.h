@@ -164,7 +164,8 @@ inline const FormatKernels& kernels_for(const PanelLayout& layout) {
   // Each tile costs build time, so only the common affine widths have more than one or two.
   constexpr int kDirectAffineInputs = kRegisters == 32 ? 8 : 2;
   if (layout.format == WeightFormat::kBf16) return kFormatKernels<Bf16Codes, kDirectBf16Inputs>;
-  if (layout.format == WeightFormat::kNvfp4) return kFormatKernels<Nvfp4Codes, 2>;
+  if (layout.format == WeightFormat::kNvfp4 || layout.format == WeightFormat::kMxfp4)
+    return kFormatKernels<Nvfp4Codes, 2>;
   if (layout.format == WeightFormat::kMxfp8) return kFormatKernels<E4m3Codes<32>, 2>;
   if (layout.format == WeightFormat::kBlockFp8) return kFormatKernels<E4m3Codes<0>, 2>;
   if (layout.code_bits == 2) return kFormatKernels<AffineCodes<2>, 1>;
@@ -195,6 +196,11 @@ inline void multiply_panel(const Panel& panel, PackedInputs in, int count, float
     float* scale = scales;
     for (int at = 0; at < scale_bytes; at += kWideLanes * layout.scale_bytes, scale += kWideLanes) {
       hn::Store(load_scales(layout, stored + at), kWide, scale);
+    }
+    for (float* group = scales; layout.has_zero_points && group < scale; group += 2 * kPanelRows) {
+      for (float* at = group; at < group + kPanelRows; at += kWideLanes) {
+        hn::Store(hn::Mul(hn::Load(kWide, at), hn::Load(kWide, at + kPanelRows)), kWide, at + kPanelRows);
+      }
     }
     Chunk chunk{reinterpret_cast<const uint32_t*>(stored + scale_bytes), scales,
                 std::min(kChunkColumns, layout.columns - first), planes > 0 ? layout.group : kChunkColumns, planes};

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "checkpoint/formats/affine_view.h"
 
 namespace lockstep {
 namespace {
@@ -19,6 +20,14 @@ void read_rounded_row(const MatrixSource& source, int row, uint32_t* words, cons
   }
 }
 
+void repeat_row_scale(const MatrixSource& source, int row, int times, uint8_t* scales) {
+  const size_t each = scale_type_bytes(source.scale_type);
+  uint32_t stored = 0;
+  if (source.scales.size_bytes > 0) read_source(source.scales, row * each, each, &stored);
+  const float scale = source.scales.size_bytes > 0 ? scale_at(&stored, source.scale_type, 0) : 1;
+  for (int at = 0; at < times; ++at) memcpy(scales + at * sizeof scale, &scale, sizeof scale);
+}
+
 }  // namespace
 
 PanelLayout panel_layout(const MatrixSource& source) {
@@ -31,15 +40,24 @@ PanelLayout panel_layout(const MatrixSource& source) {
   const int scale_bytes = scale_type_bytes(source.scale_type);
   if (source.format == WeightFormat::kNvfp4) return scaled(4, 16, 1, source.compressed_scales ? 32 : 16);
   if (source.format == WeightFormat::kMxfp8) return scaled(8, 32, 1, 32);
+  if (source.format == WeightFormat::kMxfp4) return scaled(4, 16, 1, 32);  // each scale twice, for NVFP4's kernels
   if (source.format == WeightFormat::kBlockFp8) return scaled(8, kFp8Block, scale_bytes, 4);
+  if (source.format == WeightFormat::kFp8) {  // as blocks that are one row high
+    PanelLayout layout = scaled(8, kFp8Block, sizeof(float), 4);
+    layout.format = WeightFormat::kBlockFp8;
+    layout.scale_type = ScaleType::kF32;
+    return layout;
+  }
   if (source.format != WeightFormat::kAffine) return {.columns = source.columns};
   if (source.bits < 2 || source.bits > 8 || source.bits == 7) {
     fail("{}: expected 2, 3, 4, 5, 6 or 8 bits, found {}", source.name, source.bits);
   }
-  if (source.group != 32 && source.group != 64 && source.group != 128) {
-    fail("{}: expected groups of 32, 64 or 128, found {}", source.name, source.group);
+  if (source.group < 32 || source.group % 32 != 0) {
+    fail("{}: expected groups of a multiple of 32, found {}", source.name, source.group);
   }
-  return scaled(source.bits, source.group, scale_bytes, source.group);
+  PanelLayout layout = scaled(source.bits, loaded_group(source.group), scale_bytes, source.group);
+  layout.has_zero_points = source.packing != AffinePacking::kMlx;
+  return layout;
 }
 
 float weight_of(const PanelLayout& layout, uint32_t code, const std::byte* scale, const std::byte* bias) {
@@ -47,13 +65,17 @@ float weight_of(const PanelLayout& layout, uint32_t code, const std::byte* scale
   switch (layout.format) {
     case WeightFormat::kNvfp4:
       return e2m1_to_float(byte) * e4m3_to_float(static_cast<uint8_t>(*scale));
+    case WeightFormat::kMxfp4:
+      return e2m1_to_float(byte) * e8m0_to_float(static_cast<uint8_t>(*scale));
     case WeightFormat::kMxfp8:
       return e4m3_to_float(byte) * e8m0_to_float(static_cast<uint8_t>(*scale));
     case WeightFormat::kBlockFp8:
       return e4m3_to_float(byte) * scale_at(scale, layout.scale_type, 0);
-    case WeightFormat::kAffine:
-      return std::fma(scale_at(scale, layout.scale_type, 0), static_cast<float>(code & ((1U << layout.code_bits) - 1)),
-                      scale_at(bias, layout.scale_type, 0));
+    case WeightFormat::kAffine: {
+      const float step = scale_at(scale, layout.scale_type, 0);
+      return std::fma(step, static_cast<float>(code & ((1U << layout.code_bits) - 1)),
+                      scale_at(bias, layout.scale_type, 0) * (layout.has_zero_points ? step : 1));
+    }
     default:
       return float_from_bits(code << 16);
   }
@@ -94,6 +116,12 @@ void read_row_scales(const MatrixSource& source, int row, uint8_t* scales) {
   const PanelLayout layout = panel_layout(source);
   const size_t count = static_cast<size_t>(layout.groups()) * layout.scale_bytes;
   if (count == 0) return;
+  if (source.format == WeightFormat::kFp8) return repeat_row_scale(source, row, layout.groups(), scales);
+  if (source.format == WeightFormat::kMxfp4) {
+    read_source(source.scales, row * count / 2, count / 2, scales);
+    for (size_t at = count; at-- > 0;) scales[at] = scales[at / 2];
+    return;
+  }
   if (!source.compressed_scales) {
     read_source(source.scales, (source.format == WeightFormat::kBlockFp8 ? row / kFp8Block : row) * count, count,
                 scales);

@@ -17,7 +17,8 @@ float weight_of(const PanelLayout& layout, uint32_t code, const std::byte* scale
 // Copies part of a file, or makes part of a recipe.
 void read_source(const ByteSource& source, size_t offset, size_t size_bytes, void* out);
 
-// Each takes one row. F16 and F32 become bf16, and compressed scales are expanded, but for their exceptions.
+// Each takes one row, of any weights but those with zero points. F16 and F32 become bf16, and compressed scales are
+// expanded, but for their exceptions.
 void read_row_words(const MatrixSource& source, int row, uint32_t* words);
 // The row's scales, then its biases.
 void read_row_scales(const MatrixSource& source, int row, uint8_t* scales);

@@ -1,8 +1,10 @@
 #include "backends/cpu/weights/matrix.h"
 
 #include <algorithm>
+#include <optional>
 
 #include "backends/cpu/weights/formats.h"
+#include "backends/cpu/weights/integer_rows.h"
 #include "base/error.h"
 
 namespace lockstep {
@@ -102,9 +104,15 @@ void fill_panel(const Panel& panel, const MatrixSource& source, int first_source
   std::vector<uint8_t> scales(groups * layout.planes() * layout.scale_bytes);
   const auto scale_of = [&](int group, int plane) { return &scales[(plane * groups + group) * layout.scale_bytes]; };
   const bool e4m3 = layout.format == WeightFormat::kMxfp8 || layout.format == WeightFormat::kBlockFp8;
+  std::optional<IntegerRows> integers;
+  if (layout.has_zero_points) integers.emplace(source, first_source_row, panel.rows);
   for (int row = 0; row < panel.rows; ++row) {
-    read_row_words(source, first_source_row + row, words.data());
-    read_row_scales(source, first_source_row + row, scales.data());
+    if (integers) {
+      integers->read(row, words.data(), scales.data());
+    } else {
+      read_row_words(source, first_source_row + row, words.data());
+      read_row_scales(source, first_source_row + row, scales.data());
+    }
     // The vector decoder knows no NaN code, so the group's scale carries it: all ones is NaN in every type.
     for (int at = 0; e4m3 && at < std::ssize(words); ++at) {
       if (holds_e4m3_nan(words[at])) memset(scale_of(4 * at / layout.group, 0), 0xFF, layout.scale_bytes);
@@ -190,7 +198,8 @@ MatrixPtr CpuMatrix::zeros_like(WeightArena& arena, int rows) const {
                            .global_scale = panels_[0].global_scale,
                            .scale_type = layout.scale_type,
                            .bits = layout.code_bits,
-                           .group = layout.group};
+                           .group = layout.group,
+                           .packing = layout.has_zero_points ? AffinePacking::kCompressedTensors : AffinePacking::kMlx};
   auto matrix = std::make_unique<CpuMatrix>(arena, std::span(&shape, 1), 1);
   for (const Panel& panel : matrix->panels_) clear_panel(panel);
   return matrix;

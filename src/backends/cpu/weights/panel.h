@@ -15,12 +15,13 @@ inline constexpr int kSumStride = 2 * kPanelRows;  // an input's sums with two p
 // A panel is a run of chunks, so that a product reads it as one rising stream. A chunk holds its groups' scales as
 // [group][scale, bias][row], then its codes as [word of a stored row][row]: a vector takes one column of several rows.
 struct PanelLayout {
-  WeightFormat format = WeightFormat::kBf16;  // never kF16 or kF32
+  WeightFormat format = WeightFormat::kBf16;  // never kF16, kF32 or kFp8
   ScaleType scale_type = ScaleType::kBf16;    // of block FP8 and affine weights
   int columns = 0;
   int code_bits = 16;
-  int group = kChunkColumns;  // columns that share a scale
-  int scale_bytes = 0;        // of one scale or bias; 0 where there are none
+  int group = kChunkColumns;     // columns that share a scale
+  int scale_bytes = 0;           // of one scale or bias; 0 where there are none
+  bool has_zero_points = false;  // in a bias's place is minus the zero point, which the scale has yet to multiply
 
   [[nodiscard]] int planes() const { return format == WeightFormat::kAffine ? 2 : 1; }
   [[nodiscard]] int words() const { return ceil_div(columns * code_bits, 32); }

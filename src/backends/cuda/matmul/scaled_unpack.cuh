@@ -67,6 +67,10 @@ struct ScaledFragments {
     } else {
       unpack_factors(layout, layout.scales, unit);
     }
+    if (layout.has_zero_points) {
+#pragma unroll
+      for (int i = 0; i < 2 * kUnitRuns; ++i) factors[i / 2][i % 2].bias *= factors[i / 2][i % 2].scale;
+    }
   }
 
  private:
@@ -122,7 +126,8 @@ __device__ inline float scaled_weight(const ScaledLayout& layout, const std::byt
   const Factors factors = Factors::decode(
       layout.scales, words[0], layout.scales == ScaledScales::kTwoFloats ? words[layout.scale_bytes() / 4] : 0);
   if (layout.scales == ScaledScales::kFloat) return factors.scale * low_float(value);
-  return fmaf(factors.scale, low_float(value), factors.bias * low_float(unit_pair(layout)));
+  const float bias = layout.has_zero_points ? factors.bias * factors.scale : factors.bias;
+  return fmaf(factors.scale, low_float(value), bias * low_float(unit_pair(layout)));
 }
 
 }  // namespace lockstep::cuda

@@ -4,7 +4,9 @@
 
 #include "backends/cuda/probes.h"
 #include "backends/cuda/weights/packing_plan.h"
+#include "backends/cuda/weights/row_scales.h"
 #include "base/error.h"
+#include "checkpoint/formats/matrices.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -48,9 +50,10 @@ class StagingPlan {
   StoredPart place(const MatrixSource& part, const Placement& placement) {
     StoredPart stored{.codes = bring(part.codes),
                       .scales = bring(part.scales),
-                      .biases = bring(part.biases),
+                      .biases = part.biases.size_bytes > 0 ? bring(part.biases) : nullptr,
                       .format = part.format,
                       .scale_type = part.scale_type,
+                      .packing = part.packing,
                       .bits = part.bits,
                       .group = part.group,
                       .rows = part.rows,
@@ -104,36 +107,18 @@ void allocate_zeros(Context& context, Band& band) {
   check(cudaMemsetAsync(band.packed.data, 0, band.data.size_bytes(), context.queue()), "clearing a matrix");
 }
 
-void load_row_scales(Context& context, Band& band, std::span<const MatrixSource> parts,
-                     std::span<const Placement> placements) {
-  Packed& packed = band.packed;
-  const bool is_unsigned = packed.has_group_scales() && packed.layout.codes == ScaledLayout::Codes::kUnsigned;
-  const float makeup = packed.format == Format::kNvfp4 ? kNvfp4Makeup : is_unsigned ? kUnsignedMakeup : 1;
-  packed.scale = parts.front().global_scale * makeup;
-  if (std::ranges::all_of(parts,
-                          [&](const MatrixSource& part) { return part.global_scale == parts[0].global_scale; })) {
-    return;
-  }
-  packed.tiles_share_scales = placements.front().layout.kind != Kind::kHcDown;
-  std::vector<float> scales(static_cast<size_t>(packed.tiles_share_scales ? packed.banks : packed.tiles) * kTileRows);
-  for (size_t i = 0; i < parts.size(); ++i) {
-    const int rows = packed.tiles_share_scales ? std::min(parts[i].rows, kTileRows) : parts[i].rows;
-    for (int row = 0; row < rows; ++row) {
-      const int packed_row = placements[i].packed_row(row, parts[i].rows);
-      const int index =
-          packed.tiles_share_scales ? placements[i].bank * kTileRows + packed_row % kTileRows : packed_row;
-      scales[index] = parts[i].global_scale * makeup;
-    }
-  }
+void load_row_scales(Context& context, Band& band, std::span<const float> scales) {
   band.scales = load_values(context, scales);
-  packed.scales = band.scales.data<float>();
+  band.packed.scales = band.scales.data<float>();
 }
 
 std::string unfit_complaint(std::span<const MatrixSource> parts) {
-  return fmt::format("{}{}: expected {}", parts.front().name, parts.size() > 1 ? " or a matrix joined to it" : "",
-                     parts.front().format == WeightFormat::kMxfp8
-                         ? "MXFP8 weights with no NaN and with scales up to 2^7"
-                         : "block FP8 weights with no NaN");
+  const WeightFormat format = parts.front().format;
+  return fmt::format("{}{}: expected {} weights with no NaN{}", parts.front().name,
+                     parts.size() > 1 ? " or a matrix joined to it" : "", format_name(format),
+                     format == WeightFormat::kMxfp8   ? " and with scales up to 2^7"
+                     : format == WeightFormat::kMxfp4 ? " and with scales up to 2^9"
+                                                      : "");
 }
 
 }  // namespace
@@ -258,7 +243,7 @@ void Loader::start_band(Band& band, std::span<const MatrixSource> parts, MatrixL
         layout.kind == Kind::kGated ? 8 * static_cast<int>(place) : total_rows(parts.subspan(i - place, place));
     placements.push_back({layout, static_cast<int>(i / parts_per_bank), first_row});
   }
-  load_row_scales(context_, band, parts, placements);
+  if (band.packed.scales != nullptr) load_row_scales(context_, band, gather_row_scales(band.packed, parts, placements));
   allocate_zeros(context_, band);
 
   if (complaints_.size() == kMostOpenBands) finish();
@@ -296,7 +281,7 @@ Buffer load_values(Context& context, std::span<const float> values) {
 }
 
 MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity fidelity, RunKind kind) {
-  if (bands_of(full).size() != 1 || packed_of(full).scales != nullptr) fail("a subset needs a matrix of one part");
+  if (bands_of(full).size() != 1 || packed_of(full).tiles_share_scales) fail("a subset needs a matrix of one part");
   auto subset = std::make_unique<PackedMatrix>(rows, full.inputs());
   Band& band = subset->bands.emplace_back(Band{.packed = packed_of(full), .rows = rows});
   band.packed.tiles = ceil_div(rows, kTileRows);
@@ -304,7 +289,10 @@ MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity f
   layout.scale_rows = kTileRows / 2;
   const bool narrowed = fidelity == Fidelity::kCoarse && band.packed.format == Format::kBf16;
   band.packed.set_format(narrowed ? Format::kMxfp8 : band.packed.format, layout);
-  if (kind == RunKind::kReal) allocate_zeros(context, band);
+  if (band.packed.scales != nullptr) outline_row_scales(band);
+  if (kind != RunKind::kReal) return subset;
+  allocate_zeros(context, band);
+  if (band.packed.scales != nullptr) load_row_scales(context, band, std::vector<float>(row_scale_count(band.packed)));
   return subset;
 }
 

@@ -42,6 +42,11 @@ LOCKSTEP_HOST_DEVICE constexpr int scale_offset(Format format, int row) {
 
 // NVFP4 unpacks to 2^-8 of its value, so that its largest scale still fits bf16; the row's scale makes up for it.
 inline constexpr float kNvfp4Makeup = 256;
+// MXFP4 is packed as NVFP4, whose scales have five bits of exponent: 2^-21 to 2^9. A larger scale is refused. A group
+// with a smaller one, whose weights are all under 1.5e-6, becomes zeros. A wider form for such matrices would make
+// their size depend on their bytes, which a plan does not read.
+inline constexpr int kLeastMxfp4Scale = 106;
+inline constexpr int kLargestMxfp4Scale = 136;
 
 // A matrix, or a bank of equal ones: experts, or the streams' shares of a hyper-connection's down projection.
 //
@@ -51,7 +56,7 @@ struct Packed {
   std::byte* data = nullptr;
   const float* scales = nullptr;  // null: every row has `scale`
   float scale = 1;
-  bool tiles_share_scales = false;  // kTileRows scales a bank; else one a packed row
+  bool tiles_share_scales = false;  // kTileRows scales a bank; else one a packed row of each
   ScaledLayout layout;
   Format format = Format::kBf16;
   int unit_stride = 0;  // bytes
@@ -80,7 +85,7 @@ struct Packed {
   }
   [[nodiscard]] LOCKSTEP_HOST_DEVICE float row_scale(int bank, int row) const {
     if (scales == nullptr) return scale;
-    return scales[tiles_share_scales ? bank * kTileRows + row % kTileRows : row];
+    return scales[tiles_share_scales ? bank * kTileRows + row % kTileRows : bank * tiles * kTileRows + row];
   }
 };
 

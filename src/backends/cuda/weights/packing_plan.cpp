@@ -2,15 +2,17 @@
 
 #include <algorithm>
 
+#include "backends/cuda/weights/row_scales.h"
 #include "base/error.h"
+#include "checkpoint/formats/affine_view.h"
 
 namespace lockstep::cuda {
 namespace {
 
 Format packed_format(const MatrixSource& part) {
   if (part.format == WeightFormat::kBlockFp8 || part.format == WeightFormat::kAffine) return Format::kScaled;
-  if (part.format == WeightFormat::kNvfp4) return Format::kNvfp4;
-  return part.format == WeightFormat::kMxfp8 ? Format::kMxfp8 : Format::kBf16;
+  if (part.format == WeightFormat::kNvfp4 || part.format == WeightFormat::kMxfp4) return Format::kNvfp4;
+  return part.format == WeightFormat::kMxfp8 || part.format == WeightFormat::kFp8 ? Format::kMxfp8 : Format::kBf16;
 }
 
 // Parts whose rows are interleaved need one format. Where they differ its codes are bf16, which holds all exactly.
@@ -26,7 +28,7 @@ Format common_format(std::span<const MatrixSource> parts, int columns) {
 uint8_t common_group_shift(std::span<const MatrixSource> parts, int bank_columns) {
   int group = kScaledUnitColumns;
   for (const MatrixSource& part : parts) {
-    if (part.format == WeightFormat::kAffine) group = std::min(group, part.group);
+    if (part.format == WeightFormat::kAffine) group = std::min(group, loaded_group(part.group));
   }
   while (bank_columns != parts.front().columns && bank_columns % group != 0) group /= 2;
   if (group < kRunColumns) {
@@ -49,11 +51,15 @@ ScaledLayout common_layout(std::span<const MatrixSource> parts, MatrixLayout lay
     return {Codes::kE4m3, Scales::kFloat, 8, shift, static_cast<uint8_t>(halves_share ? 2 : 8)};
   }
   if (!all(&MatrixSource::format, WeightFormat::kAffine)) return {Codes::kBf16, Scales::kTwoFloats, 16, shift};
-  const Scales scales = all(&MatrixSource::scale_type, ScaleType::kBf16)  ? Scales::kBf16Pair
-                        : all(&MatrixSource::scale_type, ScaleType::kF16) ? Scales::kF16Pair
-                                                                          : Scales::kTwoFloats;
+  const auto with_biases = std::ranges::count(parts, AffinePacking::kMlx, &MatrixSource::packing);
+  const Scales scales = with_biases != 0 && with_biases != std::ssize(parts) ? Scales::kTwoFloats
+                        : all(&MatrixSource::scale_type, ScaleType::kBf16)   ? Scales::kBf16Pair
+                        : all(&MatrixSource::scale_type, ScaleType::kF16)    ? Scales::kF16Pair
+                                                                             : Scales::kTwoFloats;
   const int bits = std::ranges::max_element(parts, {}, &MatrixSource::bits)->bits;
-  return {Codes::kUnsigned, scales, static_cast<uint8_t>(bits), shift};
+  ScaledLayout chosen{Codes::kUnsigned, scales, static_cast<uint8_t>(bits), shift};
+  chosen.has_zero_points = with_biases == 0 && scales != Scales::kTwoFloats;
+  return chosen;
 }
 
 // Enough slices to give every multiprocessor several warps when there is one row; a round reads several experts.
@@ -75,8 +81,9 @@ int packed_rows(const MatrixLayout& layout, int rows) {
 // Whether two parts of a stacked matrix go into one band.
 bool alike(const MatrixSource& a, const MatrixSource& b) {
   if (packed_format(a) != packed_format(b) || a.global_scale != b.global_scale) return false;
-  return packed_format(a) != Format::kScaled ||
-         (a.format == b.format && a.bits == b.bits && a.group == b.group && a.scale_type == b.scale_type);
+  if (has_row_scales(a) != has_row_scales(b)) return false;
+  return packed_format(a) != Format::kScaled || (a.format == b.format && a.bits == b.bits && a.group == b.group &&
+                                                 a.scale_type == b.scale_type && a.packing == b.packing);
 }
 
 Packed plan_packing(std::span<const MatrixSource> parts, MatrixLayout layout) {
@@ -117,6 +124,7 @@ std::unique_ptr<PackedMatrix> plan_matrix(std::span<const MatrixSource> parts, M
                              .first_row = total_rows(parts.first(first)),
                              .rows = total_rows(own.first(own.size() / banks)),
                              .parts = own.size()});
+    plan_row_scales(matrix->bands.back(), own, layout);
   }
   return matrix;
 }

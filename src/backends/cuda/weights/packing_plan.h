@@ -10,7 +10,7 @@ namespace lockstep::cuda {
 
 int total_rows(std::span<const MatrixSource> parts);
 
-// All but its memory and its rows' scales.
+// All but its memory.
 std::unique_ptr<PackedMatrix> plan_matrix(std::span<const MatrixSource> parts, MatrixLayout layout);
 
 }  // namespace lockstep::cuda

@@ -60,16 +60,22 @@ struct Repack : LoadKernel {
       if ((code & 0x7F) == 0x7F) *unfit = 1;
       return (code & 0x80) << 8 | (code & 0x7F) << 4;
     }
-    const uint32_t scale = part.scales[element >> 4];
+    const bool is_mxfp4 = part.format == WeightFormat::kMxfp4;
+    const uint32_t scale = is_mxfp4 ? part.scales[element >> 5] >= kLeastMxfp4Scale : part.scales[element >> 4];
     const uint32_t code = nvfp4_code(part, element) ^ (scale >> 4 & 8);
     return (scale & 0x7F) == 0 ? 0 : (code & 8) << 12 | (code & 7) << 6;
   }
 
   __device__ std::byte packed_scale(const StoredPart& part, int64_t element) const {
+    if (F == Format::kNvfp4 && part.format == WeightFormat::kMxfp4) {
+      const int scale = part.scales[element / 32];
+      if (scale > kLargestMxfp4Scale) *unfit = 1;
+      return static_cast<std::byte>(max(scale - kLeastMxfp4Scale, 0) << 3);
+    }
     if (F == Format::kNvfp4) {
       return static_cast<std::byte>(bits_of(e4m3_to_float(part.scales[element / 16] & 0x7F) * 0x1p118F) >> 20);
     }
-    const int scale = part.scales[element / 32];
+    const int scale = part.format == WeightFormat::kFp8 ? 127 : part.scales[element / 32];
     if (scale > kLargestMxfp8Scale) *unfit = 1;
     return static_cast<std::byte>(scale + 120);
   }
@@ -145,6 +151,7 @@ struct CopyPackedRows : LoadKernel {
     const int target_row = (first + i) % kTileRows;
     const std::byte* source = from.unit_at(0, rows[i] / kTileRows, unit);
     std::byte* target = to.unit_at(0, (first + i) / kTileRows, unit);
+    if (from.scales != nullptr && unit == 0 && c == 0) const_cast<float*>(to.scales)[first + i] = from.scales[rows[i]];
     if (to.format != from.format) {
       for (int group = 0; group < 2; ++group) narrow_group(source, source_row, target, target_row, group);
       return;

@@ -26,12 +26,13 @@ struct Placement {
 struct StoredPart {
   const uint8_t* codes = nullptr;
   uint8_t* scales = nullptr;
-  const uint8_t* biases = nullptr;
+  const uint8_t* biases = nullptr;             // null if there are none
   const uint8_t* compressed_scales = nullptr;  // if set, `scales` is the room for their plain form
   const uint32_t* exceptions = nullptr;
   int exception_count = 0;
   WeightFormat format = WeightFormat::kBf16;
   ScaleType scale_type = ScaleType::kBf16;
+  AffinePacking packing = AffinePacking::kMlx;
   int bits = 0;
   int group = 0;
   int rows = 0;
@@ -54,9 +55,10 @@ struct StagedList {
 using StagedParts = StagedList<StoredPart>;
 
 void fill_from_recipes(Context& context, const StagedList<RecipeFill>& fills);
-// Sets `*unfit` for an E4M3 code that is NaN, or an MXFP8 scale over 2^7.
+// Sets `*unfit` for an E4M3 code that is NaN, an MXFP8 scale over 2^7, or an MXFP4 scale over 2^9.
 void repack(Context& context, const StagedParts& parts, const Packed& packed, int32_t* unfit);
-// The formats are equal, or `from` is bf16 and `to` MXFP8, which takes values up to 2^14.
+// The formats are equal, or `from` is bf16 and `to` MXFP8, which takes values up to 2^14. Both have a scale for each
+// row, or neither.
 void copy_packed_rows(Context& context, const Packed& to, const Packed& from, int first, const int32_t* rows,
                       int count);
 

@@ -18,7 +18,7 @@ struct RepackScaled : LoadKernel {
   int32_t* unfit;
 
   __device__ uint32_t code(const StoredPart& part, int64_t element) const {
-    if (packed.layout.codes == Codes::kUnsigned) return affine_code(part.codes, part.bits, element);
+    if (packed.layout.codes == Codes::kUnsigned) return stored_affine_code(part, element);
     if (packed.layout.codes == Codes::kBf16) return widened(part, element).bits;
     if ((part.codes[element] & 0x7F) == 0x7F) *unfit = 1;
     return part.codes[element];
@@ -49,14 +49,17 @@ struct RepackScaled : LoadKernel {
       const int block = at.row / kFp8Block * ceil_div(part.columns, kFp8Block) + (at.column + offset) / kFp8Block;
       scale = scale_at(part.scales, part.scale_type, block);
     } else if (part.format == WeightFormat::kAffine) {
-      const int64_t index = (at.element + offset) / part.group;
+      const AffineView view = affine_view(part);
+      const int column = at.column + offset;
       if (layout.scales != Scales::kTwoFloats) {
-        *to = reinterpret_cast<const uint16_t*>(part.scales)[index] |
-              uint32_t{reinterpret_cast<const uint16_t*>(part.biases)[index]} << 16;
+        const size_t index = view.scale_index(at.row, column);
+        const uint32_t high = layout.has_zero_points ? view.negated_zero_point_bits(at.row, column)
+                                                     : reinterpret_cast<const uint16_t*>(part.biases)[index];
+        *to = reinterpret_cast<const uint16_t*>(part.scales)[index] | high << 16;
         return;
       }
-      scale = scale_at(part.scales, part.scale_type, index);
-      bias = scale_at(part.biases, part.scale_type, index);
+      scale = view.scale(at.row, column);
+      bias = view.bias(at.row, column);
     }
     *to = bits_of(scale);
     if (layout.scales == Scales::kTwoFloats) to[layout.scale_bytes() / 4] = bits_of(bias);

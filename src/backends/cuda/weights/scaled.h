@@ -35,8 +35,9 @@ struct ScaledLayout {
   Codes codes = Codes::kUnsigned;
   Scales scales = Scales::kBf16Pair;
   uint8_t bits = 0;
-  uint8_t group_shift = 0;  // a group has 2^group_shift runs
-  uint8_t scale_rows = 8;   // of each half of a tile; 2 where its eight rows share their scales
+  uint8_t group_shift = 0;       // a group has 2^group_shift runs
+  uint8_t scale_rows = 8;        // of each half of a tile; 2 where its eight rows share their scales
+  bool has_zero_points = false;  // a pair's high half is minus the zero point, which the scale has yet to multiply
 
   [[nodiscard]] LOCKSTEP_HOST_DEVICE int groups() const { return kUnitRuns >> group_shift; }
   [[nodiscard]] LOCKSTEP_HOST_DEVICE int scale_bytes() const { return groups() * scale_rows * 8; }

@@ -3,6 +3,7 @@
 
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/weights/repack.h"
+#include "checkpoint/formats/affine_view.h"
 
 namespace lockstep::cuda {
 
@@ -56,7 +57,17 @@ __device__ inline uint8_t nvfp4_code(const StoredPart& part, int64_t element) {
   return part.codes[element >> 1] >> ((element & 1) * 4) & 15;
 }
 
-// A weight before its global scale; of block FP8 and affine weights, the code.
+__device__ inline AffineView affine_view(const StoredPart& part) {
+  return {part.codes, part.scales, part.biases, part.packing, part.scale_type,
+          part.bits,  part.group,  part.rows,   part.columns};
+}
+
+__device__ inline uint32_t stored_affine_code(const StoredPart& part, int64_t element) {
+  if (!is_transposed(part.packing)) return affine_code(part.codes, part.bits, element);
+  return affine_view(part).code(static_cast<int>(element / part.columns), static_cast<int>(element % part.columns));
+}
+
+// A weight before its row's scale; of block FP8 and affine weights, the code.
 __device__ inline Bf16 widened(const StoredPart& part, int64_t element) {
   switch (part.format) {
     case WeightFormat::kBf16:
@@ -69,10 +80,13 @@ __device__ inline Bf16 widened(const StoredPart& part, int64_t element) {
       return to_bf16(e2m1_to_float(nvfp4_code(part, element)) * e4m3_to_float(part.scales[element / 16]));
     case WeightFormat::kMxfp8:
       return to_bf16(e4m3_to_float(part.codes[element]) * e8m0_to_float(part.scales[element / 32]));
+    case WeightFormat::kMxfp4:
+      return to_bf16(e2m1_to_float(nvfp4_code(part, element)) * e8m0_to_float(part.scales[element / 32]));
+    case WeightFormat::kFp8:
     case WeightFormat::kBlockFp8:
       return to_bf16(e4m3_to_float(part.codes[element]));
     default:
-      return to_bf16(static_cast<float>(affine_code(part.codes, part.bits, element)));
+      return to_bf16(static_cast<float>(stored_affine_code(part, element)));
   }
 }
 
