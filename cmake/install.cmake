@@ -31,10 +31,6 @@ foreach(package libboost1.*-dev libcli11-dev libfmt-dev libhwy-dev libjs-marked 
     install(FILES ${notice} DESTINATION ${notices} RENAME ${folder} OPTIONAL)
   endforeach()
 endforeach()
-if(TARGET xgrammar)
-  get_target_property(xgrammar_notices xgrammar NOTICES)
-  install(FILES ${xgrammar_notices} DESTINATION ${notices}/xgrammar)
-endif()
 
 # The shared libraries, for a machine that lacks their packages. Of the packages, only the tarball has them.
 install(CODE "set(PROGRAM \"$<TARGET_FILE:lockstep>\")

@@ -5,7 +5,7 @@
 build_packages=(
   g++ cmake ninja-build ca-certificates 'libboost1.81-dev|libboost-dev' libcli11-dev
   'libcurl4-openssl-dev|libcurl4-gnutls-dev' libedit-dev libfmt-dev libhwy-dev libjs-marked libpcre2-dev
-  libsimdjson-dev libssl-dev libutf8proc-dev nlohmann-json3-dev python3-pip
+  libsimdjson-dev libssl-dev libutf8proc-dev nlohmann-json3-dev
 )
 build=$(realpath -m "${LOCKSTEP_BUILD:-$root/build}")
 jobs=${LOCKSTEP_JOBS:-$(nproc)}

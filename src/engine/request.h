@@ -62,7 +62,7 @@ class Watcher {
   virtual void on_round() {}
   // The last call.
   virtual void on_finish(const Outcome& outcome) = 0;
-  // While true, the lane sits rounds out: its reader has fallen behind.
+  // While true, the lane sits rounds out: its reader has fallen behind, or its next mask is not ready.
   [[nodiscard]] virtual bool paused() const { return false; }
 
   // With Request::constrained: how many of `drafts` may follow the reply so far.

@@ -23,6 +23,18 @@ Ending ending_of(const Choice& choice, bool at_stop_string) {
   return called ? Ending::kToolCalls : Ending::kEndToken;
 }
 
+// The masks should have made this impossible, but the reader of replies has a say in what a client gets.
+void check_against_schemas(const Grammar& grammar, const Choice& choice) {
+  if (choice.ending != Ending::kEndToken && choice.ending != Ending::kToolCalls) return;
+  std::string answer;
+  std::vector<ToolCall> calls;
+  for (const Part& part : choice.parts) {
+    if (part.kind == Part::Kind::kContent) answer += part.text;
+    if (part.kind == Part::Kind::kCall && !part.cut) calls.push_back({.name = part.name, .arguments = part.text});
+  }
+  if (const std::optional<std::string> fault = misfit(grammar, answer, calls)) throw ApiError(500, *fault);
+}
+
 // A job from its submission to its end.
 class Generation {
  public:
@@ -118,6 +130,7 @@ class Generation {
     close_part(choice);
     choice.outcome = *update.outcome;
     choice.ending = ending_of(choice, update.stop_string.has_value());
+    if (job_.grammar) check_against_schemas(*job_.grammar, choice);
     choice.stop_string = update.stop_string.value_or("");
     choice.reasoning_tokens = update.reasoning_tokens;
     choice.first_token_seconds = update.first_token_seconds;

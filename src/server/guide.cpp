@@ -47,7 +47,10 @@ void Guide::insist_on_answer() {
 size_t Guide::allowed_drafts(std::span<const Token> drafts) {
   State ahead = state_;
   size_t allowed = 0;
-  while (allowed < drafts.size() && step(ahead, drafts[allowed])) ++allowed;
+  // A draft whose mask is slow is left out, which changes no reply.
+  while (allowed < drafts.size() && step(ahead, drafts[allowed]) && (!matcher_ || matcher_->prepare_quickly())) {
+    ++allowed;
+  }
   take_back(ahead);
   return allowed;
 }
@@ -60,6 +63,10 @@ void Guide::fill_masks(std::span<const Token> drafts, std::span<uint32_t> masks)
     if (row == drafts.size() || !step(ahead, drafts[row])) break;
   }
   take_back(ahead);
+}
+
+void Guide::prepare_mask() {
+  if (matcher_ && !matcher_->prepare_quickly()) matcher_->prepare_in_background();
 }
 
 void Guide::take_back(const State& ahead) {
@@ -132,8 +139,9 @@ void Guide::fill_mask(const State& state, std::span<uint32_t> mask) {
 
 void Guide::fill_answer_mask(const State& state, std::span<uint32_t> mask) {
   if (matcher_) matcher_->fill_mask(mask);
-  const bool too_early = (matcher_ && state.tokens < rules_.min_tokens) || (insists_ && state.cut_short);
-  if (!too_early) return;
+  // A request's own stop tokens may be text that the grammar allows, and must not cut its value short.
+  const bool unfinished = matcher_ && (state.tokens < rules_.min_tokens || !matcher_->may_end());
+  if (!unfinished && !(insists_ && state.cut_short)) return;
   for (const Token stop : rules_.stop_tokens) set_allowed(mask, stop, false);
   if (matcher_ && std::ranges::all_of(mask, [](uint32_t word) { return word == 0; })) matcher_->fill_mask(mask);
 }

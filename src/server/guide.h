@@ -39,6 +39,9 @@ class Guide {
   // As Watcher's functions of the same names.
   size_t allowed_drafts(std::span<const Token> drafts);
   void fill_masks(std::span<const Token> drafts, std::span<uint32_t> masks);
+  // After a round's tokens. A slow mask is begun on another thread, and the reply should sit rounds out meanwhile.
+  void prepare_mask();
+  [[nodiscard]] bool is_preparing() const { return matcher_ && matcher_->is_preparing(); }
 
  private:
   enum class Phase {

@@ -100,6 +100,7 @@ bool ReplyWatcher::on_token(const ScoredToken& token) {
 
 void ReplyWatcher::on_round() {
   if (std::exchange(round_has_tokens_, false) && stream_) post();
+  if (guide_) guide_->prepare_mask();
 }
 
 void ReplyWatcher::on_finish(const Outcome& outcome) {

@@ -70,7 +70,7 @@ def test_tools_can_still_be_called_beside_a_format(server):
 
 
 def test_a_schema_that_cannot_be_enforced_is_refused_by_keyword(server):
-    schema = {"type": "array", "items": {"type": "integer"}, "uniqueItems": True}
+    schema = {"type": "array", "items": {"type": "array", "maxItems": 2}, "uniqueItems": True}
     body = chat_body(SUM, response_format={"type": "json_schema", "json_schema": {"schema": schema}}, stream=True)
     error = server.json("/v1/chat/completions", body, status=400)["error"]
     assert ("uniqueItems" in error["message"], error["param"]) == (True, "response_format")

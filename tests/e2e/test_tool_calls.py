@@ -103,12 +103,12 @@ def test_a_tool_without_properties_and_one_with_a_huge_limit_can_be_called(serve
 
 def test_only_a_strict_tool_is_refused_for_its_schema(server):
     def body(strict):
-        schema = {"type": "object", "properties": {"numbers": {"type": "array", "uniqueItems": True}}}
+        schema = {"type": "object", "properties": {"numbers": {"type": "array", "$dynamicRef": "#list"}}}
         tool = {"type": "function", "function": {"name": "add", "parameters": schema, "strict": strict}}
         return chat_body("Add up [3, 14, 15].", tools=[tool], tool_choice="required")
 
     assert calls(server.json(CHAT, body(False))) == [("add", {"numbers": [3, 14, 15]})]
-    assert "uniqueItems" in server.json(CHAT, body(True), status=400)["error"]["message"]
+    assert "$dynamicRef" in server.json(CHAT, body(True), status=400)["error"]["message"]
 
 
 def test_a_strict_tool_gets_only_what_its_schema_allows(server):

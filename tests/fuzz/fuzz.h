@@ -18,6 +18,7 @@ void fuzz_safetensors(std::string_view input);
 void fuzz_jinja(std::string_view input);
 void fuzz_tokenizer(std::string_view input);
 void fuzz_replies(std::string_view input);
+void fuzz_grammars(std::string_view input);
 void fuzz_requests(std::string_view input);
 
 // Those that the input lacks are empty, and the last takes all that is left.

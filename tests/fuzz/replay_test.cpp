@@ -22,6 +22,7 @@ TEST(FuzzInputs, Safetensors) { replay("safetensors", fuzz_safetensors); }
 TEST(FuzzInputs, Jinja) { replay("jinja", fuzz_jinja); }
 TEST(FuzzInputs, Tokenizer) { replay("tokenizer", fuzz_tokenizer); }
 TEST(FuzzInputs, Replies) { replay("replies", fuzz_replies); }
+TEST(FuzzInputs, Grammars) { replay("grammars", fuzz_grammars); }
 TEST(FuzzInputs, Requests) { replay("requests", fuzz_requests); }
 
 }  // namespace
