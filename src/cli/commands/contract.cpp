@@ -19,6 +19,7 @@ class ContractCommand final : public Command {
     options.choice("--widths", widths_, {"small", "published"},
                    "published adds the full-size model's shapes (the default on CUDA)");
     options.integer("--max-rows", settings_.max_rows, "Leave out passes of more rows than this", 8);
+    options.flag("--quick", settings_.quick, "Only enough to launch every kernel and compare its results");
     options.text("--model", settings_.model,
                  "A model with an MTP head, for the cases that need one (default: synthetic)");
     options.example("lockstep contract");

@@ -14,15 +14,19 @@ struct Case {
   std::string name;  // "op/what", which a filter matches
   std::function<void(Trial&)> run;
   std::optional<Gate> planted;  // a control: it holds a fault, and must breach this gate
+  bool slow = false;            // and so left out of a quick run
 };
 
 struct Cases {
-  void add(std::string name, std::function<void(Trial&)> run) { all.push_back({std::move(name), std::move(run), {}}); }
+  void add(std::string name, std::function<void(Trial&)> run) {
+    all.push_back({std::move(name), std::move(run), {}, slow});
+  }
   void add_control(std::string name, Gate gate, std::function<void(Trial&)> run) {
-    all.push_back({std::move(name), std::move(run), gate});
+    all.push_back({std::move(name), std::move(run), gate, true});
   }
 
   bool published = false;  // whether to add the cases at published widths
+  bool slow = false;       // of those that are added next
   std::vector<Case> all;
 };
 

@@ -25,6 +25,7 @@ void compare_mtp_records(Trial& trial, std::span<const MtpShape> shapes, bool pl
 }  // namespace
 
 void add_mtp_cases(Cases& cases) {
+  cases.slow = true;
   cases.add(fmt::format("head/batched against alone, {} shapes", mtp_shapes().size()),
             [](Trial& trial) { compare_mtp_records(trial, mtp_shapes(), false); });
   cases.add_control("head/a chain that starts from another lane's row", Gate::kInvariance,

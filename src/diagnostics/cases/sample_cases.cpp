@@ -291,6 +291,7 @@ void add_sample_cases(Cases& cases) {
     });
   };
   add("settings", setting_rows);
+  cases.slow = true;
   add("draft vocabulary", setting_rows, true);
   add("top_p edges", edge_rows);
   add("top_p between ties", halved_rows);

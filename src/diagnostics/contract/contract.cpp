@@ -142,7 +142,7 @@ bool run_contract(Backend& backend, const Settings& settings, const std::vector<
   }
   ContractRun run(backend, settings, print);
   for (const Case& candidate : cases) {
-    if (named(candidate)) run.run(candidate);
+    if (named(candidate) && !(settings.quick && candidate.slow)) run.run(candidate);
   }
   if (settings.filter.empty() && settings.max_rows == Settings{}.max_rows) run.check_coverage();
   if (filter_names(settings.filter, "limits/")) run.check_limits(limits);

@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kTexts = 3;
 constexpr int kLongestChunk = 4218;
+constexpr int kLongestQuickChunk = 70;
 constexpr int kChunkRows[] = {1, 2, 3, 64, 65, 8, 9, 16, 17, 32, 33, 56, 57, 128, 129, 256, 257, 511, 512, 513, 1536};
 
 class LaneCheck {
@@ -18,7 +19,7 @@ class LaneCheck {
   LaneCheck(Trial& trial, const LaneOp& op)
       : trial_(trial),
         op_(op),
-        most_rows_(std::min(kLongestChunk, trial.settings.max_rows)),
+        most_rows_(std::min(trial.settings.quick ? kLongestQuickChunk : kLongestChunk, trial.settings.max_rows)),
         most_lanes_(std::min(op.most_lanes, most_rows_)),
         long_text_(most_rows_ < kLongestChunk ? std::min(op.longest_text, std::max(2 * most_rows_, 140) + 40)
                                               : op.longest_text),
@@ -239,6 +240,7 @@ class LaneCheck {
 void check_lane_op(Trial& trial, const LaneOp& op) {
   LaneCheck check(trial, op);
   check.check_reference();
+  if (trial.settings.quick) return check.check_windows();
   check.check_chunks();
   check.check_windows();
   check.check_crowds();

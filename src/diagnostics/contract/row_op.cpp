@@ -10,6 +10,7 @@ namespace {
 // Both sides of every count at which a backend changes its kernel or its tile.
 constexpr int kRowCounts[] = {2,   3,   4,   5,   8,   9,   16,  17,  31,  32,   33,   48,   49,   64,  65,
                               127, 128, 129, 192, 256, 257, 511, 512, 513, 1024, 1025, 1536, 2049, 4218};
+constexpr int kQuickRowCounts[] = {3, 6, 9, 17, 33, 65, 140};  // one for each kernel
 
 struct Place {
   int distinct_row = 0;
@@ -23,7 +24,7 @@ class RowCheck {
       : trial_(trial),
         op_(op),
         most_rows_(std::min(op.most_rows, trial.settings.max_rows)),
-        distinct_(std::min(op.distinct_rows, std::max(6, most_rows_ / 8))),
+        distinct_(std::min(op.distinct_rows, trial.settings.quick ? 3 : std::max(6, most_rows_ / 8))),
         inputs_(distinct_),
         alone_(distinct_) {
     for (int row = 0; row < distinct_; ++row) {
@@ -50,7 +51,7 @@ class RowCheck {
                              expected[row].at(field));
       }
     }
-    if (!op_.variant) return;
+    if (!op_.variant || trial_.settings.quick) return;
     for (const int rows : up_to_most({1, 40, 300})) {
       trial_.shape = fmt::format("{} rows of the variant", rows);
       const std::vector<Place> places = shuffled(rows);
@@ -58,8 +59,8 @@ class RowCheck {
     }
   }
 
-  void check_invariance() {
-    for (const int rows : up_to_most({std::begin(kRowCounts), std::end(kRowCounts)})) {
+  void check_invariance(std::span<const int> counts) {
+    for (const int rows : up_to_most({counts.begin(), counts.end()})) {
       trial_.shape = fmt::format("{} rows", rows);
       std::vector<Place> places = shuffled(rows);
       if (op_.takes_batch && rows % 2 == 1) {
@@ -219,7 +220,8 @@ class RowCheck {
 void check_row_op(Trial& trial, const RowOp& op) {
   RowCheck check(trial, op);
   check.check_reference();
-  check.check_invariance();
+  if (trial.settings.quick) return check.check_invariance(kQuickRowCounts);
+  check.check_invariance(kRowCounts);
   check.check_repeat();
   check.check_containment();
   check.check_misalignment();

@@ -20,6 +20,7 @@ const char* gate_name(Gate gate);
 
 struct Settings {
   bool published = false;  // the published widths run as well as the small ones
+  bool quick = false;      // only enough to launch every kernel, under gates 1, 2 and 4
   int max_rows = std::numeric_limits<int>::max();
   std::string filter;  // parts of names, with commas between them; empty for every case
   std::string model = "synthetic:flash-next-fp4,layers=2,experts=32";  // for the cases that need a whole one
