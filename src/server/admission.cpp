@@ -34,7 +34,9 @@ Admission::Admission(const Call& call, const Job& job)
       replies_(job.prompts.size() * static_cast<size_t>(job.choices)),
       memory_(call.service.held_memory) {
   if (job.refusal) throw ApiError(*job.refusal);
-  for (const ChatPrompt& prompt : job.prompts) check_prompt(service_, prompt.tokens, job.prompt_field);
+  const std::string uncut =
+      job.unserved_cut.empty() ? "" : " A prompt is never cut, even with " + job.unserved_cut + ".";
+  for (const ChatPrompt& prompt : job.prompts) check_prompt(service_, prompt.tokens, job.prompt_field, uncut);
   if (usage_of(job, {}).prompt_tokens * job.choices > kMaxTokensInRequest) {
     throw ApiError(400, fmt::format("n copies of {} hold more than {} tokens", job.prompt_field, kMaxTokensInRequest),
                    "n");

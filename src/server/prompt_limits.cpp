@@ -73,9 +73,10 @@ void check_conversation_bytes(const Service& service, const Conversation& conver
   check_prompt_bytes(service, conversation_bytes(conversation), field);
 }
 
-void check_prompt(const Service& service, const std::vector<Token>& tokens, const std::string& field) {
+void check_prompt(const Service& service, const std::vector<Token>& tokens, const std::string& field,
+                  std::string_view advice) {
   if (tokens.empty()) throw ApiError(400, field + " holds no tokens", field);
-  if (tokens.size() > context_of(service)) throw prompt_too_long(service, tokens.size(), field);
+  if (tokens.size() > context_of(service)) throw prompt_too_long(service, tokens.size(), field, advice);
   if (const Token highest = std::ranges::max(tokens); highest >= service.vocabulary) {
     throw ApiError(400, fmt::format("{} holds token {}, which the model lacks", field, highest), field);
   }

@@ -18,7 +18,8 @@ void check_prompt_bytes(const Service& service, size_t bytes, const std::string&
 void check_conversation_bytes(const Service& service, const Conversation& conversation, const std::string& field);
 
 // Throws an ApiError for a prompt that the engine cannot take.
-void check_prompt(const Service& service, const std::vector<Token>& tokens, const std::string& field);
+void check_prompt(const Service& service, const std::vector<Token>& tokens, const std::string& field,
+                  std::string_view advice = {});
 
 // The refusal of a conversation that is far too long. One that is near the context is left to be counted exactly.
 std::optional<ApiError> refusal_of_long_chat(const Service& service, const Conversation& conversation,

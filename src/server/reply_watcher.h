@@ -73,7 +73,7 @@ class ReplyWatcher final : public Watcher {
   bool on_token(const ScoredToken& token) override;
   void on_round() override;
   void on_finish(const Outcome& outcome) override;
-  [[nodiscard]] bool paused() const override { 
+  [[nodiscard]] bool paused() const override {
     return (stream_ && mailbox_->full()) || (guide_ && guide_->is_preparing());
   }
   size_t allowed_drafts(std::span<const Token> drafts) override;

@@ -114,8 +114,8 @@ def test_omitted_thinking_comes_back_through_its_signature(server):
 @pytest.mark.parametrize(
     "fields",
     [
-        {"grammar": 'root ::= "yes" | "no"'},
-        {"ebnf": 'root ::= "yes"'},
+        {"grammar": "start: WORD"},
+        {"grammar_lazy": True},
         {"structured_outputs": {"whitespace_pattern": " "}},
         {"truncate_prompt_tokens": 4},
         {"typical_p": 0.5},
@@ -231,3 +231,8 @@ def test_a_body_that_is_not_utf8(server, encoding):
     for path in ALL:
         body = json.dumps(body_for(path, "café", user="café"), ensure_ascii=False).encode(encoding)
         assert "not UTF-8" in server.json(path, body, status=400)["error"]["message"]
+
+
+@pytest.mark.parametrize("field", ["grammar", "guided_grammar", "ebnf"])
+def test_a_grammar_in_llama_cpps_notation_holds(server, field):
+    assert say(server, CHAT, SUM, **{field: 'root ::= "yes" | "no"'}).content in ("yes", "no")

@@ -62,7 +62,8 @@ void fuzz_grammars(std::string_view input) {
     require(!tokens->empty() || matcher.may_end(), "a reply can always go on or end", text);
     if (tokens->empty()) break;
     Token token = tokenizer.find({&choice, 1}).value();
-    if (!std::ranges::binary_search(*tokens, token)) token = (*tokens)[static_cast<uint8_t>(choice) * tokens->size() / 256];
+    if (!std::ranges::binary_search(*tokens, token))
+      token = (*tokens)[static_cast<uint8_t>(choice) * tokens->size() / 256];
     matcher.accept(token);
     parser.push(token);
     text += tokenizer.bytes(token);

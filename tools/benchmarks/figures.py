@@ -79,7 +79,7 @@ GROUPS: dict[str, list[Figure]] = {
     "prompts": [
         Figure("cold-8k", "tok/s", _value(lambda run: prompt_rate(run.cold(8192, 1)))),
         Figure("cold-128k", "tok/s", _value(lambda run: prompt_rate(run.cold(131072, REPLY_TOKENS)))),
-        Figure("rounds-128k", "x", _long_context, 0.85, 0.95),
+        Figure("rounds-128k", "x", _long_context),
     ],
     "load": [
         Figure("live-gap", "ms", _value(lambda run: run.longest_gap_ms(3, 65536))),

@@ -48,16 +48,16 @@ std::filesystem::path path_setting(const char* variable, const std::filesystem::
   return value.empty() ? otherwise : std::filesystem::path(with_variables_expanded(with_home_expanded(value)));
 }
 
-std::filesystem::path hub_home() {
-  return path_setting("HF_HOME", path_setting("XDG_CACHE_HOME", with_home_expanded("~/.cache")) / "huggingface");
-}
-
 std::string cleaned_token(std::string text) {
   std::erase_if(text, [](char letter) { return letter == '\r' || letter == '\n'; });
   return std::string(trim_space(text));
 }
 
 }  // namespace
+
+std::filesystem::path hub_home() {
+  return path_setting("HF_HOME", path_setting("XDG_CACHE_HOME", with_home_expanded("~/.cache")) / "huggingface");
+}
 
 bool hub_is_offline() { return is_switched_on("HF_HUB_OFFLINE"); }
 

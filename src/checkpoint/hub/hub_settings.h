@@ -11,6 +11,7 @@ bool hub_is_offline();
 std::string hub_endpoint();
 // Empty if there is none.
 std::string hub_token();
+std::filesystem::path hub_home();
 std::filesystem::path hub_cache_folder();
 
 }  // namespace lockstep

@@ -14,6 +14,7 @@
 #include "base/progress.h"
 #include "base/workers.h"
 #include "checkpoint/hub/hub_cache.h"
+#include "checkpoint/hub/hub_settings.h"
 
 namespace lockstep {
 namespace {

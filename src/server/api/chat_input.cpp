@@ -23,16 +23,17 @@ bool closes_reasoning(const Tokenizer& tokenizer, std::span<const Token> prompt)
 
 // A model that is made to call when it would rather talk writes talk into the arguments, unless their types stop it.
 // Null if a schema cannot be enforced, which is no fault in a tool that is not strict.
-std::shared_ptr<const Grammar> grammar_if_all_were_strict(const Service& service, GrammarSpec spec) {
+std::shared_ptr<const Grammar> grammar_if_all_were_strict(const Call& call, GrammarSpec spec) {
   for (CallRule& rule : spec.calls) rule.strict = true;
   try {
-    return service.grammars.compile(spec);
-  } catch (const Error&) {
+    return compile_grammar(call, spec, "tools");
+  } catch (const ApiError& error) {
+    if (error.status() != 400) throw;
     return nullptr;
   }
 }
 
-void set_chat_grammar(const Service& service, const ChatInput& chat, AnswerFormat format, Job& job) {
+void set_chat_grammar(const Call& call, const ChatInput& chat, AnswerFormat format, Job& job) {
   GrammarSpec& spec = format.spec;
   const ToolSet& tools = chat.tools;
   std::vector<CallRule> rules = tools.callable();
@@ -41,12 +42,12 @@ void set_chat_grammar(const Service& service, const ChatInput& chat, AnswerForma
   const bool free_calls = spec.answer == GrammarSpec::Answer::kFree && !strict && !required && !tools.is_narrowed();
   if (tools.use() != ToolUse::kNever && !free_calls) {
     spec.calls = std::move(rules);
-    spec.call_form = service.chat.call_form();
+    spec.call_form = call.service.chat.call_form();
     spec.call_required = required;
     spec.single_call = tools.max_calls() == 1;
   }
-  std::shared_ptr<const Grammar> grammar = required ? grammar_if_all_were_strict(service, spec) : nullptr;
-  if (!grammar) grammar = compile_grammar(service, spec, format.field.empty() ? "tools" : format.field);
+  std::shared_ptr<const Grammar> grammar = required ? grammar_if_all_were_strict(call, spec) : nullptr;
+  if (!grammar) grammar = compile_grammar(call, spec, format.field.empty() ? "tools" : format.field);
   set_grammar(job, spec, std::move(grammar));
 }
 
@@ -129,7 +130,7 @@ void prepare_chat(const Call& call, ChatInput& chat, Job& job) {
     // The tools stay in the prompt, so that it still matches the cached one.
     forbid_token(job.settings, *tag);
   }
-  set_chat_grammar(service, chat, std::move(format), job);
+  set_chat_grammar(call, chat, std::move(format), job);
   add_end_tokens(service, job);
 }
 

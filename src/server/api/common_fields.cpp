@@ -241,6 +241,9 @@ AnswerFormat read_answer_format(const Field& body) {
   for (const Field& regex : {body["regex"], structured["regex"], body["guided_regex"], body["regex_pattern"]}) {
     if (regex) set_answer(answer, regex, Answer::kRegex, regex.text());
   }
+  for (const Field& grammar : {body["grammar"], structured["grammar"], body["guided_grammar"], body["ebnf"]}) {
+    if (!grammar.is_empty()) set_answer(answer, grammar, Answer::kGbnf, grammar.text());
+  }
   for (const Field& choices : {body["choices"], structured["choice"], body["guided_choice"]}) {
     if (!choices) continue;
     std::vector<std::string> texts;
@@ -253,11 +256,12 @@ AnswerFormat read_answer_format(const Field& body) {
   return answer;
 }
 
-std::shared_ptr<const Grammar> compile_grammar(const Service& service, const GrammarSpec& spec,
-                                               const std::string& field) {
+std::shared_ptr<const Grammar> compile_grammar(const Call& call, const GrammarSpec& spec, const std::string& field) {
   if (spec.answer == GrammarSpec::Answer::kFree && spec.calls.empty()) return nullptr;
   try {
-    return service.grammars.compile(spec);
+    return call.service.grammars.compile(spec, call.check_client);
+  } catch (const ApiError&) {
+    throw;
   } catch (const Error& error) {
     throw ApiError(400, fmt::format("{}: {}", field, error.what()), field);
   }

@@ -38,7 +38,6 @@ struct AnswerFormat {
 AnswerFormat read_answer_format(const Field& body);
 
 // Null if the spec allows any reply. Throws an ApiError that names `field` and the keyword that cannot be enforced.
-std::shared_ptr<const Grammar> compile_grammar(const Service& service, const GrammarSpec& spec,
-                                               const std::string& field);
+std::shared_ptr<const Grammar> compile_grammar(const Call& call, const GrammarSpec& spec, const std::string& field);
 
 }  // namespace lockstep

@@ -43,7 +43,7 @@ Job read_completion_job(const Call& call) {
   }
   job.prompts = read_raw_prompts(call, prompts, body["add_special_tokens"].boolean_or(true));
   const AnswerFormat format = read_answer_format(body);
-  set_grammar(job, format.spec, compile_grammar(call.service, format.spec, format.field));
+  set_grammar(job, format.spec, compile_grammar(call, format.spec, format.field));
   add_end_tokens(call.service, job);
   return job;
 }

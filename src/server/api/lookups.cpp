@@ -17,7 +17,8 @@ Json rendered_prompt(const Call& call, const std::vector<Token>& tokens) {
 std::vector<Token> raw_prompt_tokens(const Call& call) {
   const std::string text = call.body["prompt"].text();
   check_prompt_bytes(call.service, text.size(), "prompt");
-  return call.service.tokenizer.encode(text, setting_of(call.body, {"add_special_tokens", "add_special"}).boolean_or(true));
+  return call.service.tokenizer.encode(text,
+                                       setting_of(call.body, {"add_special_tokens", "add_special"}).boolean_or(true));
 }
 
 }  // namespace

@@ -61,9 +61,9 @@ void refuse_unserved_sampling(const Field& object) {
 }
 
 void refuse_unserved_grammars(const Field& body) {
-  constexpr std::string_view kAdvice = "is not served: send a JSON schema, a regex or choices";
-  refuse_features(body, {"grammar", "grammar_string", "guided_grammar", "ebnf", "structural_tag"}, kAdvice);
-  refuse_features(body["structured_outputs"], {"grammar", "structural_tag"}, kAdvice);
+  constexpr std::string_view kAdvice = "is not served: send a JSON schema, a regex, a grammar or choices";
+  refuse_features(body, {"grammar_string", "grammar_lazy", "structural_tag"}, kAdvice);
+  refuse_features(body["structured_outputs"], {"structural_tag"}, kAdvice);
   refuse_features(body, {"response_schema", "response_json_schema", "response_mime_type", "output_schema", "json_mode"},
                   "is not served: send response_format");
   refuse_features(body, {"guided_whitespace_pattern"});

@@ -93,7 +93,7 @@ struct ObjectRule {
   std::vector<OtherKeys> others;
   std::unordered_set<std::string> named;  // the identities that no other key may have
   int required = 0;
-  int names = kNone;  // the choice of the properties
+  int names = kNone;     // the choice of the properties
   bool in_tags = false;  // it is the arguments of a call in the XML form
 };
 
@@ -101,7 +101,7 @@ struct ReplyRule {
   int json_answer = kNone;
   int plain_answer = kNone;
   bool has_prose = false;
-  int call_heads = kNone;  // a choice of what follows <tool_call>, up to the arguments
+  int call_heads = kNone;                                 // a choice of what follows <tool_call>, up to the arguments
   std::map<std::string, int, std::less<>> function_tags;  // these open a call in prose, at the start of a line
   CallForm call_form = CallForm::kXml;
   bool single_call = false;

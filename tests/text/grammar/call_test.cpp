@@ -4,11 +4,12 @@ namespace lockstep {
 namespace {
 
 TEST_F(Grammars, StrictXmlCalls) {
-  const CallRule edit{{"edit", "", R"({"type": "object", "required": ["text"], "additionalProperties": false, "properties": {
+  const CallRule edit{
+      {"edit", "", R"({"type": "object", "required": ["text"], "additionalProperties": false, "properties": {
       "text": {"type": "string", "maxLength": 300000}, "mode": {"enum": ["new", 2]}, "on": {"format": "date"},
       "id": {"pattern": "^x.*"}, "box": {"$ref": "#/$defs/box"}, "depth": {"type": ["integer", "null"]}},
       "$defs": {"box": {"properties": {"w": {"type": "integer"}}}}})"},
-                      true};
+      true};
   const std::string ping = xml("ping", {});
   GrammarSpec spec = required({edit, {{"ping", "", R"({"type": "object", "additionalProperties": false})"}, true}});
   expect(spec,
@@ -27,7 +28,8 @@ TEST_F(Grammars, StrictXmlCalls) {
 }
 
 TEST_F(Grammars, AStringBetweenTagsMayHoldAnyLines) {
-  for (const std::string keyword : {R"("minLength": 10)", R"("maxLength": 32)", R"("pattern": "^\\S")", R"("pattern": "\\S")"}) {
+  for (const std::string keyword :
+       {R"("minLength": 10)", R"("maxLength": 32)", R"("pattern": "^\\S")", R"("pattern": "\\S")"}) {
     const CallRule save{{"save", "", R"({"properties": {"text": {"type": "string", )" + keyword + "}}}"}, true};
     expect(required({save}), {xml("save", {{"text", "red fox\n  blue <b>owl</b>\n"}, {"a", "1"}})},
            {xml("save", {{"text", "red fox and owl"}, {"text", "red fox and owl"}})});
@@ -40,8 +42,10 @@ TEST_F(Grammars, AStringBetweenTagsMayHoldAnyLines) {
 }
 
 TEST_F(Grammars, AStringThatWouldBeReadAsAnotherTypeIsLeftOut) {
-  const std::string schema = R"({"properties": {"v": {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 5}]}}})";
-  expect(required({{{"f", "", schema}, true}}), {xml("f", {{"v", "7"}}), xml("f", {{"v", "3 owls"}})}, {xml("f", {{"v", "3"}})});
+  const std::string schema =
+      R"({"properties": {"v": {"anyOf": [{"type": "string"}, {"type": "integer", "minimum": 5}]}}})";
+  expect(required({{{"f", "", schema}, true}}), {xml("f", {{"v", "7"}}), xml("f", {{"v", "3 owls"}})},
+         {xml("f", {{"v", "3"}})});
 }
 
 TEST_F(Grammars, JsonCalls) {

@@ -48,7 +48,8 @@ class Grammars : public testing::Test {
     ReplyParser parser(tokenizer(), options);
     for (const Token token : tokenizer().encode(text)) parser.push(token);
     parser.finish(false);
-    EXPECT_EQ(misfit(*compiler_.compile(spec), parser.reply().content, parser.reply().tool_calls), std::nullopt) << text;
+    EXPECT_EQ(misfit(*compiler_.compile(spec), parser.reply().content, parser.reply().tool_calls), std::nullopt)
+        << text;
     return true;
   }
 
@@ -71,7 +72,8 @@ class Grammars : public testing::Test {
   // Whether a token can follow `text`, or it can end.
   [[nodiscard]] bool starts(const GrammarSpec& spec, const std::string& text) const {
     GrammarMatcher matcher(compiler_.compile(spec));
-    if (!std::ranges::all_of(tokenizer().encode(text), [&](Token token) { return matcher.accept(token); })) return false;
+    if (!std::ranges::all_of(tokenizer().encode(text), [&](Token token) { return matcher.accept(token); }))
+      return false;
     EXPECT_FALSE(allowed(matcher).empty()) << "a dead end after " << text;
     return true;
   }

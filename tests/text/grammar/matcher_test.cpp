@@ -46,7 +46,8 @@ TEST_F(Grammars, RandomWalksEndInValidJson) {
 }
 
 TEST_F(Grammars, RejectedDraftsLeaveNoTraceEvenAtALengthLimit) {
-  const auto grammar = compiler_.compile({Answer::kJsonSchema, R"({"type": "array", "items": {"type": "string", "maxLength": 40}, "minItems": 3})"});
+  const auto grammar = compiler_.compile(
+      {Answer::kJsonSchema, R"({"type": "array", "items": {"type": "string", "maxLength": 40}, "minItems": 3})"});
   GrammarMatcher plain(grammar);
   GrammarMatcher drafted(grammar);
   std::mt19937 random(2);
@@ -93,7 +94,8 @@ TEST_F(Grammars, PreparedMasksAreTheMasksOfPlainSteps) {
 }
 
 TEST_F(Grammars, ACheckpointEndsACompileAndNothingIsKept) {
-  const GrammarSpec spec{Answer::kJsonSchema, R"({"anyOf": [{"type": "string", "pattern": "^(a{1,99}b){1,99}$"}, {"type": "integer"}]})"};
+  const GrammarSpec spec{Answer::kJsonSchema,
+                         R"({"anyOf": [{"type": "string", "pattern": "^(a{1,99}b){1,99}$"}, {"type": "integer"}]})"};
   EXPECT_TRUE(is_refused([&] { (void)compiler_.compile(spec, [] { fail("the client has left"); }); }, "has left"));
   expect(spec, {R"("ab")"}, {R"("b")"});
 }
@@ -103,7 +105,6 @@ TEST_F(Grammars, AreCompiledOnce) {
   EXPECT_NE(compiler_.compile({Answer::kChoices, "", {"a+"}}), first);
   EXPECT_EQ(compiler_.compile({Answer::kRegex, "a+"}), first);
 }
-
 
 }  // namespace
 }  // namespace lockstep

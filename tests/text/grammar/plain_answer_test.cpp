@@ -20,8 +20,9 @@ TEST_F(Grammars, NestedRepetitionsAreCounted) {
 
 TEST_F(Grammars, Gbnf) {
   expect({Answer::kGbnf, R"(root ::= "yes" | "no")"}, {"yes", "no"}, {"", "yes no"});
-  expect({Answer::kGbnf, "root ::= sum \"\\n\"? # the end\nsum ::= term (\n \"+\" term)*\n"
-                         "term ::= [0-9]{1,2} | \"(\" sum \")\" | [^\\x00-\\x7F]"},
+  expect({Answer::kGbnf,
+          "root ::= sum \"\\n\"? # the end\nsum ::= term (\n \"+\" term)*\n"
+          "term ::= [0-9]{1,2} | \"(\" sum \")\" | [^\\x00-\\x7F]"},
          {"1", "(1+(22+猫))+3\n"}, {"(1", "1)", "123", "1+"});
 }
 
@@ -31,12 +32,12 @@ TEST_F(Grammars, RefuseWhatIsMalformedOrTooLarge) {
                                           "((a{1000}){1000}){1000}", "(?!.*a.{30}$).*", "a(?=b)"}) {
     EXPECT_THAT(refusal({Answer::kRegex, pattern}), testing::HasSubstr("`regex` cannot be enforced")) << pattern;
   }
-  for (const auto& [source, reason] : std::vector<std::pair<std::string, std::string>>{
-           {"root ::= a", "a is not defined"},
-           {R"(a ::= "a")", "root is not defined"},
-           {R"(root ::= "a" root)", "never ends"},
-           {R"(root ::= root "a" | "a")", "left-recursive"},
-           {R"(root ::= "a)", "ends too soon"}}) {
+  for (const auto& [source, reason] :
+       std::vector<std::pair<std::string, std::string>>{{"root ::= a", "a is not defined"},
+                                                        {R"(a ::= "a")", "root is not defined"},
+                                                        {R"(root ::= "a" root)", "never ends"},
+                                                        {R"(root ::= root "a" | "a")", "left-recursive"},
+                                                        {R"(root ::= "a)", "ends too soon"}}) {
     EXPECT_THAT(refusal({Answer::kGbnf, source}), testing::HasSubstr(reason)) << source;
   }
 }

@@ -9,17 +9,19 @@ TEST_F(Grammars, JsonObject) {
 }
 
 TEST_F(Grammars, JsonMayBeCompactOrIndentedButNotPaddedWithoutEnd) {
-  expect({Answer::kJsonObject},
-         {R"({"a":[1,2]})", "\n{\n    \"a\" : [\n        1\n    ],\r\n\t\"b\": { }\n}\n"},
+  expect({Answer::kJsonObject}, {R"({"a":[1,2]})", "\n{\n    \"a\" : [\n        1\n    ],\r\n\t\"b\": { }\n}\n"},
          {"{\n\n\n}", "{  }", "{\n" + std::string(9, ' ') + "}", R"({"a": 1, "\u0061": 2})", R"({"a": 1,})"});
 }
 
 TEST_F(Grammars, PropertiesComeInAnyOrderAndEachOnce) {
-  expect_schema(R"({"type": "object", "title": "T", "x-note": 1, "required": ["z", "extra"],
+  expect_schema(
+      R"({"type": "object", "title": "T", "x-note": 1, "required": ["z", "extra"],
                     "properties": {"z": {"type": "integer"}, "pattern": {"type": ["boolean", "null"]}, "no": false}})",
-                {R"({"z": 1, "extra": []})", R"({"z": 1, "pattern": null, "extra": 2})", R"({"extra": 0, "more": 1, "z": 1})"},
-                {R"({"z": 1})", R"({"z": 1, "extra": 1, "z": 1})", R"({"z": 1.5, "extra": 1})", R"({"z": 1, "no": 1, "extra": 1})"});
-  expect_schema(R"({"patternProperties": {"^k\\d$": {"type": "null"}}})", {R"({"k1": null, "k": 1})"}, {R"({"k1": 1})"});
+      {R"({"z": 1, "extra": []})", R"({"z": 1, "pattern": null, "extra": 2})", R"({"extra": 0, "more": 1, "z": 1})"},
+      {R"({"z": 1})", R"({"z": 1, "extra": 1, "z": 1})", R"({"z": 1.5, "extra": 1})",
+       R"({"z": 1, "no": 1, "extra": 1})"});
+  expect_schema(R"({"patternProperties": {"^k\\d$": {"type": "null"}}})", {R"({"k1": null, "k": 1})"},
+                {R"({"k1": 1})"});
   expect_schema(R"({"propertyNames": {"type": "string"}, "additionalProperties": {"type": "integer"}})",
                 {R"({"any": 1})"}, {R"({"any": "1"})"});
 }
@@ -141,8 +143,9 @@ TEST_F(Grammars, RefuseByKeywordAndPlace) {
   };
   for (const auto& [keyword, schema] : cases) {
     const std::string whole = R"({"type": "object", "properties": {"b": {"uniqueItems": true}, "a": )" + schema + "}}";
-    EXPECT_THAT(refusal({Answer::kJsonSchema, whole}),
-                testing::AllOf(testing::HasSubstr("`" + keyword + "` at #/properties/"), testing::HasSubstr("enforced")))
+    EXPECT_THAT(
+        refusal({Answer::kJsonSchema, whole}),
+        testing::AllOf(testing::HasSubstr("`" + keyword + "` at #/properties/"), testing::HasSubstr("enforced")))
         << schema;
   }
   EXPECT_THAT(refusal({Answer::kJsonSchema, R"({"$ref": "#"})"}), testing::HasSubstr("`$ref`"));

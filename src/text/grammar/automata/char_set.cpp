@@ -46,10 +46,10 @@ CharSet scan_for_property(const std::string& name) {
 
 std::string short_property_name(std::string_view name) {
   static const std::map<std::string, std::string> kShort = {
-      {"letter", "l"},      {"uppercaseletter", "lu"}, {"lowercaseletter", "ll"}, {"mark", "m"},
-      {"number", "n"},      {"decimalnumber", "nd"},   {"digit", "nd"},           {"punctuation", "p"},
-      {"symbol", "s"},      {"currencysymbol", "sc"},  {"separator", "z"},        {"spaceseparator", "zs"},
-      {"other", "c"},       {"control", "cc"}};
+      {"letter", "l"}, {"uppercaseletter", "lu"}, {"lowercaseletter", "ll"}, {"mark", "m"},
+      {"number", "n"}, {"decimalnumber", "nd"},   {"digit", "nd"},           {"punctuation", "p"},
+      {"symbol", "s"}, {"currencysymbol", "sc"},  {"separator", "z"},        {"spaceseparator", "zs"},
+      {"other", "c"},  {"control", "cc"}};
   std::string plain;
   for (const unsigned char byte : name) {
     if (byte != '_' && byte != '-' && byte != ' ') plain += static_cast<char>(std::tolower(byte));

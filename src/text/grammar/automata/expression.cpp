@@ -74,7 +74,8 @@ class Unfolder {
 
   int add(const Node& node) {
     effort_.spend(10);
-    if (nodes_.size() == kLargestGraph) fail("it has more than {} parts once repetitions are spelled out", kLargestGraph);
+    if (nodes_.size() == kLargestGraph)
+      fail("it has more than {} parts once repetitions are spelled out", kLargestGraph);
     nodes_.push_back(node);
     return static_cast<int>(nodes_.size()) - 1;
   }
@@ -161,16 +162,16 @@ class Unfolder {
         }
       } else {
         open.emplace_back(node.other, promises);
-        open.emplace_back(node.next, node.expression != nullptr ? asserted(*node.expression, behind, promises) : promises);
+        open.emplace_back(node.next,
+                          node.expression != nullptr ? asserted(*node.expression, behind, promises) : promises);
       }
     }
     return state;
   }
 
   [[nodiscard]] bool may_end(const Promises& promises) const {
-    return std::ranges::all_of(promises, [&](auto promise) {
-      return lookaheads_[promise.first].states[promise.second].accepting;
-    });
+    return std::ranges::all_of(
+        promises, [&](auto promise) { return lookaheads_[promise.first].states[promise.second].accepting; });
   }
 
   // The promises after an assertion, or -1 if it fails.

@@ -109,7 +109,8 @@ class GbnfReader {
   char32_t character() {
     if (!cursor_.take("\\")) return cursor_.character();
     const char32_t letter = cursor_.character();
-    if (letter == 'x' || letter == 'u' || letter == 'U') return cursor_.hexadecimal(letter == 'x' ? 2 : letter == 'u' ? 4 : 8);
+    if (letter == 'x' || letter == 'u' || letter == 'U')
+      return cursor_.hexadecimal(letter == 'x' ? 2 : letter == 'u' ? 4 : 8);
     if (letter == 'n' || letter == 'r' || letter == 't') return letter == 'n' ? '\n' : letter == 'r' ? '\r' : '\t';
     if (letter < 0x80 && std::isalnum(static_cast<int>(letter)) != 0) {
       fail("the escape \\{} is not known", static_cast<char>(letter));

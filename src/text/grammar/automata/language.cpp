@@ -142,7 +142,8 @@ void Runner::drop_outranked(Items& items) {
     for (const int family : states[member].families) highest[family] = std::max(highest[family], states[member].rank);
   }
   std::erase_if(items, [&](int member) {
-    return std::ranges::any_of(states[member].families, [&](int family) { return highest[family] > states[member].rank; });
+    return std::ranges::any_of(states[member].families,
+                               [&](int family) { return highest[family] > states[member].rank; });
   });
 }
 

@@ -36,8 +36,10 @@ Subschemas rules_for_item(const std::vector<Term>& terms, size_t index) {
 void refuse_other_values(const std::vector<Term>& terms, unsigned type, const Schema& schema) {
   for (const Term& term : terms) {
     const Values* others = term.schema->other_values;
-    if (others != nullptr && std::ranges::any_of(*others, [&](const auto& other) { return type_of(*other.second) == type; })) {
-      throw Error(schema.refusal("enum", *term.schema, "a value would have to differ from an array or an object in it"));
+    if (others != nullptr &&
+        std::ranges::any_of(*others, [&](const auto& other) { return type_of(*other.second) == type; })) {
+      throw Error(
+          schema.refusal("enum", *term.schema, "a value would have to differ from an array or an object in it"));
     }
   }
 }
@@ -117,7 +119,8 @@ class ObjectWriter {
     if (next < patterns_.size()) {
       const Pattern& pattern = *patterns_[next];
       matched_.insert(&pattern);
-      add_other_keys({both_languages(keys.language, ScalarRules::inside(pattern), tools_.effort), keys.length}, next + 1);
+      add_other_keys({both_languages(keys.language, ScalarRules::inside(pattern), tools_.effort), keys.length},
+                     next + 1);
       matched_.erase(&pattern);
       const LanguagePtr& outside = tools_.scalars.outside(pattern, *terms_[0].schema);
       return add_other_keys({both_languages(keys.language, outside, tools_.effort), keys.length}, next + 1);
@@ -155,7 +158,8 @@ ArrayRule array_rule(const std::vector<Term>& terms, const RuleTools& tools) {
     counter = &own;
   }
   tools.effort.spend(500 + 10 * prefix_size * terms.size());
-  for (size_t index = 0; index < prefix_size; ++index) rule.prefix.push_back(tools.node_for(rules_for_item(terms, index)));
+  for (size_t index = 0; index < prefix_size; ++index)
+    rule.prefix.push_back(tools.node_for(rules_for_item(terms, index)));
   Subschemas rest = rules_for_item(terms, prefix_size);
   if (counter != nullptr) {
     if (rule.unique || prefix_size > 0) {

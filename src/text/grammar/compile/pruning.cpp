@@ -119,11 +119,13 @@ class Pruner {
     if (option.kind == Kind::kArray) {
       const ArrayRule& array = program_.arrays[option.rule];
       const auto is_filled = [&](int node) { return has_value(node); };
-      return array.count.most == kUnbounded && !array.unique && has_value(array.item) && std::ranges::all_of(array.prefix, is_filled);
+      return array.count.most == kUnbounded && !array.unique && has_value(array.item) &&
+             std::ranges::all_of(array.prefix, is_filled);
     }
     if (option.kind != Kind::kObject) return true;
     const ObjectRule& object = program_.objects[option.rule];
-    return object.count.most == kUnbounded && std::ranges::any_of(object.others, [&](const ObjectRule::OtherKeys& others) {
+    return object.count.most == kUnbounded &&
+           std::ranges::any_of(object.others, [&](const ObjectRule::OtherKeys& others) {
              return has_value(others.node) && program_.texts[others.text].rule->is_endless();
            });
   }

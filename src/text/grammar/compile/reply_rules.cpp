@@ -66,7 +66,8 @@ int add_arguments(ReplyRules& rules, const CallRule& call, CallForm form, Effort
   std::erase_if(objects.options, [](Option option) { return option.kind != Option::Kind::kObject; });
   if (objects.options.empty()) throw Error(schema.refusal("type", schema.root(), "expected an object"));
   const int node = program.add(std::move(objects));
-  return form == CallForm::kXml ? add_tag_rules(program, node, call.strict ? tool : Tool{tool.name}, schema, effort) : node;
+  return form == CallForm::kXml ? add_tag_rules(program, node, call.strict ? tool : Tool{tool.name}, schema, effort)
+                                : node;
 }
 
 // Calls are spelled as the chat templates spell them, so that the next turn's prompt resumes from the reply.

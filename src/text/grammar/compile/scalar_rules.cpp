@@ -35,7 +35,9 @@ const LanguagePtr& ScalarRules::outside(const Pattern& pattern, const Subschema&
 
 Strings ScalarRules::strings_of(const std::vector<Term>& terms) {
   Strings strings{any_text()};
-  const auto within = [&](const LanguagePtr& other) { strings.language = both_languages(strings.language, other, effort_); };
+  const auto within = [&](const LanguagePtr& other) {
+    strings.language = both_languages(strings.language, other, effort_);
+  };
   std::vector<std::string> others;
   for (const Term& term : terms) {
     const Subschema& own = *term.schema;
@@ -72,7 +74,8 @@ std::optional<Option> ScalarRules::number(const std::vector<Term>& terms, unsign
   for (const Term& term : terms) {
     const Subschema& own = *term.schema;
     if (own.step) rule.step = own.step->common_step(rule.step.value_or(*own.step));
-    if (own.step && !rule.step) throw Error(schema_.refusal("multipleOf", own, "joined with another, it has too many digits"));
+    if (own.step && !rule.step)
+      throw Error(schema_.refusal("multipleOf", own, "joined with another, it has too many digits"));
     if (own.other_step) rule.other_steps.push_back(*own.other_step);
     if (own.other_values == nullptr) continue;
     effort_.spend(100 * own.other_values->size());
@@ -99,7 +102,8 @@ std::vector<Option> ScalarRules::choices(const Values& values) {
     const std::string written = number_text(*value);
     words.push_back({as_bytes(written), identity});
     if (type_of(*value) != kInteger || decimal_of(*value).order() > kLongestWholeOrder) continue;
-    if (const std::string whole = decimal_of(*value).whole_text(); whole != written) words.push_back({as_bytes(whole), identity});
+    if (const std::string whole = decimal_of(*value).whole_text(); whole != written)
+      words.push_back({as_bytes(whole), identity});
   }
   std::vector<Option> options;
   if (!words.empty()) options.push_back(program_.add(Choice(std::move(words), false)));

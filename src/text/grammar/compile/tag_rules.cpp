@@ -11,8 +11,8 @@
 namespace lockstep::grammar {
 namespace {
 
-// A closing tag with a line to itself and a tag on the next is taken as meant, even where the call cannot end yet. If it
-// could pass for text, a call that lacks an argument would go on inside this one.
+// A closing tag with a line to itself and a tag on the next is taken as meant, even where the call cannot end yet. If
+// it could pass for text, a call that lacks an argument would go on inside this one.
 constexpr std::string_view kValueEnds =
     R"((^|\n)(</parameter>\n<|<parameter=)|</parameter>?\s*(<parameter=|</function>|</?tool_call>|<function=)|)"
     R"(</function>\s*(</?tool_call>|<function=)|<function=[^<>]*>\s*(<parameter=|</function>))";
@@ -36,7 +36,8 @@ const LanguagePtr& parameter_strings(unsigned rivals) {
     if ((rivals & type) != 0) barred += fmt::format(R"(|^({})\z)", look);
   }
   Effort effort(kUnbounded);
-  return language = std::make_shared<Language>(complement(searched_matches(barred, Reading::kWide, effort), effort), effort);
+  return language =
+             std::make_shared<Language>(complement(searched_matches(barred, Reading::kWide, effort), effort), effort);
 }
 
 const LanguagePtr& parameter_names() {
@@ -78,7 +79,8 @@ class TagWriter {
       effort_.spend(500 + 20 * name.size());
       const int value = parameter_names()->contains(name, effort_) ? value_node(node, name) : kNone;
       if (value == kNone) {
-        throw Error(schema_.refusal("properties", schema_.root(), fmt::format("a call's tags cannot hold {}", json_quoted(name))));
+        throw Error(schema_.refusal("properties", schema_.root(),
+                                    fmt::format("a call's tags cannot hold {}", json_quoted(name))));
       }
       names.push_back({as_bytes(name + '>'), string_identity(name), value, required});
     }
@@ -86,8 +88,9 @@ class TagWriter {
     for (const auto& [text, node] : std::exchange(object.others, {})) {
       const std::shared_ptr<const TextRule> keys = program_.texts[text].rule;
       const LanguagePtr language = both_languages(keys->shared_language(), parameter_names(), effort_);
-      const ObjectRule::OtherKeys others{program_.add_keys(object, language, keys->length(), Spelling::kTagName, effort_),
-                                         value_node(node, "<other>")};
+      const ObjectRule::OtherKeys others{
+          program_.add_keys(object, language, keys->length(), Spelling::kTagName, effort_),
+          value_node(node, "<other>")};
       if (others.text != kNone && others.node != kNone) object.others.push_back(others);
     }
     return program_.add(std::move(object));
@@ -123,7 +126,8 @@ class TagWriter {
       const std::string text = entry.identity.substr(1);
       if (!choice.quoted) entries.push_back(entry);
       if (kPython.contains(entry.identity)) entries.push_back({as_bytes(kPython.at(entry.identity)), entry.identity});
-      if (choice.quoted && parameter_strings(rivals)->contains(text, effort_)) entries.push_back({as_bytes(text), entry.identity});
+      if (choice.quoted && parameter_strings(rivals)->contains(text, effort_))
+        entries.push_back({as_bytes(text), entry.identity});
     }
     return entries;
   }

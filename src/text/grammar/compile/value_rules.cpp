@@ -26,7 +26,8 @@ class ValueWriter {
         first_node_(static_cast<int>(program.nodes.size())),
         negator_(schema, effort),
         scalars_(program, schema, effort),
-        tools_{program, schema, negator_, scalars_, effort, [this](Subschemas rules) { return node_for(std::move(rules)); }} {}
+        tools_{program,  schema, negator_,
+               scalars_, effort, [this](Subschemas rules) { return node_for(std::move(rules)); }} {}
 
   int write() {
     node_for({&schema_.root()});
@@ -70,7 +71,8 @@ class ValueWriter {
     std::vector<DraftCase> drafts;
     Values candidates;
     for (const Case& each : cases_of(rules, schema_, negator_, effort_)) {
-      const auto listing = std::ranges::find_if(each.terms, [](const Term& term) { return term.schema->values.has_value(); });
+      const auto listing =
+          std::ranges::find_if(each.terms, [](const Term& term) { return term.schema->values.has_value(); });
       const bool is_listed = listing != each.terms.end();
       for (const auto& value : is_listed ? *listing->schema->values : constant_words()) {
         effort_.spend(60);
@@ -90,15 +92,17 @@ class ValueWriter {
     std::vector<const Json*> containers;
     for (const auto& [identity, value] : candidates) {
       const Json& candidate = *value;
-      if (!std::ranges::all_of(rules, [&](const Subschema* rule) { return validator.fits(*rule, candidate); })) continue;
+      if (!std::ranges::all_of(rules, [&](const Subschema* rule) { return validator.fits(*rule, candidate); }))
+        continue;
       if (candidate.is_structured()) containers.push_back(value);
       if (!candidate.is_structured()) scalars.emplace(identity, value);
     }
     // Where a doubt has turned a value away, the node must not pass for one that has no values.
     if (!validator.doubt().empty()) drafts.push_back({.refusal = validator.doubt()});
     // Null and the booleans come with any subschema that names no type, and are no other option beside it.
-    const bool is_typeless = std::ranges::any_of(drafts, [](const DraftCase& each) { return !each.refusal.empty(); }) &&
-                             std::ranges::all_of(scalars, [](const auto& value) { return constant_words().contains(value.first); });
+    const bool is_typeless =
+        std::ranges::any_of(drafts, [](const DraftCase& each) { return !each.refusal.empty(); }) &&
+        std::ranges::all_of(scalars, [](const auto& value) { return constant_words().contains(value.first); });
     drafts.push_back({.options = scalars_.choices(scalars), .is_null = is_typeless});
     for (const Json* container : containers) {
       const Subschema& exactly = spelled_out(*container, rules[0]->path);
@@ -170,6 +174,8 @@ class ValueWriter {
 
 }  // namespace
 
-int add_value_rules(Program& program, Schema& schema, Effort& effort) { return ValueWriter(program, schema, effort).write(); }
+int add_value_rules(Program& program, Schema& schema, Effort& effort) {
+  return ValueWriter(program, schema, effort).write();
+}
 
 }  // namespace lockstep::grammar

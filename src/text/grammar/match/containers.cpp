@@ -53,10 +53,10 @@ void Machine::step_array(Thread& thread, uint8_t byte) {
     bool has_item = false;
     each_item(thread, [&](int node, const Thread& caller) {
       has_item = has_item || !rule.unique || std::ranges::any_of(program_.nodes[node].options, [&](Option option) {
-        Thread value = callee(caller, option, false);
-        value.container = container;
-        return lives(value);
-      });
+                   Thread value = callee(caller, option, false);
+                   value.container = container;
+                   return lives(value);
+                 });
     });
     thread.phase = Phase::kAfterComma;
     if (has_item) keep(thread);

@@ -56,7 +56,8 @@ void Machine::resume_reply(Thread thread, const Choice::Entry* entry) {
 
 void Machine::call_head(Thread thread, bool takes_byte) {
   thread.phase = Phase::kInKey;
-  calls_.push_back({callee(thread, {Option::Kind::kChoice, program_.reply.call_heads}, takes_byte), takes_byte, thread});
+  calls_.push_back(
+      {callee(thread, {Option::Kind::kChoice, program_.reply.call_heads}, takes_byte), takes_byte, thread});
 }
 
 void Machine::call_arguments(Thread thread) {

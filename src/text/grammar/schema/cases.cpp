@@ -49,12 +49,14 @@ class OverlapFinder {
       effort_.spend(20 + 15 * terms.size());
       for (const Subschema* term : terms) {
         if (term->pattern_properties.empty() || term->properties.contains(name)) {
-          term->add_rules_for(&name, [](const Pattern&) { return false; }, rules);
+          term->add_rules_for(
+              &name, [](const Pattern&) { return false; }, rules);
         }
       }
       return overlap(kAnyType, {}, rules, depth + 1) == 0;
     };
-    return std::ranges::any_of(terms, [&](const Subschema* term) { return std::ranges::any_of(term->required, is_impossible); });
+    return std::ranges::any_of(
+        terms, [&](const Subschema* term) { return std::ranges::any_of(term->required, is_impossible); });
   }
 
   Effort& effort_;
@@ -88,10 +90,12 @@ class CaseWriter {
     std::vector<Term>& terms = partial.known.terms;
     effort_.spend(20 + terms.size());
     partial.known.types &= part.possible;
-    if (std::ranges::any_of(terms, [&](const Term& term) { return term.schema == &part && term.scopes == scopes; })) return;
+    if (std::ranges::any_of(terms, [&](const Term& term) { return term.schema == &part && term.scopes == scopes; }))
+      return;
     Term term{&part, scopes};
     if (part.unevaluated_items != nullptr || part.unevaluated_properties != nullptr) {
-      if (partial.next_scope == 0) throw Error(schema_.refusal("unevaluatedProperties", part, "over 64 apply to one value"));
+      if (partial.next_scope == 0)
+        throw Error(schema_.refusal("unevaluatedProperties", part, "over 64 apply to one value"));
       term.own_scope = std::exchange(partial.next_scope, partial.next_scope << 1);
       term.scopes |= term.own_scope;
     }
@@ -120,8 +124,9 @@ class CaseWriter {
   void branch(Partial partial, int depth) {
     if (partial.known.types == 0) return;
     if (cases_.size() == kMostCases || depth == kMostChoicesInTurn) {
-      throw Error(schema_.refusal("anyOf", *partial.known.terms[0].schema,
-                                  fmt::format("with `oneOf`, `not`, `if` and dependencies it has over {} cases", kMostCases)));
+      throw Error(
+          schema_.refusal("anyOf", *partial.known.terms[0].schema,
+                          fmt::format("with `oneOf`, `not`, `if` and dependencies it has over {} cases", kMostCases)));
     }
     if (!partial.choices.empty()) return choose(std::move(partial), depth);
     while (!partial.rejected.empty()) {
@@ -145,7 +150,8 @@ class CaseWriter {
     for (size_t index = 0; index < options.size(); ++index) {
       Partial chosen = with(partial, *options[index], choice.term.scopes);
       // Listed values are checked one by one against the whole schema.
-      const bool is_listed = std::ranges::any_of(chosen.known.terms, [](const Term& term) { return term.schema->values.has_value(); });
+      const bool is_listed =
+          std::ranges::any_of(chosen.known.terms, [](const Term& term) { return term.schema->values.has_value(); });
       for (size_t other = 0; choice.only_one && !is_listed && other < options.size(); ++other) {
         if (other != index) chosen.rejected.push_back(options[other]);
       }

@@ -89,7 +89,8 @@ std::optional<Decimal> Decimal::common_step(const Decimal& other) const {
   if (other.is_multiple_of(*this)) return other;
   const int unit = std::min(exponent_, other.exponent_);
   if (order() + other.order() - 2 * unit + 2 > static_cast<int>(kMostStepDigits)) return std::nullopt;
-  const uint64_t common = std::lcm(std::stoull(scaled(-unit).whole_text()), std::stoull(other.scaled(-unit).whole_text()));
+  const uint64_t common =
+      std::lcm(std::stoull(scaled(-unit).whole_text()), std::stoull(other.scaled(-unit).whole_text()));
   return Decimal(std::to_string(common), unit);
 }
 

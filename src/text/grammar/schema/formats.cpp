@@ -23,7 +23,8 @@ void add_time_formats(FormatSources& all) {
   const std::string fourth = "(0[48]|[2468][048]|[13579][26])";
   const std::string day = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31";
   const std::string date = fmt::format("((?!0000)[0-9]{{4}}-({0})|([0-9]{{2}}{1}|{1}00)-02-29)", day, fourth);
-  const std::string time = fmt::format(R"({0}:[0-5][0-9](\.[0-9]{{1,32}})?(Z|[+-]{0}))", "([01][0-9]|2[0-3]):[0-5][0-9]");
+  const std::string time =
+      fmt::format(R"({0}:[0-5][0-9](\.[0-9]{{1,32}})?(Z|[+-]{0}))", "([01][0-9]|2[0-3]):[0-5][0-9]");
   all["date"] = {date, kUnbounded, true};
   all["time"] = {time, kUnbounded, true};
   all["date-time"] = {date + "T" + time, kUnbounded, true};
@@ -74,7 +75,10 @@ void add_address_formats(FormatSources& all) {
   const std::string label = "[A-Za-z0-9]([-A-Za-z0-9]{0,61}[A-Za-z0-9])?";
   all["hostname"] = {fmt::format(R"({0}(\.{0})*)", label), 253};
   const std::string atom = "[-A-Za-z0-9!#$%&'*+/=?^_`{|}~]+";
-  all["email"] = {fmt::format(R"({0}(\.{0})*@((?![^.]{{2}}--){1}\.)+([A-Za-z]{{2,24}}|(?i:xn)--[-A-Za-z0-9]{{1,30}}[A-Za-z0-9]))", atom, label), 254};
+  all["email"] = {
+      fmt::format(R"({0}(\.{0})*@((?![^.]{{2}}--){1}\.)+([A-Za-z]{{2,24}}|(?i:xn)--[-A-Za-z0-9]{{1,30}}[A-Za-z0-9]))",
+                  atom, label),
+      254};
   all["idn-email"] = all["email"];
   all["idn-hostname"] = {fmt::format(R"({0}(\.{0})*)", "(?![^.]{2}--)" + label), 253};
 }

@@ -36,7 +36,8 @@ class Negator::Ways {
   static bool can_fail(const Subschema* rule) { return rule != nullptr && rule->certain != kAnyType; }
 
   void refuse(unsigned types, std::string_view keyword) {
-    way(types).refusal = negator_.schema_.refusal(keyword, source_, "a value would have to break it, under `not`, `if` or `oneOf`");
+    way(types).refusal =
+        negator_.schema_.refusal(keyword, source_, "a value would have to break it, under `not`, `if` or `oneOf`");
   }
 
   void fail_count(unsigned types, Count Subschema::*member) {

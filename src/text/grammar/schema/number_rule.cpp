@@ -20,9 +20,7 @@ struct NumberText {
   std::optional<std::string_view> exponent;
   char exponent_sign = 0;
 
-  [[nodiscard]] bool is_finished() const {
-    return !(exponent ? *exponent : fraction ? *fraction : whole).empty();
-  }
+  [[nodiscard]] bool is_finished() const { return !(exponent ? *exponent : fraction ? *fraction : whole).empty(); }
 };
 
 // Empty unless `text` is the start of a JSON number.
@@ -59,7 +57,9 @@ class Magnitudes {
         most_(negative ? -rule.least : rule.most) {}
 
   // A minus sign is not allowed for the sake of zero alone.
-  [[nodiscard]] bool exist() const { return first_from(negative_ ? Decimal("1", kSmallestOrder) : Decimal(), {}).has_value(); }
+  [[nodiscard]] bool exist() const {
+    return first_from(negative_ ? Decimal("1", kSmallestOrder) : Decimal(), {}).has_value();
+  }
 
   [[nodiscard]] bool holds(const Decimal& size) const {
     if (size < least_ || size > most_ || (rule_.step && !size.is_multiple_of(*rule_.step))) return false;
@@ -159,8 +159,10 @@ NumberRule::Progress NumberRule::read(std::string_view text, const Taken& taken)
 bool NumberRule::is_slow() const {
   constexpr int kUsualOrder = 20;
   constexpr size_t kFewExcluded = 16;
-  const bool is_far_out = (least > Decimal() && least.order() > kUsualOrder) || (most < Decimal() && most.order() > kUsualOrder);
-  return !other_steps.empty() || excluded.size() > kFewExcluded || (step && (is_far_out || step->order() < -kUsualOrder));
+  const bool is_far_out =
+      (least > Decimal() && least.order() > kUsualOrder) || (most < Decimal() && most.order() > kUsualOrder);
+  return !other_steps.empty() || excluded.size() > kFewExcluded ||
+         (step && (is_far_out || step->order() < -kUsualOrder));
 }
 
 int NumberRule::count(int enough) const {

@@ -152,7 +152,8 @@ class Schema::Reader {
     const Json* list = find(keyword, kArray, "a list");
     if (list == nullptr) return std::nullopt;
     Subschemas all;
-    for (const Json& item : *list) all.push_back(subschema(item, fmt::format("{}/{}/{}", own_->path, keyword, all.size())));
+    for (const Json& item : *list)
+      all.push_back(subschema(item, fmt::format("{}/{}/{}", own_->path, keyword, all.size())));
     return all;
   }
 
@@ -236,7 +237,8 @@ class Schema::Reader {
     expect(document.empty() || named_.contains(document), "$ref", "a pointer into this schema");
     try {
       const Json& base = document.empty() ? schema_.json_ : *named_.at(document);
-      return base.at(Json::json_pointer(without_percent_escapes(reference.substr(std::min(mark + 1, reference.size())))));
+      return base.at(
+          Json::json_pointer(without_percent_escapes(reference.substr(std::min(mark + 1, reference.size())))));
     } catch (const Json::exception&) {
       throw Error(schema_.refusal("$ref", *own_, fmt::format("the schema has nothing at {}", reference)));
     }
@@ -285,7 +287,8 @@ class Schema::Reader {
     for (const bool lower : {true, false}) {
       // In draft 4 the exclusive keywords are flags on the others.
       const Json* exclusive = find(lower ? "exclusiveMinimum" : "exclusiveMaximum", kNumber | kBoolean, "a number");
-      if (exclusive != nullptr && !exclusive->is_boolean()) own_->bounds.push_back({decimal_of(*exclusive), lower, true});
+      if (exclusive != nullptr && !exclusive->is_boolean())
+        own_->bounds.push_back({decimal_of(*exclusive), lower, true});
       if (const Json* bound = find(lower ? "minimum" : "maximum", kNumber, "a number")) {
         own_->bounds.push_back({decimal_of(*bound), lower, exclusive != nullptr && *exclusive == true});
       }

@@ -38,7 +38,8 @@ bool Validator::fits(const Subschema& schema, const Json& value) {
 
 bool Validator::matches(const Pattern& pattern, const std::string& text) {
   if (!pattern.language) doubt_ = pattern.refusal;
-  return pattern.language && std::cmp_less_equal(text.size(), pattern.longest) && pattern.language->contains(text, effort_);
+  return pattern.language && std::cmp_less_equal(text.size(), pattern.longest) &&
+         pattern.language->contains(text, effort_);
 }
 
 std::string Validator::fault() const { return fmt::format("`{}` at {}", fault_keyword_, fault_place_->path); }
@@ -99,7 +100,8 @@ const char* Validator::broken_array(const Subschema& schema, const Json& array) 
       return index < part.prefix.size() || part.items != nullptr || part.unevaluated_items != nullptr ||
              (part.contains != nullptr && fits(*part.contains, item));
     };
-    if (rule == nullptr && schema.unevaluated_items != nullptr && !is_contained && !any_below(schema, array, evaluates)) {
+    if (rule == nullptr && schema.unevaluated_items != nullptr && !is_contained &&
+        !any_below(schema, array, evaluates)) {
       rule = schema.unevaluated_items;
     }
     if (rule != nullptr && !fits(*rule, item)) return kInPart;
