@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/fingerprint.h"
-#include "server/admission.h"
+#include "server/limits/admission.h"
 #include "server/reply_watcher.h"
 
 namespace lockstep {

@@ -5,9 +5,9 @@
 #include <thread>
 
 #include "server/api/lookups.h"
-#include "server/body_limits.h"
 #include "server/generation.h"
-#include "server/prompt_limits.h"
+#include "server/limits/body_limits.h"
+#include "server/limits/prompt_limits.h"
 #include "server/web_ui/web_ui.h"
 
 namespace lockstep {

@@ -1,6 +1,5 @@
 """Sampled replies, judged by Pydantic and by jsonschema."""
 
-import itertools
 import json
 import os
 
@@ -40,6 +39,7 @@ def finished(server, schema, as_tool, count, seed):
 @pytest.mark.parametrize("as_tool", [False, True], ids=["format", "tool"])
 def test_pydantic_field_types_are_served_and_validate(sampler, as_tool):
     import jsonschema
+
     from grammars.field_types import FIELD_TYPES, model_of
 
     replies = 0
@@ -60,10 +60,12 @@ def test_none_of_5000_sampled_replies_breaks_its_schema(sampler):
     from grammars.schemas import is_valid, random_schema
 
     replies = 0
-    for seed in itertools.takewhile(lambda _: replies < 5000, range(1000)):
+    for seed in range(1000):
         schema = random_schema(seed)
         texts = finished(sampler, schema, as_tool=seed % 8 == 7, count=32, seed=32 * seed)
         assert [text for text in texts if not is_valid(schema, text)] == [], schema
         replies += len(texts)
+        if replies >= 5000:
+            break
     print(f"{replies} valid replies to {seed + 1} schemas")
     assert replies >= 5000

@@ -54,10 +54,10 @@ class Library:
     def __init__(self, tokenizer_json: str, end: str) -> None:
         self.tokenizer = Tokenizer.from_str(tokenizer_json)
         self.size = self.tokenizer.get_vocab_size()
-        self.end = self.tokenizer.token_to_id(end)
+        self.end = self.tokenizer.get_vocab()[end]
         self.mask = np.zeros((1, (self.size + 31) // 32), np.int32)
         self.random = np.random.default_rng(0)
-        self.closers = [self.end, *map(self.tokenizer.token_to_id, CLOSERS)]
+        self.closers = [self.end, *(self.tokenizer.encode(each).ids[0] for each in CLOSERS)]
 
     def compile(self, schema: Schema) -> Any:
         raise NotImplementedError

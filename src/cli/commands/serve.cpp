@@ -9,9 +9,9 @@
 #include "base/log.h"
 #include "base/text_file.h"
 #include "cli/serving.h"
-#include "server/heap_keeper.h"
 #include "server/http/api_keys.h"
 #include "server/http/http.h"
+#include "server/limits/heap_keeper.h"
 #include "server/routes.h"
 
 namespace lockstep {

@@ -5,7 +5,7 @@
 #include "server/api/conversation/thinking.h"
 #include "server/api/conversation/turns.h"
 #include "server/api/unserved_fields.h"
-#include "server/prompt_limits.h"
+#include "server/limits/prompt_limits.h"
 #include "text/tags.h"
 
 namespace lockstep {

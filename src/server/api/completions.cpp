@@ -4,7 +4,7 @@
 #include "server/api/common_fields.h"
 #include "server/api/openai.h"
 #include "server/api/unserved_fields.h"
-#include "server/prompt_limits.h"
+#include "server/limits/prompt_limits.h"
 
 namespace lockstep {
 namespace {

@@ -1,4 +1,4 @@
-#include "server/prompt_limits.h"
+#include "server/limits/prompt_limits.h"
 
 #include <algorithm>
 

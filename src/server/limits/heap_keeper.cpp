@@ -1,4 +1,4 @@
-#include "server/heap_keeper.h"
+#include "server/limits/heap_keeper.h"
 
 #include <malloc.h>
 

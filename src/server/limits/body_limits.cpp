@@ -1,4 +1,4 @@
-#include "server/body_limits.h"
+#include "server/limits/body_limits.h"
 
 #include <algorithm>
 

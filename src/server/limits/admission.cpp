@@ -1,8 +1,8 @@
-#include "server/admission.h"
+#include "server/limits/admission.h"
 
 #include <algorithm>
 
-#include "server/prompt_limits.h"
+#include "server/limits/prompt_limits.h"
 
 namespace lockstep {
 namespace {
