@@ -47,10 +47,13 @@ std::optional<OwnCallFormat> format_of_call(std::string_view call) {
 
 void study_needs(const TemplateTrial& attempt, std::vector<Message> history, ToolHabits& habits) {
   const Tool tool = trial_tool();
-  if (!attempt({history[0]}, {tool})) return;
-  habits.needs_description = !attempt({history[0]}, {{tool.name, "", tool.parameters}});
-  habits.needs_properties = !attempt({history[0]}, {{tool.name, tool.description, ""}}) ||
-                            !attempt({history[0]}, {{tool.name, tool.description, R"({"type": "object"})"}});
+  const std::vector<Message> question(history.begin(), history.begin() + 1);
+  const auto takes = [&](const std::string& description, const std::string& parameters) {
+    return attempt(question, {Tool{tool.name, description, parameters}}).has_value();
+  };
+  if (!takes(tool.description, tool.parameters)) return;
+  habits.needs_description = !takes("", tool.parameters);
+  habits.needs_properties = !takes(tool.description, "") || !takes(tool.description, R"({"type": "object"})");
   if (!attempt(history, {tool})) return;
   history[2].name.clear();
   habits.needs_result_names = !attempt(history, {tool});
