@@ -60,6 +60,7 @@ Service::Service(const Checkpoint& checkpoint, Backend& ops, Model& model, Engin
       name(valid_utf8(options.name.empty() ? checkpoint.name() : options.name)),
       device(ops.device.info().name),
       fingerprint(system_fingerprint(checkpoint, options, ops.device.info())),
+      model_fingerprint(system_fingerprint(checkpoint, {}, ops.device.info())),
       started_at(unix_seconds()),
       vocabulary(model.info().vocabulary),
       end_tokens(checkpoint.stop_ids()),

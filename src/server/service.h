@@ -50,7 +50,8 @@ struct Service {
   const ServiceOptions options;  // its max_tokens may be the recommended one
   const std::string name;
   const std::string device;
-  const std::string fingerprint;  // of whatever decides a reply's bits
+  const std::string fingerprint;        // of whatever decides a reply's bits
+  const std::string model_fingerprint;  // of the same, less the flags that set defaults
   const int64_t started_at;
   const int vocabulary;
   const std::vector<Token> end_tokens;

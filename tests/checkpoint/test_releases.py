@@ -77,6 +77,8 @@ def held_bytes(name, dtype, shape):
         return shape[0] * (shape[1] - 16) * 2
     if name.endswith("weight_scale_inv"):
         return math.prod(shape) * 128 * ELEMENT_BYTES[dtype]
+    if len(shape) == 2:  # the CPU backend holds whole panels of 32 outputs
+        shape = [math.ceil(shape[0] / 32) * 32, shape[1]]
     return math.prod(shape) * (4 if len(shape) == 1 or "conv1d" in name else ELEMENT_BYTES[dtype])
 
 

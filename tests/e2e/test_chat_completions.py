@@ -221,7 +221,7 @@ def test_flags_set_defaults_that_a_request_overrides(server):
         assert reply["model"] == flagged.json("/v1/models")["data"][0]["id"] == "mine"
         fields = {"temperature": 1, "seed": 2, "max_tokens": 30, "reasoning_effort": "low"}
         assert ids(flagged.chat(STORY, **fields)) == ids(server.chat(STORY, **fields))
-        assert reply["system_fingerprint"] == server.chat(SUM, max_tokens=1)["system_fingerprint"]
+        assert reply["system_fingerprint"] != server.chat(SUM, max_tokens=1)["system_fingerprint"]
 
 
 def test_generation_config_gives_the_sampling_defaults(server):

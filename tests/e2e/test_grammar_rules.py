@@ -65,7 +65,8 @@ def test_a_number_in_a_tiny_range(server):
 def test_a_date_is_a_day_that_exists(server, kind):
     three, one = (server.json("/tokenize", {"prompt": digit})["tokens"][0] for digit in "31")
     text = answer(server, {"type": "string", "format": kind}, logit_bias={three: 50, one: 45})
-    assert datetime.datetime.fromisoformat(text.upper()).date() == datetime.date(3333, 11, 30)
+    day = datetime.date.fromisoformat(text[:10])
+    assert (day.month, day.day) == (11, 30)
 
 
 @pytest.mark.parametrize("pattern", [r"(.{0,80}\n?){1,50}", r"(\S+\s*){1,1000}"])

@@ -144,9 +144,7 @@ def test_the_work_of_a_template(tmp_path):
 
 def test_the_size_of_a_schema(server):
     def body(size):
-        return chat_body(
-            SUM, max_tokens=1, guided_json={"properties": {f"p{i}": {"type": "null"} for i in range(size)}}
-        )
+        return chat_body(SUM, max_tokens=1, guided_json={"type": "null", "description": "a" * size})
 
-    server.json(CHAT, body(1000))
-    assert "1000 optional" in server.json(CHAT, body(1001), status=400)["error"]["message"]
+    server.json(CHAT, body((4 << 20) - 100))
+    assert "at most 4194304 bytes" in server.json(CHAT, body(4 << 20), status=400)["error"]["message"]

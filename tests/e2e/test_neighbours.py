@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import re
+import shutil
 import socket
 from pathlib import Path
 
@@ -86,12 +87,15 @@ def test_a_prompt_that_is_far_too_long_is_not_tokenized_whole(roomy, unit):
     assert failed["response"]["error"]["code"] == "context_length_exceeded"
 
 
-def test_a_long_history_is_served_if_the_template_leaves_most_of_it_out(roomy):
+def test_a_long_history_is_served_if_the_template_leaves_most_of_it_out(tmp_path):
     def history(reasoning):
         return [user("Hi"), {"role": "assistant", "content": "Hi", "reasoning_content": reasoning}, user(SUM)]
 
-    fields = {"max_tokens": 4, "chat_template_kwargs": {"preserve_thinking": False}}
-    assert ids(roomy.chat(history("hm " * 200000), **fields)) == ids(roomy.chat(history("hm"), **fields))
+    model = shutil.copytree(DENSE_TOY, tmp_path / "model")
+    template = model / "chat_template.jinja"
+    template.write_text(template.read_text().replace("text_of(turn.reasoning_content)", "''"))
+    with Server("--context", 2048, model=model) as server:
+        assert ids(server.chat(history("hm " * 200000), max_tokens=4)) == ids(server.chat(history("hm"), max_tokens=4))
 
 
 def test_look_ups_count_past_the_context_but_not_without_limit(roomy):

@@ -76,10 +76,9 @@ std::string difference_of_settings(const EarlierReply& reply, const Field& now) 
     std::ranges::replace(flag, '_', '-');
     return fmt::format("{} was {}, and is now {}", flag, shown_setting(earlier), shown_setting(value));
   }
-  if (before["system_fingerprint"].json() == now["system_fingerprint"].json()) return {};
-  return fmt::format("the model was {} with the system_fingerprint {}, and is now {} with {}",
-                     before["model"].any_text(), before["system_fingerprint"].any_text(), now["model"].text(),
-                     now["system_fingerprint"].text());
+  if (before["model_fingerprint"].json() == now["model_fingerprint"].json()) return {};
+  return fmt::format("the model was {} with the fingerprint {}, and is now {} with {}", before["model"].any_text(),
+                     before["model_fingerprint"].any_text(), now["model"].text(), now["model_fingerprint"].text());
 }
 
 // What its own length tells of a record that states no settings.
@@ -138,7 +137,7 @@ std::string difference_by_trial(const std::vector<EarlierReply*>& group, const S
 Json batch_settings(const Service& service) {
   const ServiceOptions& flags = service.options;
   return Json::object({{"model", service.name},
-                       {"system_fingerprint", service.fingerprint},
+                       {"model_fingerprint", service.model_fingerprint},
                        {"context", service.engine.context()},
                        {"defaults", Json::object({{"max_tokens", json_or_null(flags.max_tokens)},
                                                   {"temperature", json_or_null(flags.temperature)},

@@ -159,7 +159,8 @@ TEST_F(Grammars, RefuseByKeywordAndPlace) {
 TEST_F(Grammars, ALongChainOfReferencesDoesNotOverflowTheStack) {
   std::string links;
   for (int link = 0; link < 4000; ++link) {
-    links += fmt::format(R"("{}": {{"properties": {{"n": {{"$ref": "#/$defs/{}"}}}}}}, )", link, link + 1);
+    links +=
+        fmt::format(R"("{}": {{"type": "object", "properties": {{"n": {{"$ref": "#/$defs/{}"}}}}}}, )", link, link + 1);
   }
   expect_schema(R"({"$ref": "#/$defs/0", "$defs": {)" + links + R"("4000": {}}})", {R"({"n": {}})"}, {R"({"n": 1})"});
 }

@@ -15,7 +15,8 @@ namespace {
 
 constexpr size_t kMaxTools = 4096;
 constexpr const char* kCustomToolSchema =
-    R"({"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]})";
+    R"({"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"], )"
+    R"("additionalProperties": false})";
 
 std::string name_in_space(const std::string& space, const std::string& name) {
   if (space.empty()) return name;
