@@ -87,8 +87,6 @@ class Packer : PackedToy {
       add_as_mlx(name, shape, values);
     } else if (has("ngram_embedding") && has_fp8_table) {
       add_fp8_shard(module, shape, values);
-    } else if (has("ngram_embedding") && packing_ == Packing::kMxfp4) {
-      add_mxfp8(module, shape[0], values);
     } else if (shape.size() == 2 && !has("mlp.gate.") && !has("ngram_embedding") && shape[1] % 32 == 0 &&
                (is_int4() || packing_ == Packing::kFp8)) {
       add_int4_or_fp8(module, shape[0], values);
@@ -97,14 +95,14 @@ class Packer : PackedToy {
     } else if (has("experts.gate_up_proj") || has("experts.down_proj")) {
       add_experts(module, shape, values,
                   has("gate_up") ? std::vector{"gate_proj", "up_proj"} : std::vector{"down_proj"});
-    } else if (has("ngram_embedding")) {
+    } else if (has("ngram_embedding") && packing_ != Packing::kMxfp4) {
       constexpr float kTableScale = 0x1p-9F;
       add_nvfp4(module, shape[0], values, kTableScale, Packing::kPlainScales);
       packed.erase(module + ".weight_scale_2");
       packed[module.substr(0, module.rfind('.')) + ".weight_scale_2"] =
           stored_tensor(ElementType::kF32, {1}, std::vector{kTableScale});
-    } else if (shape.size() == 2 && has("_proj") && !has("ple.") && !has("mtp.") &&
-               !(has("in_proj_a") && packing_ == Packing::kPlainScales)) {
+    } else if (has("ngram_embedding") || (shape.size() == 2 && has("_proj") && !has("ple.") && !has("mtp.") &&
+                                          !(has("in_proj_a") && packing_ == Packing::kPlainScales))) {
       add_mxfp8(module, shape[0], values);  // in_proj_a may stay behind: a stacked matrix's parts differ in format
     } else {
       packed[name] = stored_tensor(ElementType::kF32, shape, values);

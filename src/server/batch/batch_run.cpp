@@ -70,7 +70,7 @@ std::string answer_line(Service& service, const BatchLine& line, const Bell& sto
   return record.text();
 }
 
-const std::string& other_than_input(const std::string& output_path, const std::string& input_path) {
+std::string other_than_input(const std::string& output_path, const std::string& input_path) {
   std::error_code ignored;
   if (std::filesystem::equivalent(input_path == "-" ? "/dev/stdin" : input_path,
                                   output_path == "-" ? "/dev/stdout" : output_path, ignored)) {

@@ -35,6 +35,7 @@ int Program::add_keys(const ObjectRule& object, LanguagePtr language, Count leng
   auto rule = std::make_shared<TextRule>(language, length, effort);
   if (!rule->empty() && !rule->is_endless() && !object.named.empty()) {
     std::vector<std::string> names;
+    names.reserve(object.named.size());
     for (const std::string& identity : object.named) names.push_back(identity.substr(1));
     const Automaton others = complement(automaton_of(names, effort), effort);
     language = std::make_shared<Language>(intersection(language->automaton, others, effort), effort);

@@ -79,7 +79,7 @@ void impose_steps_of_class(const nlohmann::json& config, nlohmann::json& file) {
 }
 
 // A token in tokenizer_config.json is its text, or an object with that as its content.
-const nlohmann::json& text_of_token(const nlohmann::json& token) {
+nlohmann::json text_of_token(const nlohmann::json& token) {
   return token.is_object() ? member_or_null(token, "content") : token;
 }
 

@@ -84,7 +84,9 @@ TEST_F(Grammars, PreparedMasksAreTheMasksOfPlainSteps) {
       ++slow;
     }
     int drafts = 0;
-    while (at + drafts + 1 < tokens.size() && prepared.accept(tokens[at + ++drafts]) && prepared.prepare_quickly()) {
+    while (at + drafts + 1 < tokens.size()) {
+      ++drafts;
+      if (!prepared.accept(tokens[at + drafts]) || !prepared.prepare_quickly()) break;
     }
     prepared.rollback(drafts);
     EXPECT_FALSE(prepared.is_preparing());

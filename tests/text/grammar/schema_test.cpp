@@ -100,7 +100,7 @@ TEST_F(Grammars, NegationsAndConditions) {
 
 TEST_F(Grammars, NestedUnionsDoNotMultiply) {
   std::string text = "null";
-  for (int level = 0; level < 40; ++level) text = R"({"n": )" + text + "}";
+  for (int level = 0; level < 40; ++level) text = fmt::format(R"({{"n": {}}})", text);
   expect_schema(R"({"anyOf": [{"type": "null"}, {"type": "object", "properties": {"n": {"$ref": "#"}, "a": true}},
                               {"type": "object", "properties": {"n": {"$ref": "#"}, "b": true}}]})",
                 {text}, {R"({"n": 1})"});

@@ -220,11 +220,11 @@ TEST(ReplyParser, EndsAnIndentedFenceAtALineIndentedLess) {
   const std::string line = R"(<tool_call>{"name": "now"}</tool_call>)";
   for (const std::string text : {"So:\n\n    ~~~", "So:\n\n\t```", "1. So:\n\n    ```\n    a", "- ```\n  a\n  ```",
                                  "> ```\n> a", "```\n> ```\n```"}) {
-    EXPECT_EQ(parsed(text + "\n\n" + call), "|" + text + "|now({})");
+    EXPECT_EQ(parsed(fmt::format("{}\n\n{}", text, call)), "|" + text + "|now({})");
   }
   for (const std::string text : {"1. So:\n\n    ~~~\n\n    ", "1. So:\n    ```\n   ", "- ```\n  ", "  ```\n",
                                  "- a\n  - b\n    ```\n    ", "```\n    ```\n", "> ```\n> "}) {
-    EXPECT_EQ(parsed(text + line), "|" + text + line + "|");
+    EXPECT_EQ(parsed(text + line), fmt::format("|{}{}|", text, line));
   }
 }
 
@@ -282,7 +282,8 @@ TEST(ReplyParser, LetsNoBrokenCallTakeTheNext) {
   };
   for (const auto& [broken, members] : cases) {
     for (const std::string& next : {xml_call({{"depth", "2"}}), json_call(R"({"name":"f","arguments":{"depth":2}})")}) {
-      EXPECT_EQ(parsed(broken + "\n" + next + "\n" + next), "||f({" + members + R"(})f({"depth": 2})f({"depth": 2}))")
+      EXPECT_EQ(parsed(fmt::format("{0}\n{1}\n{1}", broken, next)),
+                "||f({" + members + R"(})f({"depth": 2})f({"depth": 2}))")
           << broken;
     }
   }

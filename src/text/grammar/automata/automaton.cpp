@@ -91,6 +91,7 @@ Automaton AutomatonDraft::finish() {
   const std::vector<int> distances = automaton_.distances();
   if (distances[0] == kUnbounded) return {};
   std::vector<int> numbers;
+  numbers.reserve(distances.size());
   for (int kept = 0; const int distance : distances) numbers.push_back(distance == kUnbounded ? -1 : kept++);
   Automaton trimmed;
   std::vector<int> set_numbers(sets_.size(), -1);

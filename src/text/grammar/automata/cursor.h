@@ -73,7 +73,7 @@ struct Cursor {
     const size_t digits = std::min(rest.find_first_not_of("0123456789"), rest.size());
     if (digits == 0) return std::nullopt;
     int value = kUnbounded - 1;
-    std::from_chars(rest.data(), rest.data() + digits, value);
+    std::from_chars(rest.data(), rest.data() + rest.size(), value);
     rest.remove_prefix(digits);
     return value;
   }

@@ -76,7 +76,7 @@ class CharReader {
 
   Read push_escaped(uint8_t byte) {
     if (mode_ == Mode::kDigits) return push_digit(byte);
-    if (byte == (mode_ == Mode::kBeforeBackslash ? '\\' : 'u')) {
+    if (mode_ == Mode::kBeforeBackslash ? byte == '\\' : byte == 'u') {
       mode_ = mode_ == Mode::kBeforeBackslash ? Mode::kAfterBackslash : Mode::kDigits;
       return Read::kPartial;
     }

@@ -10,7 +10,7 @@ namespace lockstep::grammar {
 void Machine::step_container(Thread& thread, uint8_t byte) {
   if (thread.phase == Phase::kUnopened) {
     thread.phase = Phase::kOpen;
-    if (byte == (thread.kind == Kind::kArray ? '[' : '{') && thread.depth <= kDeepestValue) keep(thread);
+    if ((thread.kind == Kind::kArray ? byte == '[' : byte == '{') && thread.depth <= kDeepestValue) keep(thread);
     return;
   }
   if (thread.gap.take(byte, thread.depth)) return keep(thread);
