@@ -71,7 +71,9 @@ def with_compressed_tensors(weight, packing, preset, **changes):
     groups = weight.unflatten(-1, (-1, scheme.weights.group_size or weight.shape[1]))
     scale, zero_point = calculate_qparams(groups.amin(-1), groups.amax(-1), scheme.weights)
     parts = compressor.compress({"weight": weight, "weight_scale": scale, "weight_zero_point": zero_point}, scheme)
-    return parts, compressor.decompress(parts, scheme)["weight"].float()
+    # It can unpack zero points of up to eight rows only if they lie column by column.
+    columns = {name: part.T.flatten().view(part.T.shape).T for name, part in parts.items() if "zero_point" in name}
+    return parts, compressor.decompress(parts | columns, scheme)["weight"].float()
 
 
 def compressed_tensors_fp8_by_row(weight):

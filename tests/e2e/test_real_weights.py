@@ -17,7 +17,7 @@ SUBJECTS = ("tides", "sourdough", "jet engines", "chess", "monsoons", "vaccines"
 pytestmark = pytest.mark.skipif(os.environ.get("LOCKSTEP_FULL") != "1", reason="needs --full")
 
 
-class Card(pydantic.BaseModel):
+class Card(pydantic.BaseModel, extra="forbid"):
     title: str = pydantic.Field(max_length=40)
     year: int = pydantic.Field(ge=1000, le=2100)
     is_easy: bool

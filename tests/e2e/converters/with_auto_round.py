@@ -23,6 +23,10 @@ def scores_as_unpacked(toy, packed, ids):
     model = load(toy, torch.float32)
     for name, layer in packed.named_modules():
         if hasattr(layer, "qweight"):
+            # With a list of groups, its forward takes only a square of the matrix. This list says nothing new.
+            if hasattr(layer, "g_idx"):
+                assert torch.equal(layer.g_idx.long(), torch.arange(layer.infeatures) // layer.group_size)
+                del layer.g_idx
             weight = model.get_submodule(name).weight
             weight.copy_(layer(torch.eye(weight.shape[1])).T)
     logits = model(torch.tensor([ids])).logits[0, :-1]

@@ -88,6 +88,9 @@ TEST_F(Grammars, CountsOfPropertiesLeaveRoomForTheRequired) {
 
 TEST_F(Grammars, NegationsAndConditions) {
   expect_schema(R"({"oneOf": [{"type": "number", "maximum": 5}, {"type": "integer"}]})", {"2.5", "6"}, {"2", "6.5"});
+  expect_schema(R"({"oneOf": [{"type": "number"}, {"type": "integer", "minimum": 10}]})",
+                {"5.0", "-4.9e+16", "12.000000000000002", "1.0000000000000001e-07"},
+                {"12.0", "12.00000000000000000001", "468987714818768712187925.8"});
   expect_schema(R"({"not": {"enum": ["a", 1]}})", {R"("ab")", "12", "null"}, {R"("a")", "1"});
   expect_schema(R"({"if": {"properties": {"k": {"const": 1}}, "required": ["k"]}, "then": {"required": ["v"]}})",
                 {R"({"k": 2})", R"({"v": 0, "k": 1})", "{}"}, {R"({"k": 1})"});

@@ -66,11 +66,15 @@ std::optional<Option> ScalarRules::string(const std::vector<Term>& terms) {
   return entry->second;
 }
 
-std::optional<Option> ScalarRules::number(const std::vector<Term>& terms, unsigned types) {
+std::optional<Option> ScalarRules::number(const std::vector<Term>& terms, unsigned types, bool is_integer) {
   const Decimal one("1", 0);
-  NumberRule rule{.is_integer = types == kInteger, .is_plain = terms.empty() && types != kFraction};
-  if (rule.is_integer) rule.step = one;
-  if (types == kFraction) rule.other_steps = {one};
+  NumberRule rule{.is_integer = is_integer, .is_plain = terms.empty() && (is_integer || types == kNumber)};
+  if (types == kInteger) rule.step = one;
+  if (types == kFraction) {
+    rule.other_steps = {one};
+    rule.most = Decimal::of("4503599627370495.5");  // every larger double is whole
+    rule.least = -rule.most;
+  }
   for (const Term& term : terms) {
     const Subschema& own = *term.schema;
     if (own.step) rule.step = own.step->common_step(rule.step.value_or(*own.step));

@@ -23,7 +23,7 @@ class ScalarRules {
   Strings strings_of(const std::vector<Term>& terms);
   // Empty where no value fits.
   std::optional<Option> string(const std::vector<Term>& terms);
-  std::optional<Option> number(const std::vector<Term>& terms, unsigned types);
+  std::optional<Option> number(const std::vector<Term>& terms, unsigned types, bool is_integer);
   // Of values that are no arrays or objects.
   std::vector<Option> choices(const Values& values);
 

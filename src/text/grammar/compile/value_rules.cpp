@@ -146,7 +146,11 @@ class ValueWriter {
 
   std::optional<Option> option_for(const Case& each, unsigned types) {
     std::vector<Term> terms;
-    std::vector<uint64_t> key = {types};
+    // A `number` that a negation has narrowed to whole values may still be written as 5.0 or 1e+16.
+    const bool is_integer = types == kInteger && std::ranges::any_of(each.terms, [](const Term& term) {
+                              return (term.schema->possible & kFraction) == 0;
+                            });
+    std::vector<uint64_t> key = {types, is_integer ? 1U : 0U};
     for (const Term& term : each.terms) {
       if ((term.schema->constrained & types) == 0) continue;
       terms.push_back(term);
@@ -157,7 +161,7 @@ class ValueWriter {
     if (types == kString) return options_[key] = scalars_.string(terms);
     if (types == kArray) return options_[key] = program_.add(array_rule(terms, tools_));
     if (types == kObject) return options_[key] = program_.add(object_rule(terms, tools_));
-    return options_[key] = scalars_.number(terms, types);
+    return options_[key] = scalars_.number(terms, types, is_integer);
   }
 
   Program& program_;

@@ -61,6 +61,8 @@ std::string Decimal::whole_text() const {
   return is_zero() ? "0" : (negative_ ? "-" : "") + digits_ + std::string(exponent_, '0');
 }
 
+Decimal Decimal::as_double() const { return of(fmt::format("{}", std::strtod(text().c_str(), nullptr))); }
+
 Decimal Decimal::neighbour(bool up) const {
   constexpr double kLargest = std::numeric_limits<double>::max();
   return of(fmt::format("{}", std::nextafter(std::strtod(text().c_str(), nullptr), up ? kLargest : -kLargest)));

@@ -30,6 +30,8 @@ class Decimal {
 
   [[nodiscard]] Decimal scaled(int power) const { return {digits_, exponent_ + power, negative_}; }
   Decimal operator-() const { return {digits_, exponent_, !negative_}; }
+  // The nearest double, in its shortest spelling.
+  [[nodiscard]] Decimal as_double() const;
   // The next double up or down, in its shortest spelling.
   [[nodiscard]] Decimal neighbour(bool up) const;
 

@@ -9,7 +9,8 @@
 namespace lockstep::grammar {
 namespace {
 
-constexpr size_t kLongNumber = 64;  // past it, digits are added only to what cannot end yet
+constexpr size_t kLongNumber = 64;   // past it, digits are added only to what cannot end yet
+constexpr size_t kExactDigits = 15;  // which a double keeps
 constexpr size_t kExponentDigits = 3;
 constexpr int kSmallestOrder = -324;
 
@@ -63,7 +64,8 @@ class Magnitudes {
 
   [[nodiscard]] bool holds(const Decimal& size) const {
     if (size < least_ || size > most_ || (rule_.step && !size.is_multiple_of(*rule_.step))) return false;
-    return !is_other_multiple(size) && !is_excluded(size);
+    if (is_other_multiple(size) || is_excluded(size)) return false;
+    return rule_.is_integer || size.digits() <= kExactDigits || !is_forbidden_as_double(size);
   }
 
   // In a range that has no step, the start of a stretch of values.
@@ -110,6 +112,12 @@ class Magnitudes {
     return std::ranges::any_of(rule_.other_steps, [&](const Decimal& step) { return size.is_multiple_of(step); });
   }
 
+  // Most readers round a long number, and would find 1.00000000000000000001 whole.
+  [[nodiscard]] bool is_forbidden_as_double(const Decimal& size) const {
+    const Decimal rounded = size.as_double();
+    return is_other_multiple(rounded) || is_excluded(rounded);
+  }
+
   [[nodiscard]] bool is_excluded(const Decimal& size) const {
     const Decimal value = negative_ ? -size : size;
     return rule_.excluded.contains(value) || (taken_ && taken_(value));
@@ -152,6 +160,12 @@ NumberRule::Progress NumberRule::read(std::string_view text, const Taken& taken)
     if (is_whole(before) || read(before + 'e', taken) != Progress::kDead) return Progress::kDead;
   }
   if (is_whole(text)) return Progress::kWhole;
+  // Further digits would round away.
+  const bool is_spent = number->fraction && !number->exponent && number->is_finished() &&
+                        number->whole.size() + number->fraction->size() > kExactDigits + 1 && number->whole != "0";
+  if (is_spent && (!other_steps.empty() || !excluded.empty()) && !step) {
+    return read(std::string(text) + 'e', taken) == Progress::kDead ? Progress::kDead : Progress::kUnfinished;
+  }
   const bool lives = sizes.start_with(*number) || (text.empty() && Magnitudes(*this, true, taken).exist());
   return lives ? Progress::kUnfinished : Progress::kDead;
 }
