@@ -79,6 +79,8 @@ def held_bytes(name, dtype, shape):
         return math.prod(shape) * 128 * ELEMENT_BYTES[dtype]
     if len(shape) == 2:  # the CPU backend holds whole panels of 32 outputs
         shape = [math.ceil(shape[0] / 32) * 32, shape[1]]
+    if name.endswith((".scales", ".biases")):  # and the scales of whole chunks of four groups
+        shape = [*shape[:-1], math.ceil(shape[-1] / 4) * 4]
     return math.prod(shape) * (4 if len(shape) == 1 or "conv1d" in name else ELEMENT_BYTES[dtype])
 
 
