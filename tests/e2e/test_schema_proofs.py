@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(os.environ.get("LOCKSTEP_FULL") != "1", reason="
 # Pydantic asks more of these than their schemas say: a scheme, a file that exists, a format that no standard defines.
 BEYOND_THEIR_SCHEMAS = {
     *("AnyUrl", "AnyHttpUrl", "HttpUrl", "NameEmail", "Base64Str", "IPvAnyAddress", "IPv4Network", "FilePath"),
-    *("Fraction", "Pattern", "money"),
+    *("Fraction", "Pattern", "Decimal", "money"),
 }
 
 

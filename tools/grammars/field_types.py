@@ -19,17 +19,23 @@ class Colour(enum.Enum):
     GREEN = "green"
 
 
-class Cat(pydantic.BaseModel):
+class Closed(pydantic.BaseModel):
+    """It allows no other keys, as in the schemas that OpenAI's client sends."""
+
+    model_config = pydantic.ConfigDict(extra="forbid")
+
+
+class Cat(Closed):
     kind: Literal["cat"]
     lives: int = Field(ge=1, le=9)
 
 
-class Dog(pydantic.BaseModel):
+class Dog(Closed):
     kind: Literal["dog"]
     name: str | None = None
 
 
-class Tree(pydantic.BaseModel):
+class Tree(Closed):
     size: int
     branches: list["Tree"] = []
 
@@ -65,4 +71,4 @@ FIELD_TYPES: dict[str, Any] = {
 
 
 def model_of(name: str) -> type[pydantic.BaseModel]:
-    return pydantic.create_model("Answer", value=(FIELD_TYPES[name], ...))
+    return pydantic.create_model("Answer", __base__=Closed, value=(FIELD_TYPES[name], ...))
