@@ -131,6 +131,7 @@ void add_experts_cases(Cases& cases) {
   add("bf16 3 of 6, nearly tied", {40, 24, 6, 3, kBf16, 0, kBf16, true, Ties::kNear});
   add("nvfp4 compressed 5 of 37", {128, 64, 37, 5, kCompressedNvfp4, 64, kMxfp8});
   add("nvfp4 2 of 5, not normalized", {80, 48, 5, 2, kNvfp4, 0, kBf16, false});
+  add("nvfp4 2 of 3, wide", {2560, 16, 3, 2, kNvfp4});
   add("mxfp8 4 of 4", {96, 32, 4, 4, kMxfp8, 96, kNvfp4});
   add("block-fp8 3 of 7", {136, 136, 7, 3, kBlockFp8, 40, kBf16});
   add("affine4 3 of 9", {96, 64, 9, 3, kAffine4, 32, kAffine4, true, Ties::kNone, kBf16, kAffine4});

@@ -114,6 +114,8 @@ void add_hc_cases(Cases& cases) {
   add("hc_write/3x136 ungated", {3, 136, Pending::kUngated});
   add("hc_read/4x128 rank 64", {4, 128, Pending::kGated, 64, true});
   add("hc_read/4x72 rank 24, first", {4, 72, Pending::kNothing, 24, true});
+  add("hc_read/4x2560 rank 8", {4, 2560, Pending::kGated, 8, true});
+  add("hc_read/4x64 rank 320", {4, 64, Pending::kGated, 320, true});
   add("hc_read/2x136 rank 40, ungated", {2, 136, Pending::kUngated, 40, true});
   add("hc_read/3x40 rank 16, final", {3, 40, Pending::kGated, 16, false});
   add("hc_read/4x96 rank 32, mxfp8", {4, 96, Pending::kGated, 32, true, Stored::kMxfp8});

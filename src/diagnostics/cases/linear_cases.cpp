@@ -197,6 +197,8 @@ void add_linear_cases(Cases& cases) {
   linear("mixed 171x160", {160, {{kMxfp8, 70}, {kBf16, 6}, {kNvfp4, 41}, {kCompressedNvfp4, 48}, {kBf16, 6}}});
   linear("mixed 88x1120 recipe",
          {1120, {{kCompressedNvfp4, 32}, {kNvfp4, 19}, {kMxfp8, 27}, {kF32, 10}}, {.recipe = true}, 513});
+  linear("mxfp8 32x6144", {6144, {{kMxfp8, 32}}, {}, 17});
+  linear("mixed 816x512", {512, {{kBf16, 272}, {kMxfp8, 272}, {kNvfp4, 272}}, {}, 513});
   linear("exact sums 72x1024", {1024, {{kBf16, 24}, {kNvfp4, 24}, {kMxfp8, 24}}, {.coarse = true}, 513});
   linear("block-fp8 141x328", {328, {{kBlockFp8, 141}}});
   linear("block-fp8 f32 147x1160 recipe", {1160, {{kBlockFp8F32, 130}, {kBlockFp8, 17}}, {.recipe = true}, 513});
@@ -249,6 +251,7 @@ void add_linear_cases(Cases& cases) {
     linear("published attention in", {2560, {{kBf16, 12288}, {kBf16, 512}, {kBf16, 512}, {kBf16, 640}}});
     linear("published out mxfp8", {6144, {{kMxfp8, 2560}}});
     linear("published out bf16", {6144, {{kBf16, 2560}}});
+    linear("published tall", {512, {{kBf16, 8704}, {kMxfp8, 8704}, {kNvfp4, 8704}}, {}, 513});
     linear("published fc", {2560, {{kBf16, 2560}}});
     linear("published nvfp4", {2560, {{kNvfp4, 6144}}});
     linear("published affine4", {6144, {{kAffine4, 2560}}, {}, 513});

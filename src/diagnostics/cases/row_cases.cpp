@@ -125,10 +125,8 @@ void add_row_cases(Cases& cases) {
 
   cases.add("norm/72", [](Trial& trial) { check_norm(trial, 72, false); });
   cases.add("norm/584 pending", [](Trial& trial) { check_norm(trial, 584, true); });
-  if (cases.published) {
-    cases.add("norm/published pending", [](Trial& trial) { check_norm(trial, 2560, true); });
-    cases.add("norm/published streams", [](Trial& trial) { check_norm(trial, 10240, false); });
-  }
+  cases.add("norm/10240", [](Trial& trial) { check_norm(trial, 10240, false); });
+  if (cases.published) cases.add("norm/published pending", [](Trial& trial) { check_norm(trial, 2560, true); });
   add_norm_controls(cases);
 }
 

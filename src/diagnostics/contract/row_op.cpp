@@ -10,7 +10,7 @@ namespace {
 // Both sides of every count at which a backend changes its kernel or its tile.
 constexpr int kRowCounts[] = {2,   3,   4,   5,   8,   9,   16,  17,  31,  32,   33,   48,   49,   64,  65,
                               127, 128, 129, 192, 256, 257, 511, 512, 513, 1024, 1025, 1536, 2049, 4218};
-constexpr int kQuickRowCounts[] = {3, 6, 9, 17, 33, 65, 140};  // one for each kernel
+constexpr int kQuickRowCounts[] = {2, 3, 6, 9, 17, 33, 65, 140};  // one for each kernel
 
 struct Place {
   int distinct_row = 0;
