@@ -7,7 +7,7 @@ namespace lockstep {
 // How many prompt rows a pass may take while other sequences wait for their next token. It follows measured passes.
 class PromptPace {
  public:
-  static constexpr double kGapSeconds = 0.1;
+  static constexpr double kGapSeconds = 0.06;
   static constexpr int kLeastRows = 16;
 
   explicit PromptPace(int rows) : rows_(rows) {}
