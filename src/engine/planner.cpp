@@ -125,6 +125,7 @@ LaneWork& Planner::add_work(Sequence& sequence, int rows, std::span<const Token>
                 .pending_rows = seat.pending_rows,
                 .draws = rows > 0 && end == sequence.size() && sequence.final_size > sequence.prompt_size,
                 .settings = sequence.request.sampling,
+                .logprobs = sequence.request.logprobs,
                 .top_logprobs = sequence.request.top_logprobs};
   if (work.draws) {
     work.adjustments = sequence.adjustments.entries();

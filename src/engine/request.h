@@ -81,6 +81,7 @@ struct Request {
   std::vector<Token> stop_tokens;
   SamplingSettings sampling;
   std::vector<std::pair<Token, float>> logit_bias;
+  bool logprobs = true;  // false: ScoredToken::logprob is not needed, and may be anything
   int top_logprobs = 0;
   bool score_prompt = false;
   bool draft = true;

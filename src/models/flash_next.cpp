@@ -1,5 +1,7 @@
 // Qwen3.8 Flash Next: several residual streams that hyper-connections read and write, an n-gram embedding, and an MTP
 // layer.
+#include <algorithm>
+
 #include "base/error.h"
 #include "checkpoint/formats/mlx.h"
 #include "models/architectures.h"
@@ -143,14 +145,19 @@ class FlashNext : public LayeredModel {
   }
 
   RowsView forward(Ops& ops, const Batch& batch) override {
-    const int rows = batch.row_count;
-    Residuals streams{trunk_residuals_.first(rows), {}, gates_};
+    open_forward(ops, batch);
+    return finish_forward(ops, batch);
+  }
+
+  void open_forward(Ops& ops, const Batch& batch) override {
     ops.enter_layer(0);
-    ops.run(op::Embed{vocabulary_.embedding(), batch, TokenField::kToken, streams.values});
-    for (int index = 0; index < info_.layers; ++index) {
-      ops.enter_layer(index);
-      layers_[index].forward(ops, batch, streams, input_.first(rows), output_.first(rows));
-    }
+    ops.run(op::Embed{vocabulary_.embedding(), batch, TokenField::kToken, trunk_residuals_.first(batch.row_count)});
+    run_layers(ops, batch, 0, opening_layers());
+  }
+
+  RowsView finish_forward(Ops& ops, const Batch& batch) override {
+    const int rows = batch.row_count;
+    const Residuals streams = run_layers(ops, batch, opening_layers(), info_.layers);
     ops.run(op::HcRead{hyper_connection_mixer_, streams, hidden_.first(rows)});
     return hidden_.first(rows);
   }
@@ -172,6 +179,23 @@ class FlashNext : public LayeredModel {
   }
 
  private:
+  // Those before the first n-gram embedding.
+  [[nodiscard]] int opening_layers() const {
+    const auto has_ngram = [](const FlashNextLayer& layer) { return layer.ple != nullptr; };
+    return static_cast<int>(std::ranges::find_if(layers_, has_ngram) - layers_.begin());
+  }
+
+  // Every layer leaves its output pending.
+  Residuals run_layers(Ops& ops, const Batch& batch, int first, int end) {
+    const int rows = batch.row_count;
+    Residuals streams{trunk_residuals_.first(rows), first > 0 ? output_.first(rows) : RowsView{}, gates_};
+    for (int index = first; index < end; ++index) {
+      ops.enter_layer(index);
+      layers_[index].forward(ops, batch, streams, input_.first(rows), output_.first(rows));
+    }
+    return streams;
+  }
+
   // `from` and `to` may be the same streams. With `hidden` empty it only writes the MTP layer's pages.
   RowsView run_mtp(Ops& ops, const Batch& batch, RowsView from, RowsView to, RowsView hidden) {
     const int rows = batch.row_count;

@@ -50,6 +50,9 @@ class Model {
 
   // The trunk. Returns each row's input to lm_head, valid until the next call of any pass.
   virtual RowsView forward(Ops& ops, const Batch& batch) = 0;
+  // The same in two parts, of which the first needs nothing from `prepare`.
+  virtual void open_forward(Ops& /*ops*/, const Batch& /*batch*/) {}
+  virtual RowsView finish_forward(Ops& ops, const Batch& batch) { return forward(ops, batch); }
 
   // The MTP layer over the same batch, from the trunk's final state and each row's next_token. With `cache_only` it
   // stops once its pages are written, and returns nothing; else it returns each row's input to lm_head.

@@ -28,6 +28,14 @@ void Experts::check() const {
   if (chosen < 1 || chosen > count) fail("experts: cannot choose {} of {}", chosen, count);
 }
 
+int op::ScreenLogits::check() const {
+  if (in.count > kMostScreenedRows) fail("screen: expected at most {} rows, found {}", kMostScreenedRows, in.count);
+  if (sampling.column_tokens != nullptr) fail("screen: expected the whole vocabulary");
+  expect_vectors("screen input", in, in.count, screen.inputs());
+  expect_rows("screen output", out, in.count, screen.outputs());
+  return Linear{matrix, in, out}.check();
+}
+
 int op::Accept::check() const {
   if (chain.batch.segment_count != batch.segment_count) {
     fail("accept: expected a chain of {} segments, found {}", batch.segment_count, chain.batch.segment_count);

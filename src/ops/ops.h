@@ -184,6 +184,20 @@ struct Attend {
   }
 };
 
+// Logits from which `sampling` draws the tokens that it would draw from linear's, though with other log-probabilities:
+// a token that cannot be drawn may get a lower logit. So this op's results may depend on the other rows, and the draws
+// do not. Every live draw has `deciding_ranks`, and none is forced.
+struct ScreenLogits {
+  static constexpr const char* kName = "screen";
+  const Matrix& matrix;
+  const Matrix& screen;
+  const Sampling& sampling;
+  RowsView in;
+  RowsView out;
+
+  [[nodiscard]] int check() const;
+};
+
 struct Sample {
   static constexpr const char* kName = "sample";
   const Sampling& sampling;
@@ -213,7 +227,7 @@ struct Extend {
 }  // namespace op
 
 using Op = std::variant<op::Embed, op::Gather, op::Normalize, op::Linear, op::ApplyMlp, op::MixExperts, op::HcWrite,
-                        op::HcRead, op::AddNgram, op::Recur, op::Attend, op::Sample, op::Accept, op::Extend>;
+                        op::HcRead, op::AddNgram, op::Recur, op::Attend, op::ScreenLogits, op::Sample, op::Accept, op::Extend>;
 
 const char* name_of(const Op& call);
 

@@ -21,6 +21,19 @@ struct SamplingSettings {
   float presence_penalty = 0;
 };
 
+inline constexpr int kMostScreenedRows = 16;
+
+// How many of a row's best scores decide its draw, where that is few. A race of the whole row is decided by the one
+// best sum of logit and noise. 0: the draw needs the whole softmax, or is unusual.
+LOCKSTEP_HOST_DEVICE inline int deciding_ranks(const SamplingSettings& settings) {
+  constexpr int kMostRanks = 64;
+  constexpr double kHottestRace = 16;
+  if (!(settings.repetition_penalty > 0)) return 0;
+  if (settings.temperature <= 0) return 1;
+  if (settings.top_k > 0) return settings.top_k <= kMostRanks ? settings.top_k : 0;
+  return settings.top_p >= 1 && settings.min_p <= 0 && settings.temperature <= kHottestRace ? 1 : 0;
+}
+
 // What sets one token's logit apart. A lane's list is sorted by token, and when a penalty is on it also names the
 // window's drafts, so that the sampler can count them row by row.
 struct Adjustment {

@@ -36,6 +36,9 @@ class WeightStore {
   virtual MatrixPtr make_subset(const Matrix& full, int rows, Fidelity fidelity, RunKind kind) = 0;
   // Queues subset[first + i] = full[rows[i]]; `rows` is in the device's memory.
   virtual void fill_subset(Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count) = 0;
+
+  // A smaller copy of lm_head, for op::ScreenLogits. Null if the store has none for such a matrix.
+  virtual MatrixPtr make_screen(const Matrix& /*full*/, RunKind /*kind*/) { return nullptr; }
 };
 
 }  // namespace lockstep

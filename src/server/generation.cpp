@@ -104,6 +104,7 @@ class Generation {
     request.sampling.seed = choice.seed;
     request.cache_salt = cache_salt_;
     request.family = family_;
+    request.logprobs = job_.logprobs;
     request.constrained = watcher->guided();
     if (job_.grammar) request.min_tokens = 0;  // the guide keeps it, and knows when the answer cannot go on
     request.watcher = std::move(watcher);

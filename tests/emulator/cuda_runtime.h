@@ -32,6 +32,7 @@ using cudaEvent_t = EmulatedEvent*;
 struct cudaDeviceProp {
   char name[256];
   int major, minor, multiProcessorCount, integrated;
+  size_t sharedMemPerMultiprocessor, reservedSharedMemPerBlock;
 };
 struct cudaFuncAttributes {};
 struct cudaLaunchAttribute {

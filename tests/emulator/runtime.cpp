@@ -24,7 +24,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
-  *properties = {"emulated GPU", 9, 0, 4, 0};
+  *properties = {"emulated GPU", 9, 0, 4, 0, 228 << 10, 1024};
   return cudaSuccess;
 }
 

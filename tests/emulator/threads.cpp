@@ -191,12 +191,13 @@ void queue_copy(void* to, const void* from, size_t size_bytes) {
   current().copies.push_back({to, from, size_bytes, current().groups});
 }
 
-void commit_copies() { ++current().groups; }
+int commit_copies() { return ++current().groups; }
 
-void land_copies(int pending_groups) {
-  GpuThread& thread = current();
-  for (; !thread.copies.empty() && thread.copies.front().group < thread.groups - pending_groups;
-       thread.copies.pop_front()) {
+void land_copies(int pending_groups) { land_copies_of(threadIdx.x, current().groups - pending_groups); }
+
+void land_copies_of(unsigned thread_index, int groups) {
+  GpuThread& thread = block.threads[thread_index];
+  for (; !thread.copies.empty() && thread.copies.front().group < groups; thread.copies.pop_front()) {
     const Copy& copy = thread.copies.front();
     if (copy.from == nullptr) {
       std::memset(copy.to, 0, copy.size_bytes);

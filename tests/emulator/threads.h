@@ -44,8 +44,9 @@ Offers<T> exchange(const T& offer, unsigned mask = 0xFFFFFFFFU) {
 }
 
 void queue_copy(void* to, const void* from, size_t size_bytes);  // zeros if `from` is null
-void commit_copies();
+int commit_copies();                                             // gives the number of this thread's groups so far
 void land_copies(int pending_groups);
+void land_copies_of(unsigned thread_index, int groups);
 
 // Lets other threads run, for a thread that polls.
 void pause();

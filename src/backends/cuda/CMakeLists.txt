@@ -58,12 +58,14 @@ find_package(CUDAToolkit REQUIRED)
 # CMake knows this flag from 3.25.2 on, and Debian 12 and Ubuntu 22.04 have older ones.
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
-if(stand_in)
-  # The kernels take one path on all of sm_8x. On sm_12x they take that of sm_90, which lacks the wgmma of sm_90a.
-  string(REGEX REPLACE "^12.$" "90" path ${stand_in})
-  target_compile_options(lockstep_kernels PRIVATE -gencode=arch=compute_${path},code=sm_90)
+if(stand_in GREATER 90)
+  # On sm_12x the kernels take the path of sm_90a without wgmma and clusters.
+  target_compile_options(lockstep_kernels PRIVATE -gencode=arch=compute_90a,code=sm_90a -U__CUDA_ARCH_FEAT_SM90_ALL)
+elseif(stand_in)
+  target_compile_options(lockstep_kernels PRIVATE -gencode=arch=compute_${stand_in},code=sm_90)
 else()
   foreach(architecture ${gpu_targets})
+    string(REGEX REPLACE "^12[01]$" "\\0a" architecture ${architecture})  # for setmaxnreg
     target_compile_options(lockstep_kernels PRIVATE -gencode=arch=compute_${architecture},code=sm_${architecture})
   endforeach()
 endif()

@@ -7,6 +7,7 @@
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/ops/ops.h"
 #include "backends/cuda/probes.h"
+#include "backends/cuda/screen/screen.h"
 #include "backends/cuda/weights/loader.h"
 #include "backends/cuda/weights/packing_plan.h"
 #include "base/error.h"
@@ -149,6 +150,7 @@ class CudaWeights final : public WeightStore {
   void fill_subset(Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count) override {
     cuda::fill_subset(context_, subset, full, first, rows, count);
   }
+  MatrixPtr make_screen(const Matrix& full, RunKind kind) override { return cuda::make_screen(context_, full, kind); }
 
  private:
   Context& context_;
@@ -170,7 +172,8 @@ class CudaOps final : public Ops {
   [[nodiscard]] std::vector<std::string> kernel_names() const override {
     std::vector<std::string> names;
     for (const KernelEntry& kernel : registered_kernels()) {
-      if (!kernel.loads_weights && (context_.hopper() || !kernel.hopper_only)) names.push_back(kernel.name);
+      const bool runs_here = kernel.can_run && (context_.hopper() || !kernel.hopper_only);
+      if (runs_here && !kernel.loads_weights) names.push_back(kernel.name);
     }
     return names;
   }

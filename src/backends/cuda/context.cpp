@@ -23,7 +23,11 @@ int code_generation(const cudaDeviceProp& properties) {
 Context::Context(const cudaDeviceProp& properties)
     : multiprocessors_(properties.multiProcessorCount),
       hopper_(code_generation(properties) == 9),
+      trades_registers_(hopper_ || (code_generation(properties) == 12 && properties.minor <= 1)),
       overlaps_launches_(code_generation(properties) >= 9),
+      alone_bytes_(overlaps_launches_ ? static_cast<int>(properties.sharedMemPerMultiprocessor / 2 -
+                                                         properties.reservedSharedMemPerBlock + 128)
+                                      : 0),
       counters_(allocate_device(kCounters * sizeof(int32_t))) {
   cudaStream_t created = nullptr;
   check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
@@ -33,7 +37,7 @@ Context::Context(const cudaDeviceProp& properties)
   for (const KernelEntry& kernel : registered_kernels()) {
     if (kernel.hopper_only && !hopper_) continue;
     check(cudaFuncSetAttribute(kernel.function, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                               kernel.shared_limit(hopper_)),
+                               std::max(kernel.shared_limit(hopper_), alone_bytes_)),
           kernel.name);
     // Kernels can share a multiprocessor only if they agree on how much of its cache is shared memory.
     if (overlaps_launches_ && !kernel.loads_weights)

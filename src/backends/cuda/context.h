@@ -16,9 +16,7 @@ namespace lockstep::cuda {
 inline constexpr int kPortableSharedBytes = 99 * 1024;
 // Two blocks of this size fit a Hopper multiprocessor, so the next kernel can start beside one and fetch its weights.
 inline constexpr int kHopperHalfBytes = 113 * 1024 - 128;
-// A block of this size fits beside one of those, but not beside its like. A kernel that starts early is placed wherever
-// there is room, and would else give some multiprocessors two blocks and others none.
-inline constexpr int kHopperAloneBytes = 113 * 1024 + 128;
+inline constexpr int kHopperAloneBytes = 113 * 1024 + 128;  // Context::alone_bytes there
 inline constexpr int kCounters = 1 << 16;
 
 class Context {
@@ -29,6 +27,11 @@ class Context {
   // These may choose a grid or a variant, never the order of a sum.
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
   [[nodiscard]] bool hopper() const { return hopper_; }
+  [[nodiscard]] bool trades_registers() const { return trades_registers_; }
+  // A block that asks for this much shared memory fits beside a smaller one, but not beside its like. A kernel that
+  // starts early is placed wherever there is room, and would else give some multiprocessors two blocks and others none.
+  // 0 where none starts early.
+  [[nodiscard]] int alone_bytes() const { return alone_bytes_; }
 
   // Checks the next launch against the kernels that may still be running, and says whether it starts beside them.
   bool admit(const KernelEntry& kernel, const Footprint& footprint);
@@ -44,7 +47,7 @@ class Context {
     return reinterpret_cast<T*>(take_scratch(count * sizeof(T)));
   }
   RowsView scratch_rows(int count, int width);
-  // kCounters zeros, for finding the block that ends last. A kernel leaves them zero.
+  // kCounters zeros, by which blocks tell each other what is done. An op leaves them zero.
   [[nodiscard]] int32_t* counters() const { return counters_.data<int32_t>(); }
 
   // While sizing, ops only take scratch: nothing is launched.
@@ -63,7 +66,9 @@ class Context {
   Queue queue_;
   int multiprocessors_;
   bool hopper_;
+  bool trades_registers_;
   bool overlaps_launches_;
+  int alone_bytes_;
   Buffer counters_;
   RunningKernels running_;
   bool follows_load_ = false;

@@ -26,6 +26,7 @@ struct Kernel {
   static constexpr int kClusterBlocks = 1;
   static constexpr bool kHopperOnly = false;
   static constexpr bool kLoadsWeights = false;
+  static constexpr bool kCanRun = true;  // in this build: the emulator lacks a few instructions
 };
 
 // A kernel starts while the one before it still runs. Until `wait` it writes no global memory. Every thread waits, or
@@ -66,14 +67,15 @@ template <typename K>
 inline const KernelEntry* const kRegistered = register_kernel({readable_name(typeid(K).name()),
                                                                reinterpret_cast<const void*>(&entry<K>), K::kThreads,
                                                                K::kMaxSharedBytes, K::kHopperSharedBytes,
-                                                               K::kHopperOnly, K::kLoadsWeights});
+                                                               K::kHopperOnly, K::kLoadsWeights, K::kCanRun});
 
 template <typename K>
 void launch(Context& context, const K& kernel, dim3 grid, size_t shared_bytes = K::kMaxSharedBytes,
             int threads = K::kThreads) {
   static_assert(K::kHopperOnly || K::kMaxSharedBytes <= kPortableSharedBytes);
   const KernelEntry& registered = *kRegistered<K>;
-  if (const int limit = registered.shared_limit(context.hopper()); shared_bytes > static_cast<size_t>(limit)) {
+  const int limit = registered.shared_limit(context.hopper());
+  if (shared_bytes > static_cast<size_t>(limit) && shared_bytes != static_cast<size_t>(context.alone_bytes())) {
     fail("{}: needs {} bytes of shared memory, over its limit of {}", registered.name, shared_bytes, limit);
   }
   if (context.sizing() || grid.x == 0 || grid.y == 0 || grid.z == 0) return;

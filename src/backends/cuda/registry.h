@@ -15,6 +15,7 @@ struct KernelEntry {
   int hopper_shared_bytes = 0;
   bool hopper_only = false;
   bool loads_weights = false;  // launched by the backend itself, never by an op
+  bool can_run = true;
 
   [[nodiscard]] int shared_limit(bool hopper) const {
     return hopper && hopper_shared_bytes > 0 ? hopper_shared_bytes : max_shared_bytes;

@@ -66,8 +66,8 @@ RoundMaker ablated_rounds(Ablations ablate) {
     if (!ablate.deltanet_lanes) return std::make_unique<AblatedRound>(parts, ablate);
     const auto split = std::make_shared<DeltaNetByLane>(parts.backend);
     const Backend backend{parts.backend.device, parts.backend.weights, *split, split};
-    return std::make_unique<AblatedRound>(RoundParts{backend, parts.model, parts.vocabulary, parts.limits, parts.kind},
-                                          ablate);
+    return std::make_unique<AblatedRound>(
+        RoundParts{backend, parts.model, parts.vocabulary, parts.screen, parts.limits, parts.kind}, ablate);
   };
 }
 

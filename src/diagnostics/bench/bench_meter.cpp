@@ -99,6 +99,11 @@ void Meter::add(OpCost& cost, const op::Linear& call) {
   add_product(cost, call.matrix, call.in.count);
 }
 
+void Meter::add(OpCost& cost, const op::ScreenLogits& call) {
+  add_rows(cost, {call.in});
+  add_product(cost, call.screen, call.in.count);
+}
+
 void Meter::add(OpCost& cost, const op::ApplyMlp& call) {
   add_rows(cost, {call.in});
   add_mlp(cost, call.mlp, call.in.count);

@@ -39,6 +39,7 @@ class Meter : public OpWatcher {
   static void add(OpCost& cost, const op::ApplyMlp& call);
   static void add(OpCost& cost, const op::HcWrite& call);
   static void add(OpCost& cost, const op::HcRead& call);
+  static void add(OpCost& cost, const op::ScreenLogits& call);
   static void add(OpCost& cost, const op::Sample& call);
   void add(OpCost& cost, const op::MixExperts& call);
   void add(OpCost& cost, const op::AddNgram& call);

@@ -14,6 +14,7 @@ std::vector<Case> list_cases(bool published) {
   add_chain_cases(cases);
   add_limit_controls(cases);
   add_sample_cases(cases);
+  add_screen_cases(cases);
   add_mtp_cases(cases);
   return std::move(cases.all);
 }

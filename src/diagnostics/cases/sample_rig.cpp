@@ -53,7 +53,7 @@ uint64_t unmix_bits(uint64_t x) {
 }  // namespace
 
 std::vector<SampleResult> sample_on_backend(Trial& trial, std::span<const SampleRow> rows,
-                                            const std::vector<Token>& column_tokens) {
+                                            const std::vector<Token>& column_tokens, const LogitsMaker& make) {
   const SampleTables tables(rows);
   const std::array inputs = {guarded(trial, "logits", tables.logits), guarded(trial, "draws", tables.draws),
                              guarded(trial, "rules", tables.rules),   guarded(trial, "rows", tables.rows),
@@ -71,7 +71,7 @@ std::vector<SampleResult> sample_on_backend(Trial& trial, std::span<const Sample
                           drawn.data<Drawn>(),
                           top.data<Drawn>()};
   const RowsView view{logits.data<Bf16>(), static_cast<int>(rows.size()), tables.width, tables.stride};
-  trial.launch([&] { trial.backend.ops.run(op::Sample{sampling, view}); });
+  trial.launch([&] { trial.backend.ops.run(op::Sample{sampling, make ? make(sampling) : view}); });
   for (const GuardedBytes& input : inputs) input.expect_unchanged();
 
   const std::vector<Drawn> all_drawn = drawn.read<Drawn>();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <functional>
 #include <span>
 #include <string>
 #include <vector>
@@ -30,9 +31,12 @@ struct SampleResult {
   std::array<Drawn, kMaxTopLogprobs> top;
 };
 
+// Queues ops that make logits in place of the rows' own, and returns them.
+using LogitsMaker = std::function<RowsView(const Sampling&)>;
+
 // The rows are one batch, and have one width. Writing to an output that was not asked for breaches gate 4.
 std::vector<SampleResult> sample_on_backend(Trial& trial, std::span<const SampleRow> rows,
-                                            const std::vector<Token>& column_tokens = {});
+                                            const std::vector<Token>& column_tokens = {}, const LogitsMaker& make = {});
 std::vector<SampleResult> sample_by_rule(ThreadPool& pool, std::span<const SampleRow> rows,
                                          const std::vector<Token>& column_tokens = {});
 

@@ -9,6 +9,7 @@ namespace lockstep {
 namespace {
 
 constexpr int kFedDrafts = 4;
+constexpr int kShortPrompt = 64;
 constexpr int kCostlyPrompt = 8192;  // from here on, a comparison reads a prompt only once
 
 KeptReply expect_success(KeptReply reply) {
@@ -46,6 +47,18 @@ Request continued_request(const Specimen& specimen, int tokens) {
   return request;
 }
 
+// A request that wants no log-probabilities may go through lm_head's screen, and is compared by its tokens.
+std::vector<KeptToken> screened_reply(Engine& engine, const Specimen& specimen) {
+  Request request = drafted_request(specimen, true);
+  request.logprobs = false;
+  request.top_logprobs = 0;
+  std::vector<KeptToken> tokens = expect_success(run_alone(engine, std::move(request))).tokens;
+  for (size_t at = 0; at < std::min(tokens.size(), specimen.reference.tokens.size()); ++at) {
+    if (tokens[at].token == specimen.reference.tokens[at].token) tokens[at] = specimen.reference.tokens[at];
+  }
+  return tokens;
+}
+
 // An MTP layer may be never right or never wrong, so the plain reply is fed back as drafts too.
 Finding compare_drafted(Engine& engine, const EngineOptions& options, std::span<const Specimen> specimens) {
   Finding finding;
@@ -59,6 +72,8 @@ Finding compare_drafted(Engine& engine, const EngineOptions& options, std::span<
       total->drafted += reply.outcome.drafted;
       total->accepted += reply.outcome.accepted;
     }
+    if (prompt_size(specimens[index]) <= kShortPrompt)
+      compare(finding, specimens, index, screened_reply(engine, specimens[index]));
   }
   finding.exercised = fmt::format("{} drafts kept and {} rejected; of those fed from the plain reply, {} and {}",
                                   own.accepted, own.drafted - own.accepted, fed.accepted, fed.drafted - fed.accepted);
@@ -72,7 +87,6 @@ Finding compare_drafted(Engine& engine, const EngineOptions& options, std::span<
 
 // Every specimen once, then the short ones again until all lanes are taken: plain, drafted and fed in turn.
 Finding compare_concurrent(Engine& engine, const EngineOptions& options, std::span<const Specimen> specimens) {
-  constexpr int kShortPrompt = 64;
   const size_t short_ones =
       std::ranges::count_if(specimens, [](const Specimen& one) { return prompt_size(one) <= kShortPrompt; });
   std::vector<size_t> chosen;

@@ -1,6 +1,7 @@
 #include "diagnostics/verify/tracer.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "ops/sampler_rule.h"
 
@@ -61,7 +62,9 @@ void Tracer::name_rows(std::span<const SegmentTokens> segments) {
 }
 
 void Tracer::after_op(const Op& call) {
-  if (const auto* sample = std::get_if<op::Sample>(&call)) return after_sample(*sample);
+  // Screened logits differ from the others by design.
+  const bool screened = std::exchange(follows_screen_, std::holds_alternative<op::ScreenLogits>(call));
+  if (const auto* sample = std::get_if<op::Sample>(&call)) return screened ? void() : after_sample(*sample);
   if (!in_trunk_ || std::ranges::all_of(rows_, [](const TracedRow& row) { return row.hashes == nullptr; })) return;
   const std::vector<uint64_t> hashes = hash_rows(output_of(call).first(static_cast<int>(rows_.size())));
   for (size_t row = 0; row < rows_.size(); ++row) compare(rows_[row], hashes[row], layer(), name_of(call));

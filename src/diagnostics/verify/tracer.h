@@ -44,6 +44,7 @@ class Tracer : public OpWatcher {
   std::unordered_map<uint64_t, std::vector<uint64_t>> hashes_;  // by a hash of the row's tokens
   std::vector<TracedRow> rows_;
   bool in_trunk_ = false;
+  bool follows_screen_ = false;
   size_t call_ = 0;  // of the ops in this pass
   std::optional<TracedDifference> first_;
   size_t first_call_ = 0;

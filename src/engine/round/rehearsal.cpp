@@ -52,6 +52,7 @@ std::span<const LaneWork> Rehearsal::next(const RehearsalShape& shape) {
                    .pending_rows = kept,
                    .draws = true,
                    .settings = shape.settings,
+                   .logprobs = false,
                    .absorbs = shape.prompt,
                    .max_drafts = depth};
     work_[lane].settings.seed += lane;

@@ -23,6 +23,7 @@ Round::Round(const RoundParts& parts)
     : backend_(parts.backend),
       model_(parts.model),
       vocabulary_(parts.vocabulary),
+      screen_(parts.screen),
       limits_(parts.limits),
       identity_(next_round_identity()),
       padded_(backend_.device.info().traits.records_passes),
@@ -56,8 +57,11 @@ Round::Round(const RoundParts& parts)
   model.reserve(memory, limits_.rows, limits.lanes);
   const Restoring direct(launch_, Launch::kDirect);
   const auto largest_round = [&] {
+    launch_opening(largest);
     launch_trunk(largest);
     launch_draws(largest, model.info().has_mtp ? MtpWork::kDraft : MtpWork::kSkip);
+    if (const int rows = std::min(logit_rows_, kMostScreenedRows); screen_ != nullptr)
+      draw({limits_.rows, limits_.lanes, rows, true});
     if (model.info().has_mtp) launch_chain(largest, {0, limits.lanes}, 1);
   };
   size_bytes_ = memory.size_bytes() + backend_.ops.reserve_scratch(largest_round, parts.kind);
@@ -72,19 +76,28 @@ void Round::record_all(int depth) {
   if (!padded_ || !backend_.ops.can_be_recorded()) return;
   const Restoring recording(launch_, Launch::kRecord);
   for (const PassShape& shape : recorded_shapes(limits_.rows, limits_.lanes)) {
+    launch_opening(shape);
     launch_trunk(shape);
     if (shape.rows > row_bucket(shape.segments + limits_.draft_rows)) continue;  // only prompts make such a pass
-    launch_draws(shape, MtpWork::kSkip);
-    if (depth == 0) continue;
-    launch_draws(shape, MtpWork::kAbsorb);
-    launch_draws(shape, MtpWork::kDraft);
+    record_draws(shape, depth);
+    if (screen_ != nullptr && shape.draws <= kMostScreenedRows)
+      record_draws({shape.rows, shape.segments, shape.draws, true}, depth);
     if (shape.rows != row_bucket(shape.segments)) continue;
     for (int steps = 1; steps < depth; ++steps) launch_chain(shape, {0, shape.segments}, steps);
   }
 }
 
+void Round::record_draws(const PassShape& shape, int depth) {
+  launch_draws(shape, MtpWork::kSkip);
+  if (depth == 0) return;
+  launch_draws(shape, MtpWork::kAbsorb);
+  launch_draws(shape, MtpWork::kDraft);
+}
+
 void Round::start_trunk(std::span<const LaneWork> lanes) {
   stage(lanes);
+  launch_opening(shape_);
+  model_.prepare(backend_.device, segment_tokens_);
   launch_trunk(shape_);
   std::fill_n(host_masks_.data<uint32_t>(), static_cast<size_t>(mask_rows_) * mask_words_, ~uint32_t{0});
 }
@@ -123,8 +136,10 @@ void Round::run(std::span<const LaneWork> lanes) {
 
 std::vector<LaunchTime> Round::profile(std::span<const LaneWork> lanes) {
   stage(lanes);
+  model_.prepare(backend_.device, segment_tokens_);
   const Restoring direct(launch_, Launch::kDirect);
   std::vector<LaunchTime> times = backend_.device.profile([&] {
+    launch_opening(shape_);
     launch_trunk(shape_);
     launch_tail();
   });
@@ -146,7 +161,6 @@ void Round::stage(std::span<const LaneWork> lanes) {
   mask_rows_ = writer.masks();
   store_->flush_page_table();
   backend_.device.upload(input_.data(), host_input_.data(), writer.finish());
-  model_.prepare(backend_.device, segment_tokens_);
 }
 
 PassShape Round::shape_of(std::span<const LaneWork> lanes) const {
@@ -170,6 +184,8 @@ PassShape Round::shape_of(std::span<const LaneWork> lanes) const {
     shape.segments = segment_bucket(live.segments, limits_.lanes);
   }
   if (live.draws == live.rows && live.rows > 0) shape.draws = shape.rows;
+  shape.screened = screen_ != nullptr && shape.draws <= kMostScreenedRows &&
+                   std::ranges::none_of(lanes, &LaneWork::needs_all_logits);
   return shape;
 }
 
@@ -192,15 +208,29 @@ void Round::launch(Stage stage, bool recordable, const PassShape& shape, int var
   recordable = recordable && padded_ && backend_.ops.can_be_recorded();
   if (!recordable || launch_ == Launch::kDirect || shape.rows > kMostRecordedRows) return work();
   const auto field = [](auto value, int shift) { return static_cast<uint64_t>(value) << shift; };
-  const uint64_t key =
-      field(identity_, 46) | field(stage, 44) | field(shape.segments, 31) | field(shape.rows, 22) | field(variant, 0);
+  const uint64_t key = field(identity_, 47) | field(stage == Stage::kDraws && shape.screened, 46) | field(stage, 44) |
+                       field(shape.segments, 31) | field(shape.rows, 22) | field(variant, 0);
   if (launch_ == Launch::kRecord) return backend_.device.record(key, work);
   backend_.device.replay(key, work);
 }
 
+// The host gathers from its table while the first layers run, once that takes longer than one more launch does.
+bool Round::opens_early(const PassShape& shape) const {
+  constexpr int kLeastRows = 8;
+  return padded_ && shape.rows >= kLeastRows && model_.info().host_table_bytes > 0;
+}
+
+void Round::launch_opening(const PassShape& shape) {
+  if (!opens_early(shape)) return;
+  launch(Stage::kOpening, true, shape, 0, [this, shape] { model_.open_forward(backend_.ops, batch_of(shape)); });
+}
+
 void Round::launch_trunk(const PassShape& shape) {
-  launch(Stage::kTrunk, true, shape, 0,
-         [this, shape] { trunk_outputs_[shape.rows] = model_.forward(backend_.ops, batch_of(shape)); });
+  launch(Stage::kTrunk, true, shape, 0, [this, shape] {
+    const Batch batch = batch_of(shape);
+    trunk_outputs_[shape.rows] =
+        opens_early(shape) ? model_.finish_forward(backend_.ops, batch) : model_.forward(backend_.ops, batch);
+  });
 }
 
 void Round::launch_tail() {
@@ -275,15 +305,19 @@ void Round::draw(const PassShape& shape) {
       backend_.ops.run(op::Gather{hidden, &input.draws[first].row, sizeof(Draw) / sizeof(int32_t), block});
     }
     const RowsView logits = logits_of(model_.lm_head(), count);
-    backend_.ops.run(op::Linear{model_.lm_head(), block, logits});
-    backend_.ops.run(op::Sample{{.draws = input.draws + first,
-                                 .rules = input.rules,
-                                 .rows = input.rows,
-                                 .adjustments = input.adjustments,
-                                 .masks = masks_.data<uint32_t>(),
-                                 .drawn = output.drawn + first,
-                                 .top = output.top + ptrdiff_t{first} * kMaxTopLogprobs},
-                                logits});
+    const Sampling sampling{.draws = input.draws + first,
+                            .rules = input.rules,
+                            .rows = input.rows,
+                            .adjustments = input.adjustments,
+                            .masks = masks_.data<uint32_t>(),
+                            .drawn = output.drawn + first,
+                            .top = output.top + ptrdiff_t{first} * kMaxTopLogprobs};
+    if (shape.screened) {
+      backend_.ops.run(op::ScreenLogits{model_.lm_head(), *screen_, sampling, block, logits});
+    } else {
+      backend_.ops.run(op::Linear{model_.lm_head(), block, logits});
+    }
+    backend_.ops.run(op::Sample{sampling, logits});
   }
 }
 

@@ -23,6 +23,7 @@ struct RoundParts {
   Backend backend;
   Model& model;
   DraftVocabulary& vocabulary;
+  const Matrix* screen;  // of lm_head; may be null
   RoundLimits limits;
   RunKind kind = RunKind::kReal;  // a dry one only knows its size
 };
@@ -89,7 +90,7 @@ class Round {
   void launch_chain(const PassShape& shape, Group group, int steps);
 
  private:
-  enum class Stage { kTrunk, kDraws, kChain };
+  enum class Stage { kOpening, kTrunk, kDraws, kChain };
   enum class MtpWork { kSkip, kAbsorb, kDraft };
   enum class Launch { kReplay, kRecord, kDirect };
 
@@ -100,8 +101,11 @@ class Round {
 
   template <typename Work>
   void launch(Stage stage, bool recordable, const PassShape& shape, int variant, const Work& work);
+  [[nodiscard]] bool opens_early(const PassShape& shape) const;
+  void launch_opening(const PassShape& shape);
   void launch_trunk(const PassShape& shape);
   void launch_tail();
+  void record_draws(const PassShape& shape, int depth);
   void launch_draws(const PassShape& shape, MtpWork mtp);
 
   [[nodiscard]] Batch batch_of(const PassShape& shape) const;
@@ -112,6 +116,7 @@ class Round {
   Backend backend_;
   Model& model_;
   DraftVocabulary& vocabulary_;
+  const Matrix* screen_;
   RoundLimits limits_;
   uint64_t identity_;  // keeps its recordings apart from those of other rounds on the backend
   bool padded_;

@@ -30,6 +30,7 @@ struct LaneWork {
   SamplingSettings settings;
   std::span<const Adjustment> adjustments;
   bool masked = false;
+  bool logprobs = true;
   int top_logprobs = 0;
 
   bool absorbs = false;  // the MTP layer must write these rows to its pages
@@ -39,6 +40,9 @@ struct LaneWork {
   [[nodiscard]] int draft_count() const { return static_cast<int>(drafts.size()); }
   [[nodiscard]] int position() const { return static_cast<int>(tokens.size()) + draft_count() - rows; }
   [[nodiscard]] int window() const { return draws ? draft_count() + 1 : 0; }
+  [[nodiscard]] bool needs_all_logits() const {
+    return scored_rows > 0 || (draws && (logprobs || top_logprobs > 0 || deciding_ranks(settings) == 0));
+  }
   [[nodiscard]] SegmentTokens segment(int first_row) const { return {tokens, first_row, rows, drafts}; }
 };
 
@@ -47,6 +51,7 @@ struct PassShape {
   int rows = 0;
   int segments = 0;
   int draws = 0;  // equal to `rows` when each row is its own draw, and none need be gathered
+  bool screened = false;  // its logits come through lm_head's screen
 };
 
 // Passes of up to this many rows are padded to a few sizes, so that each can be recorded once.

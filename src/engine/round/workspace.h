@@ -15,6 +15,7 @@ struct Workspace {
 
   Model& model;
   const DeviceTraits traits;
+  const MatrixPtr screen;  // of lm_head; null if the backend has none, or memory is short
   DraftVocabulary vocabulary;
   const std::unique_ptr<Round> round;
   const MemoryPlan plan;

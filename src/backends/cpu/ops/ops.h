@@ -19,6 +19,9 @@ void cpu_run(Context& work, const op::HcRead& call);
 void cpu_run(Context& work, const op::AddNgram& call);
 void cpu_run(Context& work, const op::Recur& call);
 void cpu_run(Context& work, const op::Attend& call);
+inline void cpu_run(Context& work, const op::ScreenLogits& call) {
+  cpu_run(work, op::Linear{call.matrix, call.in, call.out});
+}
 void cpu_run(Context& work, const op::Sample& call);
 void cpu_run(Context& work, const op::Accept& call);
 void cpu_run(Context& work, const op::Extend& call);

@@ -4,6 +4,7 @@
 #include "backends/cuda/experts/deal.cuh"
 #include "backends/cuda/experts/experts.h"
 #include "backends/cuda/experts/route.cuh"
+#include "backends/cuda/matmul/piped.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -22,6 +23,15 @@ __device__ int running_total(int value) {
   return value;
 }
 
+// Where the experts' tokens go, in groups of up to `tokens`.
+struct GroupList {
+  Group* groups = nullptr;
+  Touched* touched = nullptr;  // if it is not null, in place of `groups`
+  int32_t* used = nullptr;     // gets the number of groups; if it is null, the rest of `most` are emptied
+  int most = 0;
+  int tokens = 0;  // 0: there is no such list
+};
+
 // A warp routes each row and appends its pairs to their experts' lists, in no fixed order: a token's place in a group
 // changes none of its sums. The block that ends last cuts the lists into groups. The blocks after
 // `routing_blocks` run the shared expert's down projection.
@@ -32,15 +42,12 @@ struct RouteAndGroup : NarrowKernel {
   Routing routing;
   int32_t* counters;  // one an expert, then one for the blocks
   int32_t* pairs;     // [experts][rows]
-  Group* groups;
-  Touched* touched;  // if it is not null, in place of `groups`
-  int most_groups;
-  int group_tokens;
+  GroupList lists[2];
   int routing_blocks;
   NarrowJob shared;
 
   [[nodiscard]] Footprint footprint() const {
-    return {.writes = {routing.weights, counters, pairs, groups, touched, shared.product.written()}};
+    return {.writes = {routing.weights, counters, pairs, lists[0].groups, lists[0].touched, lists[1].groups, shared.product.written()}};
   }
 
   __device__ void run(Turn turn) const {
@@ -75,14 +82,18 @@ struct RouteAndGroup : NarrowKernel {
   __device__ void cut_groups() const {
     __threadfence();
     int tokens[kEach];
+#pragma unroll
+    for (int i = 0; i < kEach; ++i) tokens[i] = atomicExch(&counters[thread_index() * kEach + i], 0);
+    if (thread_index() == 0) counters[kMostExperts] = 0;
+    cut_groups(tokens, lists[0], dynamic_shared<int>());
+    if (lists[1].tokens > 0) cut_groups(tokens, lists[1], dynamic_shared<int>() + kWarps);
+  }
+
+  __device__ void cut_groups(const int (&tokens)[kEach], const GroupList& list, int* warp_totals) const {
+    const auto parts = [](int count, int size) { return small_quotient(count + size - 1, size); };
     int mine = 0;
 #pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      tokens[i] = atomicExch(&counters[thread_index() * kEach + i], 0);
-      mine += small_quotient(tokens[i] + group_tokens - 1, group_tokens);
-    }
-    if (thread_index() == 0) counters[kMostExperts] = 0;
-    int* warp_totals = dynamic_shared<int>();
+    for (const int count : tokens) mine += parts(count, list.tokens);
     int place = running_total(mine) - mine;
     if (thread_in_warp() == 31) warp_totals[warp_index()] = place + mine;
     __syncthreads();
@@ -94,22 +105,30 @@ struct RouteAndGroup : NarrowKernel {
 #pragma unroll
     for (int i = 0; i < kEach; ++i) {
       const int expert = thread_index() * kEach + i;
+      // The piped product's time follows a group's size, and a small one wastes its unpacking.
+      int size = list.tokens;
+      if (list.used != nullptr && tokens[i] > size) {
+        const int spare = list.tokens % 16 == 0 ? 15 : 7;
+        size = (parts(tokens[i], parts(tokens[i], size)) + spare) & ~spare;
+      }
 #pragma unroll 1
-      for (int first = 0; first < tokens[i]; first += group_tokens) {
-        const Group group{expert, expert * routing.row_count + first, min(group_tokens, tokens[i] - first)};
-        if (touched != nullptr) {
-          touched[place++] = {packed_pairs(group), expert, total};
+      for (int first = 0; first < tokens[i]; first += size) {
+        const Group group{expert, expert * routing.row_count + first, min(size, tokens[i] - first)};
+        if (list.touched != nullptr) {
+          list.touched[place++] = {packed_pairs(group), expert, total};
         } else {
-          groups[place++] = group;
+          list.groups[place++] = group;
         }
       }
     }
-    if (touched != nullptr) {
-      if (total == 0) touched->count = 0;
-      return;
-    }
+    if (list.touched != nullptr) {
+      if (total == 0) list.touched->count = 0;
+    } else if (list.used != nullptr) {
+      *list.used = total;
+    } else {
 #pragma unroll 1
-    for (int unused = total + thread_index(); unused < most_groups; unused += kThreads) groups[unused] = {};
+      for (int unused = total + thread_index(); unused < list.most; unused += kThreads) list.groups[unused] = {};
+    }
   }
 };
 
@@ -172,10 +191,10 @@ int most_groups(const Routing& routing, int tokens) {
   return std::min(pair_count(routing), (pair_count(routing) + routing.count * (tokens - 1)) / tokens);
 }
 
-// Cuts groups of up to `tokens` into one of the two lists, and returns the experts' lists of pairs. The shared expert's
+// Cuts groups into one or two lists, and returns the experts' lists of pairs. The shared expert's
 // down projection runs in the same launch where that pays, and is then emptied.
-const int32_t* route_and_group(Context& context, const Routing& routing, int tokens, Group* groups, Touched* touched,
-                               Product& shared_down) {
+const int32_t* route_and_group(Context& context, const Routing& routing, Product& shared_down, const GroupList& first,
+                               const GroupList& second = {}) {
   auto* pairs = context.scratch<int32_t>(static_cast<size_t>(routing.count) * routing.row_count);
   const int blocks = ceil_div(routing.row_count, RouteAndGroup::kWarps);
   NarrowJob shared;
@@ -185,8 +204,7 @@ const int32_t* route_and_group(Context& context, const Routing& routing, int tok
         {.tokens = routing.row_count, .blocks = context.multiprocessors(), .most_warps = RouteAndGroup::kWarps});
     if (narrow_pays(plan, shared_down.weights)) shared = {std::exchange(shared_down, {}), plan};
   }
-  const int most = most_groups(routing, tokens);
-  launch(context, RouteAndGroup{{}, routing, context.counters(), pairs, groups, touched, most, tokens, blocks, shared},
+  launch(context, RouteAndGroup{{}, routing, context.counters(), pairs, {first, second}, blocks, shared},
          blocks + shared.plan.blocks(), std::max(RouteAndGroup::kWarps * kRoutingBytes, shared.plan.shared_bytes));
   return pairs;
 }
@@ -200,9 +218,26 @@ bool run_dealt(Context& context, const Routing& routing, ExpertProducts& product
   const DealtProduct down(context, products.down, most, blocks, kDealtTokens, 1);
   if (!up.fits() || !down.fits()) return false;
   auto* touched = context.scratch<Touched>(most);
-  route_and_group(context, routing, kDealtTokens, nullptr, touched, products.shared_down);
+  route_and_group(context, routing, products.shared_down, {.touched = touched, .tokens = kDealtTokens});
   multiply_dealt(context, up, touched);
   multiply_dealt(context, down, touched);
+  return true;
+}
+
+// False, with nothing launched, if the rows are too few or the products do not suit that kernel.
+bool run_piped(Context& context, const Routing& routing, ExpertProducts& products) {
+  constexpr int kLeastMeanTokens = 10;
+  if (mean_tokens(routing) < kLeastMeanTokens || !suits_piped(products.up) || !suits_piped(products.down)) return false;
+  const auto list_for = [&](const Product& product) {
+    const int tokens = piped_group_tokens(context, product, mean_tokens(routing));
+    const int most = most_groups(routing, tokens);
+    return GroupList{context.scratch<Group>(most), nullptr, context.scratch<int32_t>(1), most, tokens};
+  };
+  const GroupList up = list_for(products.up);
+  const GroupList down = list_for(products.down);
+  const int32_t* pairs = route_and_group(context, routing, products.shared_down, up, down);
+  multiply_piped(context, products.up, {up.groups, pairs, up.most, up.tokens, routing.chosen}, up.used);
+  multiply_piped(context, products.down, {down.groups, pairs, down.most, down.tokens, 1}, down.used);
   return true;
 }
 
@@ -212,7 +247,7 @@ void run_by_group(Context& context, const Routing& routing, ExpertProducts& prod
   const int tokens = narrow ? kNarrowTokens : wide_group_tokens(mean_tokens(routing));
   const int most = most_groups(routing, tokens);
   auto* list = context.scratch<Group>(most);
-  const int32_t* pairs = route_and_group(context, routing, tokens, list, nullptr, products.shared_down);
+  const int32_t* pairs = route_and_group(context, routing, products.shared_down, {.groups = list, .most = most, .tokens = tokens});
   multiply_groups<Output::Kind::kGated>(context, products.up, {list, pairs, most, tokens, routing.chosen});
   multiply_groups<Output::Kind::kBf16>(context, products.down, {list, pairs, most, tokens, 1});
 }
@@ -220,7 +255,7 @@ void run_by_group(Context& context, const Routing& routing, ExpertProducts& prod
 }  // namespace
 
 void run_grouped_experts(Context& context, const Routing& routing, ExpertProducts products) {
-  if (!run_dealt(context, routing, products)) run_by_group(context, routing, products);
+  if (!run_dealt(context, routing, products) && !run_piped(context, routing, products)) run_by_group(context, routing, products);
   if (!products.shared_down.in.empty()) multiply(context, {&products.shared_down, 1});
 }
 

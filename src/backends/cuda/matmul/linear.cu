@@ -50,9 +50,9 @@ void launch_narrow(Context& context, const NarrowLinear<false>& kernel) {
   const NarrowPlan& second = kernel.jobs[1].plan;
   const int blocks = first.blocks() + second.blocks();
   const int all = context.multiprocessors();
-  const bool alone = context.hopper() && blocks <= all && 2 * blocks > all;
+  const bool alone = context.alone_bytes() > 0 && blocks <= all && 2 * blocks > all;
   const int grid = alone ? all : blocks;
-  const int shared_bytes = alone ? kHopperAloneBytes : std::max(first.shared_bytes, second.shared_bytes);
+  const int shared_bytes = std::max({first.shared_bytes, second.shared_bytes, alone ? context.alone_bytes() : 0});
   const int threads = 32 * std::max({first.warps, second.warps, 8});
   const Output::Kind kind = kernel.jobs[0].product.out.kind;
   if (threads == kHoldingThreads && kind == Output::Kind::kFloat && first.is_short &&

@@ -27,6 +27,7 @@ struct SplitLinear : Kernel {
   static constexpr int kClusterBlocks = kMostSlices;
   static constexpr int kMaxSharedBytes = kHopperHalfBytes;
   static constexpr bool kHopperOnly = true;
+  static constexpr bool kCanRun = kLaunchesClusters;
   static constexpr int kHeld = Eights == 1 ? kHeldUnits : 2;
   static constexpr int kInputOffset = 640;  // after the barriers: the rings', and the one for the sums
   static constexpr int kInputBytes = 2 * kUnitColumns;

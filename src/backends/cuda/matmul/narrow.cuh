@@ -8,14 +8,13 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/matmul/narrow_plan.h"
 #include "backends/cuda/matmul/output.cuh"
-#include "backends/cuda/matmul/warpgroup.cuh"
 #include "backends/cuda/matmul/weight_ring.cuh"
 
 namespace lockstep::cuda {
 
 struct NarrowKernel : Kernel {
   static constexpr int kThreads = 32 * kNarrowWarps;
-  static constexpr int kBlocksPerMultiprocessor = kHasWarpgroups ? 2 : 1;  // elsewhere one fills shared memory
+  static constexpr int kBlocksPerMultiprocessor = kStartsEarly ? 2 : 1;  // so that the next kernel has registers
   static constexpr int kMaxSharedBytes = kPortableSharedBytes;
   static constexpr int kHopperSharedBytes = kHopperAloneBytes;
 };

@@ -17,10 +17,9 @@ constexpr uint32_t kE4m3Bits = 0x87F087F0U;
 template <Format F>
 __device__ inline uint32_t take_pair(uint32_t word, int index) {
   if constexpr (F == Format::kNvfp4) {
-    if (index == 0) return (word << 6) & kE2m1Bits;
-    if (index == 1) return (word << 2) & kE2m1Bits;
-    if (index == 2) return __funnelshift_l(word, word, 28) & kE2m1Bits;
-    return (word & 0x81808180U) | ((word >> 8) & 0x00400040U);
+    // Three pairs lie in a word as they do in bf16. The bits that they leave are spread by one product with no carry.
+    if (index < 3) return (index == 0 ? word : __funnelshift_l(word, word, 32 - 3 * index)) & kE2m1Bits;
+    return (word & 0x001B001BU) * 0x4108U & kE2m1Bits;
   } else if constexpr (F == Format::kMxfp8) {
     return index == 0 ? word & kE4m3Bits : ((word << 4) & 0x80F080F0U) | ((word >> 4) & 0x07000700U);
   } else {
@@ -31,10 +30,8 @@ __device__ inline uint32_t take_pair(uint32_t word, int index) {
 // The inverse: the bits of a word that give `pair`.
 __device__ inline uint32_t place_pair(Format format, uint32_t pair, int index) {
   if (format == Format::kNvfp4) {
-    if (index == 0) return pair >> 6;
-    if (index == 1) return pair >> 2;
-    if (index == 2) return __funnelshift_l(pair, pair, 4);
-    return (pair & 0x81808180U) | ((pair & 0x00400040U) << 8);
+    if (index < 3) return __funnelshift_l(pair, pair, 3 * index);
+    return (pair & 0x00C000C0U) >> 3 | (pair & 0x01000100U) >> 8 | (pair & 0x80008000U) >> 14;
   }
   return format == Format::kBf16 || index == 0 ? pair : ((pair & 0x80F080F0U) >> 4) | ((pair & 0x07000700U) << 4);
 }

@@ -3,6 +3,7 @@
 
 #include <cmath>
 
+#include "backends/cuda/matmul/piped.h"
 #include "backends/cuda/matmul/scaled_product.cuh"
 
 namespace lockstep::cuda {
@@ -87,13 +88,16 @@ Partials multiply_apart(Context& context, const Packed& weights, RowsView in, co
   const int stride = weights.tiles * kTileRows;
   auto* sums = context.scratch<float>(static_cast<size_t>(weights.banks) * shape.slices_apart * in.count * stride);
   const Output out{Output::Kind::kPartial, sums, stride, stride};
-  launch_wide(context, {.product = {weights, in, out}, .slices_apart = shape.slices_apart}, shape.tokens);
+  if (!multiply_piped(context, {weights, in, out}, {}, shape.slices_apart)) {
+    launch_wide(context, {.product = {weights, in, out}, .slices_apart = shape.slices_apart}, shape.tokens);
+  }
   return {sums, shape.slices_apart, in.count, stride};
 }
 
 }  // namespace
 
 void multiply_wide(Context& context, const Product& product) {
+  if (multiply_piped(context, product)) return;
   const WideShape shape = choose_shape(context, product.weights, product.in.count, true);
   if (shape.slices_apart == 1) return launch_wide(context, {.product = product}, shape.tokens);
   const Partials partials = multiply_apart(context, product.weights, product.in, shape);
@@ -125,6 +129,7 @@ Partials multiply_wide_by_bank(Context& context, const Packed& weights, RowsView
 }
 
 void multiply_wide_and_mix(Context& context, const Product& product, RowsView normed, int streams) {
+  if (multiply_piped(context, product, normed)) return;
   launch_wide(
       context,
       {.product = product, .normed = normed, .streams = streams, .inverse_streams = 1.0F / static_cast<float>(streams)},

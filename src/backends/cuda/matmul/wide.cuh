@@ -228,11 +228,11 @@ struct Wide : Kernel {
       publish_input();
 
       if (place == 0) unit = ring.front();
-      if (!kOverlaps) await_unit(sums);
+      if (!kOverlaps) await_unit<Tokens>(sums);
       Fragments fragments = unpack_unit<F>(offsets.plus(unit + place * unit_bytes(F)));
-      if (kOverlaps) await_unit(sums);
+      if (kOverlaps) await_unit<Tokens>(sums);
       __syncthreads();
-      start_unit(sums, fragments, base + stage * kInputBytes);
+      start_unit<Tokens>(sums, fragments, base + stage * kInputBytes);
       place = (place + 1) % kStageUnits;
       if (place == 0) ring.pop();
       if (unfetched-- > 0) fetcher.fetch(stage == 0 ? kStages - 1 : stage - 1);
@@ -248,7 +248,7 @@ struct Wide : Kernel {
         if (kOverlaps && --left == 0) break;
         if (kOverlaps) sum_unit(sums);
       } while (--left > 0);
-      await_unit(sums);
+      await_unit<Tokens>(sums);
     };
     WideSums<Tokens> total{};
     if constexpr (Sliced) {

@@ -10,6 +10,7 @@ namespace delta_net {
 namespace {
 
 constexpr int kMostScanLayers = 8;
+constexpr int kEarlyRows = 8;  // so few leave the memory idle, for the next launch's weights
 
 void expect_head_width(const char* key, int width) {
   if (width <= 0 || width > kWidth || width % kRowAlignment != 0) {
@@ -19,34 +20,24 @@ void expect_head_width(const char* key, int width) {
 
 void read_windows(Context& context, const Arguments& args) {
   const Batch& batch = args.batch;
-  const Window kernel{{},
-                      args,
-                      ceil_div(context.multiprocessors(), args.value_heads),
-                      context.hopper(),
-                      batch.row_count <= kWindowTile};
-  size_t shared_bytes = Window::kMaxSharedBytes + (kernel.stages_state ? kStateBytes : 0);
+  const Window kernel{{}, args, batch.row_count <= kEarlyRows};
   // Few rows gain more from starting beside the launch before.
-  if (context.hopper() && batch.segment_count * args.value_heads <= context.multiprocessors() &&
-      batch.row_count >= kWindowTile / 2) {
-    shared_bytes = kLoneBlockSharedBytes;
-  }
-  launch(context, kernel, dim3(args.value_heads / args.key_heads, args.key_heads, batch.segment_count), shared_bytes);
+  const bool lone = context.hopper() && batch.segment_count * args.value_heads <= context.multiprocessors() &&
+                    batch.row_count > kEarlyRows;
+  launch(context, kernel, dim3(args.value_heads / args.key_heads, args.key_heads, batch.segment_count),
+         lone ? kLoneBlockSharedBytes : Window::kMaxSharedBytes);
 }
 
 void read_prompts(Context& context, const Arguments& args) {
-  const int rows = args.batch.row_count;
-  const auto heads_of_rows = static_cast<size_t>(rows) * args.value_heads;
-  const Prepared prepared{context.scratch<float>(static_cast<size_t>(rows) * args.key_heads * 2 * kWidth),
-                          context.scratch<float>(heads_of_rows * kWidth), context.scratch<Gates>(heads_of_rows)};
-  const int tasks = 2 * args.key_heads + args.value_heads + 1;
-  launch(context, Prepare{{}, args, prepared},
-         dim3(ceil_div(rows - kHistory, kPrepareRows), ceil_div(tasks, kPrepareWarps)));
+  const int chunks = ceil_div(args.batch.row_count, kChunk);
+  const Prepared prepared{context.scratch<PreparedKeys>(static_cast<size_t>(chunks) * args.key_heads),
+                          context.scratch<PreparedHead>(static_cast<size_t>(chunks) * args.value_heads),
+ context.scratch<Outputs>(static_cast<size_t>(chunks) * args.value_heads)};
+  launch(context, Prepare{{}, args, prepared}, dim3(args.key_heads, chunks));
   launch(context, Scan{{}, args, prepared},
          dim3(args.value_heads * kScanBlocksPerHead, std::min(args.batch.segment_count, kMostScanLayers)),
          context.hopper() ? Scan::kHopperSharedBytes : Scan::kMaxSharedBytes);
-  const Tiling tiling{0, rows, kFinishRows};
-  launch(context, Finish{{}, args, prepared, tiling},
-         dim3(tiling.tiles(args.batch), ceil_div(args.value_heads, kFinishWarps)));
+  launch(context, Finish{{}, args, prepared}, dim3(ceil_div(args.value_heads, Finish::kWarps), chunks));
 }
 
 }  // namespace
@@ -60,7 +51,7 @@ LayerBytes layer_bytes(const DeltaNet& layer) {
          layer.value_heads);
   }
   const size_t logged = 2 * layer.key_heads * layer.key_width + layer.value_heads * (layer.value_width + 2);
-  return {.slot = round_up<size_t>(size_t{delta_net::kHeadBytes} * layer.value_heads, 256),
+  return {.slot = round_up<size_t>(sizeof(delta_net::SavedHead) * layer.value_heads, 256),
           .log_row = round_up<size_t>(logged * sizeof(Bf16), 256)};
 }
 

@@ -1,177 +1,166 @@
-// DeltaNet over prompt chunks. Only the recurrence is serial, so the convolution and the gates come before it and the
-// output's norm after it, each in a launch bound by memory. The recurrence is bound by the issue rate of one warp:
-// four multiply-adds for each value of the state. A warp has a scheduler to itself, and a head spans two blocks.
+// DeltaNet over prompts. Only the products with the state are serial, so the convolution and each chunk's triangles
+// come before them and the output's norm after them, each in a launch bound by memory. The serial part is bound by the
+// latency of one warp's products. A warp has a scheduler to itself, and a head spans two blocks.
 #pragma once
 
-#include "backends/cuda/ops/deltanet_step.cuh"
-#include "backends/cuda/primitives/row_tiles.cuh"
+#include "backends/cuda/ops/deltanet_layout.cuh"
+#include "backends/cuda/primitives/handover_ring.cuh"
 
 namespace lockstep::cuda::delta_net {
 
+struct PreparedKeys {
+  Tile vectors[2];  // kQuery, kKey
+};
+
+struct alignas(128) PreparedHead {
+  Tile values;
+  Mixing mixing;
+  Step steps[kChunk];
+  int32_t snapshot_slots[kChunk];
+};
+
+// A chunk's index is its first row in the pass, over kChunk.
 struct Prepared {
-  float* keys;    // [rows][key heads][query, key][kWidth]
-  float* values;  // [rows][value heads][kWidth]; the recurrence replaces them with its outputs
-  Gates* gates;   // [rows][value heads]
+  PreparedKeys* keys;   // [chunks][key heads]
+  PreparedHead* heads;  // [chunks][value heads]
+  Outputs* outputs;  // likewise
 };
 
-inline constexpr int kPrepareRows = 8;
-inline constexpr int kPrepareWarps = 4;
+struct PromptChunk {
+  int first_row = 0;
+  int rows = 0;              // 0: there is no such chunk
+  int32_t ends_in_slot = 0;  // kNone unless it is its segment's last
+};
 
-// Grid: tiles of rows, and a warp for each vector of a row and one more for the gates. The taps of a row that the
-// recurrence will use are the rows just above it, so segments need not be told apart.
+// All threads of a warp call this together.
+__device__ inline PromptChunk find_chunk(const Batch& batch, int index) {
+  for (int base = 0; base < batch.segment_count; base += 32) {
+    PromptChunk own;
+    if (base + thread_in_warp() < batch.segment_count) {
+      const Segment& segment = batch.segments[base + thread_in_warp()];
+      const int start = segment.first_row + leading_rows(segment);
+      const int first = index * kChunk + start % kChunk;
+      const int left = segment.first_row + segment.rows - first;
+      if (is_prompt(segment) && first >= start) own = {first, min(kChunk, left), left <= kChunk ? segment.slot : kNone};
+    }
+    if (!__any_sync(kWholeWarp, own.rows > 0)) continue;
+    const auto found = [&](int value) { return __reduce_add_sync(kWholeWarp, own.rows > 0 ? value : 0); };
+    return {found(own.first_row), found(own.rows), found(own.ends_in_slot)};
+  }
+  return {};
+}
+
+// Grid: key heads, chunks. A warp convolves the query, the key or a value head, and then makes a value head's Mixing.
 struct Prepare : Kernel {
-  static constexpr int kThreads = kPrepareWarps * 32;
-  Arguments args;
-  Prepared prepared;
-
-  [[nodiscard]] Footprint footprint() const { return {.writes = {prepared.keys, prepared.values, prepared.gates}}; }
-
-  __device__ void run(Turn turn) const {
-    const int thread = thread_in_warp();
-    const int vector = static_cast<int>(blockIdx.y * kPrepareWarps + threadIdx.x / 32);
-    const int first = kHistory + static_cast<int>(blockIdx.x) * kPrepareRows;
-    const int count = min(kPrepareRows, args.batch.row_count - first);
-    const int head = vector - 2 * args.key_heads;
-    turn.wait();
-    if (head == args.value_heads) {
-      for (int i = thread; i < count * args.value_heads; i += 32) {
-        const int row = first + i / args.value_heads;
-        const int of = i % args.value_heads;
-        const Bf16* from = args.projected.row(row) + args.decay_column() + of;
-        prepared.gates[row * args.value_heads + of] = gates_of(from[0], from[args.value_heads], expf(args.a_log[of]),
-                                                               args.dt_bias[of], args.batch.rows[row].snapshot_slot);
-      }
-    }
-    if (head >= args.value_heads) return;
-
-    const int part = head < 0 ? vector % 2 : kValue;
-    const bool present = thread * 4 < args.width_of(part);
-    const int column = args.column_of(part, vector / 2, head) + thread * 4;
-    float4 taps[4];
-    float4 raw[kHistory + kPrepareRows];
-#pragma unroll
-    for (int i = 0; i < 4; ++i) taps[i] = present ? args.convolution[column + i] : float4{};
-#pragma unroll
-    for (int i = 0; i < kHistory + kPrepareRows; ++i) {
-      raw[i] =
-          present && i < kHistory + count ? load_four(args.projected.row(first - kHistory + i) + column) : float4{};
-    }
-    const int64_t stride = (head < 0 ? 2 * args.key_heads : args.value_heads) * kWidth;
-    float* to = (head < 0 ? prepared.keys + vector * kWidth : prepared.values + head * kWidth) + first * stride;
-#pragma unroll
-    for (int i = 0; i < kPrepareRows; ++i) {
-      const float4 made = convolve(part, taps, raw + i, args.query_scale);
-      if (i < count) reinterpret_cast<float4*>(to + i * stride)[thread] = made;
-    }
-  }
-};
-
-inline constexpr int kScanWarps = 4;
-inline constexpr int kScanThreads = (kScanWarps + 1) * 32;
-
-inline constexpr int kScanColumns = kScanWarps * kWarpColumns;
-inline constexpr int kScanBlocksPerHead = kWidth / kScanColumns;
-inline constexpr int kScanTile = 32;  // rows
-
-// Copies are fast only to places that lie in their 128 bytes as the sources do.
-struct alignas(128) ScanRow {
-  float query[kWidth];
-  float key[kWidth];
-  float value[kScanColumns];
-  Gates gates;
-};
-
-// Two tiles, and a row for the last look ahead to land in.
-inline constexpr size_t kScanSharedBytes = (2 * kScanTile + 1) * sizeof(ScanRow);
-
-// Rows `row` to `last`. A row's output is read while the next row's correction crosses threads, and each key is
-// fetched a step early, so that the lone warp seldom stalls.
-__device__ inline void scan_rows(State& state, const ScanRow* row, const ScanRow* last, float* output, int stride) {
-  const int column = State::own_column(warp_index());
-  Slice key(row->key);
-  state.update(key, row->gates.decay, state.correction(key, row->value[column], row->gates));
-  key = Slice(row[1].key);
-#pragma unroll 2
-  for (; row != last; ++row, output += stride) {
-    const Slice query(row->query);
-    const Gates gates = row[1].gates;
-    const State::Correction correction = state.correction(key, row[1].value[column], gates);
-    const Slice next_key(row[2].key);
-    const float read = state.read(query);
-    state.update(key, gates.decay, correction);
-    if (State::writes_output()) *output = read;
-    key = next_key;
-  }
-  const float read = state.read(Slice(row->query));
-  if (State::writes_output()) *output = read;
-}
-
-// The block's last warp only fetches, a tile ahead of the others.
-__device__ inline void fetch_segment(const Arguments& args, const Prepared& prepared, const Segment& segment) {
-  const int thread = thread_in_warp();
-  const int head = static_cast<int>(blockIdx.x) / kScanBlocksPerHead;
-  const int64_t first = segment.first_row + kHistory;
-  const float* keys = prepared.keys + (first * args.key_heads + args.key_head_of(head)) * 2 * kWidth + thread * 4;
-  const float* values = prepared.values + first * args.value_heads * kWidth + blockIdx.x * kScanColumns + thread * 4;
-  const Gates* gates = prepared.gates + (first + thread) * args.value_heads + head;
-  for (int left = segment.rows - kHistory, stage = 0; left > 0; left -= kScanTile, stage ^= 1) {
-    ScanRow* tile = dynamic_shared<ScanRow>() + stage * kScanTile;
-    if (thread < left) copy_async(&tile[thread].gates, gates);
-    gates += kScanTile * args.value_heads;
-#pragma unroll 4
-    for (int row = 0; row < min(kScanTile, left); ++row) {
-      copy_async(tile[row].query + thread * 4, keys);
-      copy_async(tile[row].key + thread * 4, keys + kWidth);
-      if (thread * 4 < kScanColumns) copy_async(tile[row].value + thread * 4, values);
-      keys += args.key_heads * 2 * kWidth;
-      values += args.value_heads * kWidth;
-    }
-    commit_copies();
-    wait_for_copies<0>();
-    sync_group(1, kScanThreads);
-  }
-  sync_group(1, kScanThreads);
-}
-
-__device__ inline void scan_segment(const Arguments& args, const Prepared& prepared, const Segment& segment) {
-  ScanRow* tiles = dynamic_shared<ScanRow>();
-  const int head = static_cast<int>(blockIdx.x) / kScanBlocksPerHead;
-  const int warp = static_cast<int>(blockIdx.x % kScanBlocksPerHead * kScanWarps + threadIdx.x / 32);
-  const int thread = thread_in_warp();
-  const int end = segment.first_row + segment.rows;
-  const int stride = args.value_heads * kWidth;
-  float* outputs = prepared.values + head * kWidth + State::own_column(warp);
-  State state;
-  state.load(args.head_in(segment.slot, head), warp, false);
-  for (int first = segment.first_row + kHistory, stage = 0; first < end; first += kScanTile, stage ^= 1) {
-    sync_group(1, kScanThreads);
-    const ScanRow* tile = tiles + stage * kScanTile;
-    const int count = min(kScanTile, end - first);
-    const uint32_t snapshots = __ballot_sync(kWholeWarp, thread < count && tile[thread].gates.snapshot_slot != kNone);
-    for (int row = 0; row < count;) {
-      const int last = (snapshots >> row) != 0 ? row + __ffs(static_cast<int>(snapshots >> row)) - 1 : count - 1;
-      scan_rows(state, tile + row, tile + last, outputs + int64_t{first + row} * stride, stride);
-      if ((snapshots >> row) != 0) state.store(args.head_in(tile[last].gates.snapshot_slot, head), warp);
-      row = last + 1;
-    }
-  }
-  state.store(args.head_in(segment.slot, head), warp);
-  sync_group(1, kScanThreads);
-}
-
-// Grid: halves of value heads, and a few layers that take the prompt segments in turn.
-struct Scan : Kernel {
-  static constexpr int kThreads = kScanThreads;
-  static constexpr int kMaxSharedBytes = kScanSharedBytes;
-  static constexpr int kHopperSharedBytes = kLoneBlockSharedBytes;
+  static constexpr int kWarps = 5;
+  static constexpr int kThreads = kWarps * 32;
+  static constexpr int kBlocksPerMultiprocessor = 4;
   Arguments args;
   Prepared prepared;
 
   [[nodiscard]] Footprint footprint() const {
-    return {.early_reads = {args.batch.segments}, .writes = {prepared.values, {args.batch, args.offset}}};
+    return {.early_reads = {args.batch.segments}, .writes = {prepared.keys, prepared.heads}};
   }
 
   __device__ void run(Turn turn) const {
+    __shared__ PreparedKeys shared;
+    __shared__ SolverRoom rooms[kWarps];
+    const auto key_head = static_cast<int>(blockIdx.x);
+    const auto index = static_cast<int>(blockIdx.y);
+    const PromptChunk chunk = find_chunk(args.batch, index);
+    if (chunk.rows == 0) return turn.skip();
+    turn.wait();
+    const int group = args.value_heads / args.key_heads;
+    const int first_head = key_head * group;
+    PreparedHead* heads = prepared.heads + index * args.value_heads;
+#pragma unroll 1
+    for (int vector = uniform(warp_index()); vector < kValue + group; vector += kWarps) {
+      const int head = first_head + vector - kValue;
+      if (vector >= kValue) {
+        convolve_rows(chunk, kValue, args.column_of(kValue, key_head, head), heads[head].values);
+        make_steps(chunk, head, heads[head]);
+      } else {
+        convolve_rows(chunk, vector, args.column_of(vector, key_head, 0), shared.vectors[vector]);
+      }
+    }
+    __syncthreads();
+#pragma unroll 1
+    for (int task = uniform(warp_index()); task < 2 * group; task += kWarps) {
+      PreparedHead& head = heads[first_head + task / 2];
+      const Decays decays(head.steps[thread_index() % kChunk]);
+      if (task % 2 == 1) {
+        decays.make_solver(head.mixing, shared.vectors[kKey], rooms[warp_index()], kChunk);
+      } else {
+        decays.make_reader(head.mixing, shared.vectors[kQuery], shared.vectors[kKey]);
+      }
+    }
+    auto* to = reinterpret_cast<uint4*>(prepared.keys + index * args.key_heads + key_head);
+    for (unsigned piece = threadIdx.x; piece < sizeof(PreparedKeys) / 16; piece += kThreads) {
+      to[piece] = reinterpret_cast<const uint4*>(&shared)[piece];
+    }
+  }
+
+  __device__ __forceinline__ void convolve_rows(const PromptChunk& chunk, int part, int first_column, Tile& to) const {
+    const bool present = thread_in_warp() * 4 < args.width_of(part);
+    const int column = first_column + thread_in_warp() * 4;
+    float4 taps[4];
+    uint2 raw[kHistory + kChunk];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) taps[i] = present ? args.convolution[column + i] : float4{};
+    const Bf16* from = args.projected.row(chunk.first_row - kHistory) + column;
+#pragma unroll
+    for (int i = 0; i < kHistory + kChunk; ++i) {
+      const bool exists = present && i < kHistory + chunk.rows;
+      raw[i] = exists ? *reinterpret_cast<const uint2*>(from + i * args.projected.stride) : uint2{};
+    }
+#pragma unroll
+    for (int i = 0; i < kChunk; ++i) {
+      const float4 rows[] = {widened(raw[i]), widened(raw[i + 1]), widened(raw[i + 2]), widened(raw[i + 3])};
+      const uint2 made = convolve(part, taps, rows, args.query_scale);
+      to.four(i) = i < chunk.rows ? made : uint2{};
+    }
+  }
+
+  __device__ void make_steps(const PromptChunk& chunk, int head, PreparedHead& to) const {
+    const int place = thread_in_warp();
+    if (place >= kChunk) return;
+    const int row = chunk.first_row + min(place, chunk.rows - 1);
+    const Bf16* from = args.projected.row(row) + args.decay_column() + head;
+    const int32_t snapshot_slot = args.batch.rows[row].snapshot_slot;
+    const Step step = step_of(from[0], from[args.value_heads], expf(args.a_log[head]), args.dt_bias[head]);
+    to.steps[place] = place < chunk.rows ? step : Step{};
+    to.snapshot_slots[place] = place < chunk.rows ? snapshot_slot : kNone;
+  }
+};
+
+inline constexpr int kScanWarps = 4;
+inline constexpr int kScanBlocksPerHead = kHeadWarps / kScanWarps;
+
+// Grid: halves of value heads, and a few layers that take the prompt segments in turn. A block's last warp only
+// fetches.
+struct Scan : Kernel {
+  static constexpr int kStages = 6;
+  struct Stage {
+    PreparedKeys keys;
+    PreparedHead head;
+  };
+  using Ring = HandoverRing<32, kScanWarps>;
+  static constexpr int kThreads = (kScanWarps + 1) * 32;
+  static constexpr int kMaxSharedBytes = kStages * (sizeof(Stage) + Ring::kEntryBytes);
+  static constexpr int kHopperSharedBytes = kLoneBlockSharedBytes;
+  Arguments args;
+  Prepared prepared;
+
+  __device__ static int head() { return static_cast<int>(blockIdx.x) / kScanBlocksPerHead; }
+
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {args.batch.segments}, .writes = {prepared.outputs, {args.batch, args.offset}}};
+  }
+
+  __device__ void run(Turn turn) const {
+    Ring ring(shared_base() + kStages * sizeof(Stage));
+    ring.init(kStages);
+    __syncthreads();
     unsigned seen = 0;
     for (int base = 0; base < args.batch.segment_count; base += 32) {
       const int index = base + thread_in_warp();
@@ -181,34 +170,76 @@ struct Scan : Kernel {
         if (seen == blockIdx.y) turn.wait();
         if (seen++ % gridDim.y != blockIdx.y) continue;
         const Segment segment = args.batch.segments[base + __ffs(static_cast<int>(prompts)) - 1];
-        warp_index() < kScanWarps ? scan_segment(args, prepared, segment) : fetch_segment(args, prepared, segment);
+        const int first = segment.first_row + leading_rows(segment);
+        const int end = segment.first_row + segment.rows;
+        uniform(warp_index()) < kScanWarps ? scan(ring, first, end, segment.slot) : fetch(ring, first, end);
       }
     }
     if (seen <= blockIdx.y) turn.skip();
   }
+
+  template <typename T>
+  __device__ static void copy(T& to, const T& from) {
+#pragma unroll
+    for (unsigned first = 0; first < sizeof(T) / 16; first += 32) {
+      const unsigned piece = first + threadIdx.x % 32;
+      if (piece < sizeof(T) / 16) copy_async(reinterpret_cast<uint4*>(&to) + piece, reinterpret_cast<const uint4*>(&from) + piece);
+    }
+  }
+
+  __device__ void fetch(Ring& ring, int first, int end) const {
+    const int key_head = args.key_head_of(head());
+#pragma unroll 1
+    for (; first < end; first += kChunk, ring.advance(kStages)) {
+      Stage& stage = dynamic_shared<Stage>()[ring.index()];
+      ring.wait_until_emptied();
+      copy(stage.keys, prepared.keys[first / kChunk * args.key_heads + key_head]);
+      copy(stage.head, prepared.heads[first / kChunk * args.value_heads + head()]);
+      arrive_after_copies(ring.filled());
+    }
+    commit_copies();
+    wait_for_copies<0>();
+  }
+
+  __device__ __forceinline__ void scan(Ring& ring, int first, int end, int slot) const {
+    const int warp = static_cast<int>(blockIdx.x) % kScanBlocksPerHead * kScanWarps + warp_index();
+    State state;
+    state.load(args.head_in(slot, head()).state, warp, false);
+#pragma unroll 1
+    for (; first < end; first += kChunk, ring.advance(kStages)) {
+      const Stage& stage = dynamic_shared<Stage>()[ring.index()];
+      const Mixing& mixing = stage.head.mixing;
+      const Tile& keys = stage.keys.vectors[kKey];
+      ring.wait_until_filled();
+      const int32_t snapshot_slot = stage.head.snapshot_slots[thread_index() % kChunk];
+      const uint32_t snapshots = __ballot_sync(kWholeWarp, snapshot_slot != kNone) >> kChunk;
+      const auto save = [&](uint32_t places) {
+#pragma unroll 1
+        for (; places != 0; places &= places - 1) {
+          state.store(args.head_in(stage.head.snapshot_slots[__ffs(static_cast<int>(places)) - 1], head()).state, warp);
+        }
+      };
+      constexpr uint32_t kLast = 1U << (kChunk - 1);
+      save(snapshots & ~kLast);
+      if (end - first < kChunk) state.store(args.head_in(slot, head()).state, warp);
+      const State::Recalled recalled = state.recall(keys, stage.keys.vectors[kQuery]);
+      const Square changes = State::changes(recalled, mixing, stage.head.values, warp);
+      state.close(mixing, changes, keys);
+      State::read(recalled, mixing, changes, warp, prepared.outputs[first / kChunk * args.value_heads + head()]);
+      save(snapshots & kLast);
+      arrive_as_warp(ring.emptied());
+    }
+    if (first == end) state.store(args.head_in(slot, head()).state, warp);
+  }
 };
 
-inline constexpr int kFinishWarps = 4;
-inline constexpr int kFinishRows = 8;
-
-__device__ inline void save_history(const Arguments& args, int slot, int row, int head) {
-  const int thread = thread_in_warp();
-  uint2* to = reinterpret_cast<uint2*>(args.history_in(slot, head)) + thread;
-  for (int i = 0; i < kHistory * kConvolved; ++i) {
-    const int part = i % kConvolved;
-    const Bf16* from =
-        args.projected.row(row + 1 - kHistory + i / kConvolved) + args.column_of(part, args.key_head_of(head), head);
-    to[i * 32] = thread * 4 < args.width_of(part) ? reinterpret_cast<const uint2*>(from)[thread] : uint2{};
-  }
-}
-
-// Grid: tiles of rows, and a warp for each value head. It also writes the raw rows that go with each state the
-// recurrence stored.
+// Grid: a warp for each value head, chunks. It also saves the rows that go with each state that Scan saved.
 struct Finish : Kernel {
-  static constexpr int kThreads = kFinishWarps * 32;
+  static constexpr int kWarps = 4;
+  static constexpr int kThreads = kWarps * 32;
+  static constexpr int kBlocksPerMultiprocessor = 3;
   Arguments args;
   Prepared prepared;
-  Tiling tiling;
 
   [[nodiscard]] Footprint footprint() const {
     return {.early_reads = {args.batch.segments}, .writes = {args.out, {args.batch, args.offset}}};
@@ -216,38 +247,53 @@ struct Finish : Kernel {
 
   __device__ void run(Turn turn) const {
     const int thread = thread_in_warp();
-    const int head = static_cast<int>(blockIdx.y) * kFinishWarps + warp_index();
+    const int head = static_cast<int>(blockIdx.x) * kWarps + warp_index();
     const bool present = thread * 4 < args.value_width;
     const float4 weight = present ? reinterpret_cast<const float4*>(args.norm)[thread] : float4{};
-    const RowTile tile = find_tile(args.batch, tiling, static_cast<int>(blockIdx.x));
-    const Segment segment = args.batch.segments[tile.segment];
+    const PromptChunk chunk = find_chunk(args.batch, static_cast<int>(blockIdx.y));
+    if (chunk.rows == 0) return turn.skip();
     turn.wait();
-    if (tile.rows == 0 || head >= args.value_heads) return;
-    float4 outputs[kFinishRows];
-    float4 gates[kFinishRows];
+    if (head >= args.value_heads) return;
+    auto* out = reinterpret_cast<uint2*>(args.out.row(chunk.first_row) + head * args.value_width) + thread;
+    const auto* in = reinterpret_cast<const uint2*>(args.projected.row(chunk.first_row) + args.column_of(kGate, 0, head)) + thread;
+    float4 outputs[kChunk] = {};
+    uint2 gates[kChunk] = {};
 #pragma unroll
-    for (int i = 0; i < kFinishRows; ++i) {
-      const int row = tile.first_row + min(i, tile.rows - 1);
-      outputs[i] =
-          reinterpret_cast<const float4*>(prepared.values)[(int64_t{row} * args.value_heads + head) * 32 + thread];
-      gates[i] = present ? load_four(args.projected.row(row) + args.column_of(kGate, 0, head) + thread * 4) : float4{};
+    for (int i = 0; i < kChunk; ++i) {
+      if (!present || i >= chunk.rows) continue;
+      outputs[i] = prepared.outputs[blockIdx.y * args.value_heads + head].four(i);
+      gates[i] = in[i * (args.projected.stride / 4)];
     }
-    const int skipped = segment.first_row + kHistory - tile.first_row;
-    const bool own_row = thread >= skipped && thread < tile.rows;
-    const int snapshot_slot = own_row ? args.batch.rows[tile.first_row + thread].snapshot_slot : kNone;
-    if (!is_prompt(segment)) return;
+    const int snapshot_slot = thread < chunk.rows ? args.batch.rows[chunk.first_row + thread].snapshot_slot : kNone;
 #pragma unroll
-    for (int i = 0; i < kFinishRows; ++i) {
-      const uint2 gated = gated_output(args, outputs[i], weight, gates[i]);
-      if (present && i >= skipped && i < tile.rows) {
-        reinterpret_cast<uint2*>(args.out.row(tile.first_row + i) + head * args.value_width)[thread] = gated;
-      }
+    for (int i = 0; i < kChunk; ++i) {
+      const uint2 gated = gated_output(args, outputs[i], weight, widened(gates[i]));
+      if (present && i < chunk.rows) out[i * (args.out.stride / 4)] = gated;
     }
-    const int end = segment.first_row + segment.rows;
-    if (tile.first_row + tile.rows == end) save_history(args, segment.slot, end - 1, head);
-    for (uint32_t left = __ballot_sync(kWholeWarp, snapshot_slot != kNone); left != 0; left &= left - 1) {
-      const int i = __ffs(static_cast<int>(left)) - 1;
-      save_history(args, __shfl_sync(kWholeWarp, snapshot_slot, i), tile.first_row + i, head);
+    // The thread after the chunk's last stands for the segment's own slot.
+    const int slot = thread == kChunk ? chunk.ends_in_slot : snapshot_slot;
+#pragma unroll 1
+    for (uint32_t left = __ballot_sync(kWholeWarp, slot != kNone); left != 0; left &= left - 1) {
+      const int place = __ffs(static_cast<int>(left)) - 1;
+      save(args.head_in(__shfl_sync(kWholeWarp, slot, place), head), chunk, min(place + 1, chunk.rows), head);
+    }
+  }
+
+  __device__ void save(SavedHead& to, const PromptChunk& chunk, int end, int head) const {
+    const int thread = thread_in_warp();
+    const int key_head = args.key_head_of(head);
+    PreparedHead& from = prepared.heads[blockIdx.y * args.value_heads + head];
+    Tile& keys = prepared.keys[blockIdx.y * args.key_heads + key_head].vectors[kKey];
+    if (thread < kChunk) to.steps[thread] = from.steps[thread];
+    for (int place = 0; place < end % kChunk; ++place) {
+      to.keys.four(place) = keys.four(place);
+      to.values.four(place) = from.values.four(place);
+    }
+    for (int i = 0; i < kHistory * kConvolved; ++i) {
+      const int part = i % kConvolved;
+      const Bf16* raw = args.projected.row(chunk.first_row + end - kHistory + i / kConvolved) + args.column_of(part, key_head, head);
+      reinterpret_cast<uint2*>(to.history)[i * 32 + thread] =
+          thread * 4 < args.width_of(part) ? reinterpret_cast<const uint2*>(raw)[thread] : uint2{};
     }
   }
 };

@@ -1,17 +1,13 @@
-// DeltaNet in one launch: a block takes one value head of one segment, with the state in registers, through the
-// pending rows and then the segment's own, eight at a time. The state and the pending rows do not depend on the launch
-// before, so they are done before the wait. One lane is bound by latency, and many by the read and write of the state.
+// DeltaNet in one launch: a block takes one value head of one segment, with the state in registers, through the chunks
+// that its pending and own rows fall into. It works the open chunk out anew from its saved rows, and writes the state
+// only when committed rows close a chunk. One lane is bound by latency, and many by the read of the state.
 #pragma once
 
-#include "backends/cuda/ops/deltanet_step.cuh"
+#include "backends/cuda/ops/deltanet_layout.cuh"
 
 namespace lockstep::cuda::delta_net {
 
-inline constexpr int kWindowThreads = kHeadWarps * 32;
-inline constexpr int kWindowTile = kHeadWarps;  // rows
-inline constexpr int kRawRows = 16;             // a ring: a tile and the rows before it
-inline constexpr int kPartChunks = kWidth / 8;  // of 16 bytes
-static_assert(kWindowTile + kHistory <= kRawRows);
+static_assert(kHeadWarps * 32 == kChunk * kRowPieces);
 
 struct alignas(128) WindowShared {
   // Shuffled within each 128 bytes, so that threads with four neighbouring channels read different banks.
@@ -19,27 +15,47 @@ struct alignas(128) WindowShared {
 
   float4 shuffled_taps[kConvolved][kWidth];
   float4 norm[32];
-  uint4 raw[kRawRows][kConvolved + 1][kPartChunks];
-  float4 vectors[kWindowTile][kConvolved][32];
-  float4 outputs[kWindowTile][32];
-  Gates gates[kWindowTile];
+  uint4 raw[kHistory + kChunk][kConvolved + 1][kRowPieces];
+  Tile vectors[kConvolved];
+  Outputs outputs;
+  Mixing mixing;
+  Step steps[kChunk];
+  SolverRoom room;
+  int32_t snapshot_slots[kChunk];
+  float rate;
+  float dt_bias;
 };
 
-// Rows are numbered from the segment's first, so pending rows are negative. Outside the recurrence a warp takes one row
-// of the tile.
+// Rows are numbered from the segment's first, so pending rows are negative. A place is a row's index in its chunk.
+// Outside the products the warps take the rows in turn, and the last two make the chunk's triangles.
 class Walk {
  public:
-  __device__ Walk(const Arguments& args, const Segment& segment, WindowShared& shared, bool stages_state)
-      : args_(args), segment_(segment), shared_(shared), stages_state_(stages_state) {}
+  __device__ Walk(const Arguments& args, const Segment& segment, WindowShared& shared)
+      : args_(args),
+        segment_(segment),
+        shared_(shared),
+        first_place_((segment.position - segment.pending_rows) % kChunk),
+        origin_(-segment.pending_rows - first_place_) {}
 
   __device__ static int head() { return static_cast<int>(blockIdx.y * gridDim.x + blockIdx.x); }
 
+  // The rows that this chunk has yet to take.
+  [[nodiscard]] __device__ int first_row() const { return origin_ + first_place_; }
+  [[nodiscard]] __device__ int chunk_end() const { return origin_ + kChunk; }
+
   __device__ void start() {
-    const bool fresh = segment_.position == segment_.pending_rows;
-    const std::byte* saved = args_.head_in(segment_.slot, head());
-    if (threadIdx.x < kHistoryChunks) {
-      copy_async(history_chunk(-segment_.pending_rows), saved + kStateBytes + threadIdx.x * 16, !fresh);
+    const int position = segment_.position - segment_.pending_rows;
+    const SavedHead& saved = args_.head_in(segment_.slot, head());
+    state_.load(saved.state, warp_index(), position < kChunk);
+    if (makes_solver()) {
+      if (thread_in_warp() < segment_.rows) prefetch_to_l2(args_.batch.rows + segment_.first_row + thread_in_warp());
+      shared_.rate = expf(args_.a_log[head()]);
+      shared_.dt_bias = args_.dt_bias[head()];
     }
+    if (threadIdx.x < kHistoryPieces) copy_async(history_piece(first_place_), history_piece(saved), position > 0);
+    const bool kept = thread_index() / kRowPieces < first_place_;
+    copy_async(piece_of(shared_.vectors[kKey]), piece_of(saved.keys), kept);
+    copy_async(piece_of(shared_.vectors[kValue]), piece_of(saved.values), kept);
     if (const int channel = thread_index() - kWidth; channel >= 0) {
 #pragma unroll
       for (int part = 0; part < kConvolved; ++part) {
@@ -52,54 +68,87 @@ class Walk {
       const bool present = thread_in_warp() * 4 < args_.value_width;
       copy_async(&shared_.norm[thread_in_warp()], args_.norm + (present ? thread_in_warp() * 4 : 0), present);
     }
-
-    state_.load(saved, warp_index(), fresh);
-    if (makes_gates()) {
-      if (thread_in_warp() < segment_.rows) prefetch_to_l2(args_.batch.rows + segment_.first_row + thread_in_warp());
-      rate_ = expf(args_.a_log[head()]);
-      dt_bias_ = args_.dt_bias[head()];
+    if (warp_index() == 1 && thread_in_warp() < kChunk / 2) {
+      copy_async(&shared_.steps[2 * thread_in_warp()], &saved.steps[2 * thread_in_warp()]);
     }
   }
 
-  // A tile holds pending rows or own rows, never both.
-  __device__ void run_tile(int first, int count, int committed) {
-    prepare(first, count);
-    const int column = State::own_column(warp_index());
-    for (int i = 0; i < count; ++i) {
-      const Gates gates = shared_.gates[i];
-      const Slice key(vector(i, kKey));
-      state_.update(key, gates.decay, state_.correction(key, vector(i, kValue)[column], gates));
-      if (first >= 0) {
-        const float output = state_.read(Slice(vector(i, kQuery)));
-        if (State::writes_output()) reinterpret_cast<float*>(shared_.outputs[i])[column] = output;
+  __device__ void fetch_rows(int first, int end) const {
+#pragma unroll 1
+    for (int row = first + warp_index(); row < end; row += kHeadWarps) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int part = own_part(half);
+        const bool present = own_piece() * 8 < args_.width_of(2 * half) && (row >= 0 || part != kGate);
+        copy_async(raw(row, part) + own_piece(), source(row) + (present ? column_of(part) + own_piece() * 8 : 0),
+                   present);
       }
-
-      if (first + i + 1 == committed) save(segment_.slot, committed);
-      if (gates.snapshot_slot != kNone) save(gates.snapshot_slot, first + i + 1);
     }
+  }
+
+  // Takes the fetched rows before `end`, and saves what they commit.
+  __device__ void run_chunk(int end, int committed) {
+    const Decays decays = prepare(end);
+    if (makes_solver()) {
+      decays.make_solver(shared_.mixing, shared_.vectors[kKey], shared_.room, end - origin_);
+    } else if (makes_triangle()) {
+      decays.make_reader(shared_.mixing, shared_.vectors[kQuery], shared_.vectors[kKey]);
+    }
+    const State::Recalled recalled = state_.recall(shared_.vectors[kKey], shared_.vectors[kQuery]);
     __syncthreads();
-    if (first >= 0 && warp_index() < count) finish(first + warp_index());
+    const Square changes = State::changes(recalled, shared_.mixing, shared_.vectors[kValue], warp_index());
+    State::read(recalled, shared_.mixing, changes, warp_index(), shared_.outputs);
+    __syncthreads();
+#pragma unroll 1
+    for (int row = max(first_row(), 0) + warp_index(); row < end; row += kHeadWarps) finish(row);
+
+    // Bits 2 p and 2 p + 1 ask for the state after place p in a snapshot's slot and in the lane's.
+    const int row = origin_ + thread_in_warp() / 2;
+    const bool wanted = thread_in_warp() % 2 == 0 ? shared_.snapshot_slots[thread_in_warp() / 2] != kNone
+                                                  : row + 1 == committed && row >= first_row();
+    bool closes = end == chunk_end();
+#pragma unroll 1
+    for (uint32_t left = __ballot_sync(kWholeWarp, wanted); left != 0 || closes; left &= left - 1) {
+      const int bit = __ffs(static_cast<int>(left)) - 1;
+      if (closes && (left == 0 || bit / 2 == kChunk - 1)) {
+        state_.close(shared_.mixing, changes, shared_.vectors[kKey]);
+        closes = false;
+      }
+      if (left != 0) save(bit % 2 == 0 ? shared_.snapshot_slots[bit / 2] : segment_.slot, bit / 2 + 1);
+    }
+  }
+
+  __device__ void open_next_chunk() {
+    const uint4 piece = threadIdx.x < kHistoryPieces ? *history_piece(kChunk) : uint4{};
+    __syncthreads();
+    if (threadIdx.x < kHistoryPieces) *history_piece(0) = piece;
+    *piece_of(shared_.vectors[kKey]) = *piece_of(shared_.vectors[kValue]) = {};
+    origin_ += kChunk;
+    first_place_ = 0;
   }
 
  private:
-  static constexpr int kHistoryChunks = kHistory * kConvolved * kPartChunks;
+  static constexpr int kHistoryPieces = kHistory * kConvolved * kRowPieces;
 
-  // The last warp seldom has a row.
-  __device__ static bool makes_gates() { return warp_index() == kHeadWarps - 1; }
+  // The last warps seldom have a row.
+  __device__ static bool makes_triangle() { return warp_index() >= kHeadWarps - 2; }
+  __device__ static bool makes_solver() { return warp_index() == kHeadWarps - 1; }
+  __device__ static uint4* piece_of(Tile& tile) { return &tile.pieces[threadIdx.x / kRowPieces][own_piece()]; }
+  __device__ static const uint4* piece_of(const Tile& tile) { return &tile.pieces[threadIdx.x / kRowPieces][own_piece()]; }
   [[nodiscard]] __device__ int column_of(int part) const {
     return args_.column_of(part, static_cast<int>(blockIdx.y), head());
   }
-  [[nodiscard]] __device__ uint4* raw(int row, int part) const { return shared_.raw[row & (kRawRows - 1)][part]; }
+  [[nodiscard]] __device__ uint4* raw(int row, int part) const { return shared_.raw[kHistory + row - origin_][part]; }
   [[nodiscard]] __device__ float4 raw_four(int row, int part) const {
     return widened(reinterpret_cast<const uint2*>(raw(row, part))[thread_in_warp()]);
   }
-  [[nodiscard]] __device__ const float* vector(int index, int part) const {
-    return reinterpret_cast<const float*>(shared_.vectors[index][part]);
+  // This thread's piece of the kHistory rows before a place.
+  [[nodiscard]] __device__ uint4* history_piece(int place) const {
+    const int part = thread_index() / kRowPieces;
+    return &shared_.raw[place + part / kConvolved][part % kConvolved][own_piece()];
   }
-  // This thread's piece of the kHistory rows before `end`.
-  [[nodiscard]] __device__ uint4* history_chunk(int end) const {
-    const int part = thread_index() / kPartChunks;
-    return raw(end - kHistory + part / kConvolved, part % kConvolved) + threadIdx.x % kPartChunks;
+  __device__ static const uint4* history_piece(const SavedHead& saved) {
+    return reinterpret_cast<const uint4*>(saved.history) + threadIdx.x;
   }
   [[nodiscard]] __device__ const Bf16* source(int row) const {
     return row < 0 ? args_.log_row(segment_.pending_log_row + segment_.pending_rows + row)
@@ -109,51 +158,49 @@ class Walk {
     return args_.log_row(segment_.log_row + row - segment_.committed_rows);
   }
 
-  // Of a row, a thread moves one chunk of the query or key, and one of the value or gate.
-  __device__ static int own_part(int half) { return 2 * half + thread_in_warp() / kPartChunks; }
-  __device__ static int own_chunk() { return thread_in_warp() % kPartChunks; }
+  // Of a row, a thread moves one piece of the query or key, and one of the value or gate.
+  __device__ static int own_part(int half) { return 2 * half + thread_in_warp() / kRowPieces; }
+  __device__ static int own_piece() { return thread_index() % kRowPieces; }
 
-  __device__ void prepare(int first, int count) {
-    const int row = first + warp_index();
-    const int gate_row = first + thread_in_warp();
-    const bool has_gates = makes_gates() && thread_in_warp() < count;
+  // Only the warps that make a triangle get decays.
+  [[nodiscard]] __device__ Decays prepare(int end) {
+    const int place = thread_index() % kChunk;
+    const int step_row = origin_ + place;
+    const bool has_step = makes_triangle() && place >= first_place_ && step_row < end;
     Bf16 a{};
     Bf16 b{};
     int32_t snapshot_slot = kNone;
-    if (has_gates) {
-      const Bf16* from = source(gate_row) + (first < 0 ? args_.channels() : args_.decay_column()) + head();
+    if (has_step) {
+      const Bf16* from = source(step_row) + (step_row < 0 ? args_.channels() : args_.decay_column()) + head();
       a = from[0];
       b = from[args_.value_heads];
-      if (first >= 0) snapshot_slot = args_.batch.rows[segment_.first_row + gate_row].snapshot_slot;
+      if (step_row >= 0) snapshot_slot = args_.batch.rows[segment_.first_row + step_row].snapshot_slot;
     }
-    if (warp_index() < count) fetch_row(row);
     commit_copies();
     wait_for_copies<0>();
     __syncthreads();
 
-    if (warp_index() < count) {
+#pragma unroll 1
+    for (int row = first_row() + warp_index(); row < end; row += kHeadWarps) {
       make_vectors(row);
       if (row >= segment_.committed_rows) log_row(row);
     }
-    if (has_gates) {
-      shared_.gates[thread_in_warp()] = gates_of(a, b, rate_, dt_bias_, snapshot_slot);
-      if (gate_row >= segment_.committed_rows) {
-        Bf16* to = logged(gate_row) + args_.channels() + head();
-        to[0] = a;
-        to[args_.value_heads] = b;
+    Decays decays{};
+    if (makes_triangle()) {
+      const Step step = has_step ? step_of(a, b, shared_.rate, shared_.dt_bias) : place < first_place_ ? shared_.steps[place] : Step{};
+      decays = Decays(step);
+      if (makes_solver() && thread_in_warp() < kChunk) {
+        if (has_step) shared_.steps[place] = step;
+        shared_.snapshot_slots[place] = snapshot_slot;
+        if (has_step && step_row >= segment_.committed_rows) {
+          Bf16* to = logged(step_row) + args_.channels() + head();
+          to[0] = a;
+          to[args_.value_heads] = b;
+        }
       }
     }
     __syncthreads();
-  }
-
-  __device__ void fetch_row(int row) const {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const int part = own_part(half);
-      const bool present = own_chunk() * 8 < args_.width_of(2 * half) && (row >= 0 || part != kGate);
-      copy_async(raw(row, part) + own_chunk(), source(row) + (present ? column_of(part) + own_chunk() * 8 : 0),
-                 present);
-    }
+    return decays;
   }
 
   // The first value head of a key head logs the query and key.
@@ -161,13 +208,13 @@ class Walk {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int part = own_part(half);
-      if (own_chunk() * 8 >= args_.width_of(2 * half) || (half == 0 ? blockIdx.x != 0 : part == kGate)) continue;
-      reinterpret_cast<uint4*>(logged(row) + column_of(part))[own_chunk()] = raw(row, part)[own_chunk()];
+      if (own_piece() * 8 >= args_.width_of(2 * half) || (half == 0 ? blockIdx.x != 0 : part == kGate)) continue;
+      reinterpret_cast<uint4*>(logged(row) + column_of(part))[own_piece()] = raw(row, part)[own_piece()];
     }
   }
 
   __device__ void make_vectors(int row) const {
-    float4 made[kConvolved];
+    uint2 made[kConvolved];
 #pragma unroll
     for (int part = 0; part < kConvolved; ++part) {
       float4 taps[4];
@@ -180,27 +227,24 @@ class Walk {
       made[part] = convolve(part, taps, rows, args_.query_scale);
     }
 #pragma unroll
-    for (int part = 0; part < kConvolved; ++part) shared_.vectors[warp_index()][part][thread_in_warp()] = made[part];
+    for (int part = 0; part < kConvolved; ++part) shared_.vectors[part].four(row - origin_) = made[part];
   }
 
+  // The lane as it is before place `end`. Its own slot already has what this pass found there.
   __device__ void save(int slot, int end) const {
-    std::byte* to = args_.head_in(slot, head());
-    if (stages_state_) {
-      constexpr int kWarpBytes = kStateBytes / kHeadWarps;
-      std::byte* staging = dynamic_shared<std::byte>() + sizeof(WindowShared);
-      wait_for_bulk_stores();
-      state_.store(staging, warp_index());
-      store_bulk(to + warp_index() * kWarpBytes, staging + warp_index() * kWarpBytes, kWarpBytes);
-    } else {
-      state_.store(to, warp_index());
+    SavedHead& to = args_.head_in(slot, head());
+    const bool adds = slot == segment_.slot && origin_ <= -segment_.pending_rows && end < kChunk;
+    if (!adds) state_.store(to.state, warp_index());
+    if (const int place = thread_index() / kRowPieces; place >= (adds ? first_place_ : 0) && place < end % kChunk) {
+      *piece_of(to.keys) = *piece_of(shared_.vectors[kKey]);
+      *piece_of(to.values) = *piece_of(shared_.vectors[kValue]);
+      if (own_piece() == 0) to.steps[place] = shared_.steps[place];
     }
-    if (threadIdx.x < kHistoryChunks) {
-      reinterpret_cast<uint4*>(to + kStateBytes)[threadIdx.x] = *history_chunk(end);
-    }
+    if (threadIdx.x < kHistoryPieces) reinterpret_cast<uint4*>(to.history)[threadIdx.x] = *history_piece(end);
   }
 
   __device__ void finish(int row) const {
-    const uint2 gated = gated_output(args_, shared_.outputs[warp_index()][thread_in_warp()],
+    const uint2 gated = gated_output(args_, shared_.outputs.four(row - origin_),
                                      shared_.norm[thread_in_warp()], raw_four(row, kGate));
     Bf16* to = args_.out.row(segment_.first_row + row) + head() * args_.value_width;
     if (thread_in_warp() * 4 < args_.value_width) reinterpret_cast<uint2*>(to)[thread_in_warp()] = gated;
@@ -209,22 +253,18 @@ class Walk {
   const Arguments& args_;
   const Segment& segment_;
   WindowShared& shared_;
-  bool stages_state_;
-  float rate_ = 0;
-  float dt_bias_ = 0;
+  int first_place_;  // those before it came from the slot
+  int origin_;       // the row at place 0
   State state_;
 };
 
 // Grid: the value heads of a key head, key heads, segments.
 struct Window : Kernel {
-  static constexpr int kThreads = kWindowThreads;
+  static constexpr int kThreads = kHeadWarps * 32;
   static constexpr int kBlocksPerMultiprocessor = 2;
   static constexpr int kMaxSharedBytes = sizeof(WindowShared);
   static constexpr int kHopperSharedBytes = kLoneBlockSharedBytes;
   Arguments args;
-  int segments_ahead;  // whose state is asked into L2, so that memory stays busy while blocks compute
-  // The state leaves by way of shared memory: stores that wait for the memory would hold up the recurrence's loads.
-  bool stages_state;
   bool releases_early;
 
   [[nodiscard]] Footprint footprint() const {
@@ -234,32 +274,29 @@ struct Window : Kernel {
 
   __device__ void run(Turn turn) const {
     const Segment segment = args.batch.segments[blockIdx.z];
-    if (threadIdx.x == kThreads - 64) prefetch_state(static_cast<int>(blockIdx.z) + segments_ahead);
-    const int rows = args.splits_prompts && is_prompt(segment) ? kHistory : segment.rows;
+    const int rows = args.splits_prompts && is_prompt(segment) ? leading_rows(segment) : segment.rows;
     const int committed = min(segment.committed_rows, rows);
     if (rows + segment.pending_rows == 0) return turn.skip();
-    Walk walk(args, segment, *dynamic_shared<WindowShared>(), stages_state);
+    Walk walk(args, segment, *dynamic_shared<WindowShared>());
     walk.start();
-    for (int first = -segment.pending_rows;;) {
-      if (first == 0) {
+    bool waited = false;
+#pragma unroll 1
+    while (true) {
+      const int end = min(walk.chunk_end(), rows);
+      walk.fetch_rows(walk.first_row(), min(end, 0));
+      if (end >= 0 && !waited) {
         if (releases_early) {
           __syncthreads();
           turn.release_early();
         }
         turn.wait();
+        waited = true;
       }
-      if (first == rows) break;
-      const int count = min(kWindowTile, (first < 0 ? 0 : rows) - first);
-      walk.run_tile(first, count, committed);
-      first += count;
+      walk.fetch_rows(max(walk.first_row(), 0), end);
+      walk.run_chunk(end, committed);
+      if (end == rows) break;
+      walk.open_next_chunk();
     }
-    wait_for_bulk_stores();
-  }
-
-  __device__ void prefetch_state(int index) const {
-    if (index >= args.batch.segment_count) return;
-    const Segment later = args.batch.segments[index];
-    if (later.rows + later.pending_rows > 0) prefetch_range_to_l2(args.head_in(later.slot, Walk::head()), kHeadBytes);
   }
 };
 

@@ -16,6 +16,7 @@ void run(Context& context, const op::HcRead& call);
 void run(Context& context, const op::AddNgram& call);
 void run(Context& context, const op::Recur& call);
 void run(Context& context, const op::Attend& call);
+void run(Context& context, const op::ScreenLogits& call);
 void run(Context& context, const op::Sample& call);
 void run(Context& context, const op::Accept& call);
 void run(Context& context, const op::Extend& call);

@@ -20,6 +20,12 @@ __device__ inline SharedAddress shared_address(const void* shared) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(shared));
 }
 
+#if __CUDA_ARCH__ >= 900
+constexpr bool kStartsEarly = true;  // a kernel can, beside the one before it
+#else
+constexpr bool kStartsEarly = false;
+#endif
+
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -39,6 +45,11 @@ __device__ inline uint64_t clock_nanoseconds() {
   uint64_t now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
   return now;
+}
+
+// Between two looks at what other warps will write. Giving up fails the launch.
+__device__ inline void let_others_run(bool gives_up) {
+  if (gives_up) __trap();
 }
 
 // Waits for `threads` threads, whole warps, at barrier `id` (1 to 15).
@@ -132,6 +143,15 @@ __device__ inline void multiply_add(float (&sums)[4], const uint32_t (&a)[4], ui
       "{%0, %1, %2, %3};"
       : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+// The same for 32 columns of signed bytes, with exact sums. With c = 4 (t % 4), thread t holds
+//   a:    (g, c..c+3), (g + 8, c..c+3), (g, c+16..c+19), (g + 8, c+16..c+19)
+//   b:    (c..c+3, g), (c+16..c+19, g)
+__device__ inline void multiply_add_bytes(int32_t (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
+      : "r"(a.x), "r"(a.y), "r"(a.z), "r"(a.w), "r"(b0), "r"(b1));
 }
 
 // Two values rounded to bf16, `low` in the low half.

@@ -14,6 +14,7 @@ T* dynamic_shared() {
   return reinterpret_cast<T*>(emulator::dynamic_shared());
 }
 
+constexpr bool kStartsEarly = false;
 inline void wait_for_previous_kernel() { emulator::note_wait(); }
 inline void forgo_previous_kernel() { emulator::note_wait(); }
 inline void release_next_kernel() {}
@@ -70,6 +71,19 @@ inline void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, 
       sum += pair_product(all[t / 4 * 4 + k % 4].a[i / 2 + k / 4 * 2], all[(2 * (t % 4) + i % 2) * 4 + k % 4].b[k / 4]);
     }
     sums[i] = static_cast<float>(sum);
+  }
+}
+
+inline void multiply_add_bytes(int32_t (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
+  using Operands = std::array<std::array<int8_t, 4>, 6>;
+  const auto all = emulator::exchange(std::bit_cast<Operands>(std::array{a.x, a.y, a.z, a.w, b0, b1}));
+  const unsigned t = threadIdx.x % 32;
+  for (int i = 0; i < 4; ++i) {
+    for (int k = 0; k < 8; ++k) {
+      const auto left = all[t / 4 * 4 + k % 4][i / 2 + k / 4 * 2];
+      const auto right = all[(2 * (t % 4) + i % 2) * 4 + k % 4][4 + k / 4];
+      for (int byte = 0; byte < 4; ++byte) sums[i] += left[byte] * right[byte];
+    }
   }
 }
 

@@ -1,0 +1,229 @@
+// How the piped product's four fetching warps hand jobs and their operands to the eight that multiply.
+#pragma once
+
+#include "backends/cuda/launch.cuh"
+#include "backends/cuda/matmul/product.h"
+#include "backends/cuda/primitives/handover_ring.cuh"
+
+namespace lockstep::cuda::piped {
+
+inline constexpr int kWarps = 8;  // that multiply
+inline constexpr int kTiles = 2 * kWarps;
+inline constexpr int kRows = kTiles * kTileRows;
+inline constexpr int kFetchers = 128;  // threads
+inline constexpr int kMostTokens = 160;
+inline constexpr int kMostStages = 16;
+inline constexpr int kJobs = 2;
+inline constexpr int kLineBytes = 128;
+inline constexpr int kHopperBytes = 227 * 1024;  // of shared memory
+
+// A mix's job ends with stages that hold, in place of bf16 weights, a line of each normed stream for 64 tokens.
+inline constexpr int kMixStreams = 4;
+inline constexpr int kMixTokens = 64;
+
+enum class Form : int32_t { kWhole, kSliced, kMix };
+
+struct Task {
+  Product product;
+  RowsView normed;  // for a mix
+  Groups groups;  // no list: consecutive rows
+  const int32_t* used_groups = nullptr;
+  int32_t* tickets = nullptr;
+  int tokens = 0;  // the most in a job
+  int token_blocks = 0;
+  int row_blocks = 0;  // of a bank
+  int slices_apart = 1;  // 1 or all
+  int neighbours = 1;  // blocks of tokens that run side by side, so that both operands come from the L2 cache
+  int stages = 0;
+  int stage_bytes = 0;
+};
+
+// Some tokens, and kTiles tiles of one bank.
+struct Job {
+  int count;  // of tokens; 0 ends the block
+  int first_tile;
+  int units;
+  int line_offsets[kTiles];  // of each tile's first unit in its line
+  int rows[kMostTokens];     // of the output
+  float scales[kRows];
+};
+
+// Shared memory holds this, and then the stages: the weights of each tile, and then the input.
+struct alignas(1024) Shared {
+  uint4 transposed[kWarps][4][10];  // a matrix, and padding that spreads four over all banks
+  uint64_t stage_barriers[kMostStages][2];
+  uint64_t job_barriers[kJobs][2];
+  Job jobs[kJobs];
+  int tickets[kJobs];
+};
+
+// A unit lies in its lines of shared memory as it does in those of global memory, which makes its copy fast.
+LOCKSTEP_HOST_DEVICE constexpr int tile_bytes(Format format) { return round_up(unit_bytes(format), kLineBytes); }
+
+using Cursor = HandoverRing<kFetchers, kWarps>;
+
+// Eight threads copy a line of a token, or of a tile. A block's first job is its own number, and it draws the others
+// from a counter, which the last draw leaves at zero.
+template <Format F, Form How, int MostTokens>
+class Feed {
+ public:
+  __device__ Feed(const Task& task, SharedAddress base)
+      : task_(task),
+        base_(base),
+        stage_(base + offsetof(Shared, stage_barriers)),
+        job_(base + offsetof(Shared, job_barriers)) {}
+
+  __device__ void run() {
+    Shared& shared = *dynamic_shared<Shared>();
+    const int blocks = grouped() ? *task_.used_groups : task_.token_blocks;
+    const int jobs = blocks * across();
+    for (auto ticket = static_cast<int>(blockIdx.x); ticket < jobs; job_.advance(kJobs)) {
+      const int drawn = thread() == 0 ? atomicAdd(task_.tickets, 1) : 0;
+#pragma unroll 1
+      for (int columns = describe(ticket, blocks, shared.jobs[job_.index()]); columns > 0; columns -= kUnitColumns)
+        fetch_unit(columns);
+      if (thread() == 0) {
+        if (drawn == jobs - 1) *task_.tickets = 0;
+        shared.tickets[job_.index()] = static_cast<int>(gridDim.x) + drawn;
+      }
+      sync_group(1, kFetchers);
+      if constexpr (How == Form::kMix) fetch_normed(shared.jobs[job_.index()]);
+      ticket = shared.tickets[job_.index()];
+    }
+    job_.wait_until_emptied();
+    if (thread() == 0) shared.jobs[job_.index()].count = 0;
+    arrive_at(job_.filled());
+    commit_copies();
+    wait_for_copies<0>();
+  }
+
+ private:
+  static constexpr int kCopies = ceil_div(MostTokens, kTiles);
+
+  __device__ static int thread() { return thread_index() % kFetchers; }
+  __device__ static int own() { return thread() / 8; }  // tile, and first token
+  __device__ static int chunk() { return thread() % 8; }
+  [[nodiscard]] __device__ bool grouped() const { return task_.groups.list != nullptr; }
+  [[nodiscard]] __device__ int across() const {
+    return task_.row_blocks * (grouped() ? 1 : task_.product.weights.banks * task_.slices_apart);
+  }
+
+  // Returns the job's columns.
+  __device__ int describe(int ticket, int blocks, Job& job) {
+    const Packed& weights = task_.product.weights;
+    const RowsView& in = task_.product.in;
+    const int first_block = ticket / (task_.neighbours * across()) * task_.neighbours;
+    const int side_by_side = min(task_.neighbours, blocks - first_block);
+    const int within = ticket - first_block * across();
+    const int block = first_block + within % side_by_side;
+    const int row_block = within / side_by_side;
+    const int first_tile = row_block % task_.row_blocks * kTiles;
+    const int part = row_block / task_.row_blocks;  // a bank, or a slice of one
+    const int first_unit = part % task_.slices_apart * weights.slice_units;
+    const int columns = min(weights.columns - first_unit * kUnitColumns,
+                            (task_.slices_apart > 1 ? weights.slice_units : weights.units) * kUnitColumns);
+    const Group group = grouped() ? task_.groups.list[block]
+                                  : Group{part / task_.slices_apart, block * task_.tokens,
+                                          min(task_.tokens, in.count - block * task_.tokens)};
+    const int tile = min(first_tile + own(), weights.tiles - 1);
+    const bool partial = task_.product.out.kind == Output::Kind::kPartial;
+    float scales[2];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) scales[i] = partial ? 1 : weights.row_scale(group.expert, tile * kTileRows + 8 * i + chunk());
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      const int entry = group.first + min(own() + i * kTiles, group.count - 1);
+      inputs_[i] = grouped() ? task_.groups.pairs[entry] : entry;
+    }
+    if (How == Form::kMix && thread() < group.count) {
+#pragma unroll
+      for (int stream = 0; stream < kMixStreams; ++stream)
+        prefetch_to_l2(normed(group.first + thread(), stream) + first_tile * (kTileRows / kMixStreams));
+    }
+    tokens_ = group.count - own();
+    weights_ = first_tile + own() < weights.tiles ? weights.unit_at(group.expert, tile, first_unit) : nullptr;
+    input_ = reinterpret_cast<const uint4*>(in.data + (grouped() ? 0 : group.expert * weights.columns)) +
+             first_unit * (kUnitColumns / 8) + chunk();
+
+    job_.wait_until_emptied();
+    if (thread() == 0) {
+      job.count = group.count;
+      job.first_tile = first_tile;
+      job.units = ceil_div(columns, kUnitColumns);
+    }
+    if (chunk() == 0) job.line_offsets[own()] = line_offset();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) job.scales[own() * kTileRows + 8 * i + chunk()] = scales[i];
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      if (chunk() == 0) job.rows[own() + i * kTiles] = inputs_[i] + part * in.count;
+      const int row = task_.groups.pairs_per_row > 1 ? inputs_[i] / task_.groups.pairs_per_row : inputs_[i];
+      inputs_[i] = row * (in.stride / 8);
+    }
+    arrive_at(job_.filled());
+    __syncwarp();
+    return columns;
+  }
+
+  [[nodiscard]] __device__ int line_offset() const {
+    return static_cast<int>(reinterpret_cast<uintptr_t>(weights_) % kLineBytes);
+  }
+
+  // Past the last column the input is zeros. The places of absent tokens and tiles keep what they held.
+  __device__ void fetch_unit(int columns) {
+    stage_.wait_until_emptied();
+    const SharedAddress stage = base_ + sizeof(Shared) + stage_.index() * task_.stage_bytes;
+    if (weights_ != nullptr) {
+      const int first = chunk() * 16 - line_offset();
+      const SharedAddress to = stage + own() * tile_bytes(F) + chunk() * 16;
+#pragma unroll
+      for (int line = 0; line < tile_bytes(F); line += kLineBytes) {
+        const bool inside = (line > 0 || first >= 0) && (line + kLineBytes <= unit_bytes(F) || first + line < unit_bytes(F));
+        if (inside) copy_async(to + line, weights_ + first + line);
+      }
+      weights_ += unit_bytes(F);
+    }
+    const SharedAddress to = stage + kTiles * tile_bytes(F) + (thread() ^ own() % 8) * 16;
+#pragma unroll
+    for (int i = 0; i < kCopies; ++i) {
+      if (i * kTiles < tokens_) copy_async(to + i * kFetchers * 16, input_ + inputs_[i], chunk() * 8 < columns);
+    }
+    input_ += kUnitColumns / 8;
+    arrive_after_copies(stage_.filled());
+    stage_.advance(task_.stages);
+  }
+
+  [[nodiscard]] __device__ const Bf16* normed(int row, int stream) const {
+    return task_.normed.row(row) + stream * task_.product.out.columns;
+  }
+
+  __device__ void fetch_normed(const Job& job) {
+    const int column = job.first_tile * (kTileRows / kMixStreams) + chunk() * 8;
+#pragma unroll 1
+    for (int first = 0; first < job.count; first += kMixTokens) {
+      stage_.wait_until_emptied();
+      SharedAddress to = base_ + sizeof(Shared) + stage_.index() * task_.stage_bytes + (thread() ^ own() % 8) * 16;
+#pragma unroll 1
+      for (int token = first + own(); token < min(first + kMixTokens, job.count); token += kTiles, to += kFetchers * 16) {
+#pragma unroll
+        for (int stream = 0; stream < kMixStreams; ++stream) {
+          copy_async(to + stream * kMixTokens * kLineBytes, normed(job.rows[token], stream) + column,
+                     column < task_.product.out.columns);
+        }
+      }
+      arrive_after_copies(stage_.filled());
+      stage_.advance(task_.stages);
+    }
+  }
+
+  const Task& task_;
+  SharedAddress base_;
+  Cursor stage_;
+  Cursor job_;
+  const std::byte* weights_ = nullptr;  // this thread's tile's next unit
+  const uint4* input_ = nullptr;        // its chunk of the next unit in row 0
+  int inputs_[kCopies];                 // chunks from there to its tokens
+  int tokens_ = 0;                      // from its first on
+};
+
+}  // namespace lockstep::cuda::piped
