@@ -226,8 +226,9 @@ struct Extend {
 
 }  // namespace op
 
-using Op = std::variant<op::Embed, op::Gather, op::Normalize, op::Linear, op::ApplyMlp, op::MixExperts, op::HcWrite,
-                        op::HcRead, op::AddNgram, op::Recur, op::Attend, op::ScreenLogits, op::Sample, op::Accept, op::Extend>;
+using Op =
+    std::variant<op::Embed, op::Gather, op::Normalize, op::Linear, op::ApplyMlp, op::MixExperts, op::HcWrite,
+                 op::HcRead, op::AddNgram, op::Recur, op::Attend, op::ScreenLogits, op::Sample, op::Accept, op::Extend>;
 
 const char* name_of(const Op& call);
 

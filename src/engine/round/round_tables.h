@@ -50,7 +50,7 @@ struct LaneWork {
 struct PassShape {
   int rows = 0;
   int segments = 0;
-  int draws = 0;  // equal to `rows` when each row is its own draw, and none need be gathered
+  int draws = 0;          // equal to `rows` when each row is its own draw, and none need be gathered
   bool screened = false;  // its logits come through lm_head's screen
 };
 

@@ -47,7 +47,8 @@ struct RouteAndGroup : NarrowKernel {
   NarrowJob shared;
 
   [[nodiscard]] Footprint footprint() const {
-    return {.writes = {routing.weights, counters, pairs, lists[0].groups, lists[0].touched, lists[1].groups, shared.product.written()}};
+    return {.writes = {routing.weights, counters, pairs, lists[0].groups, lists[0].touched, lists[1].groups,
+                       shared.product.written()}};
   }
 
   __device__ void run(Turn turn) const {
@@ -247,7 +248,8 @@ void run_by_group(Context& context, const Routing& routing, ExpertProducts& prod
   const int tokens = narrow ? kNarrowTokens : wide_group_tokens(mean_tokens(routing));
   const int most = most_groups(routing, tokens);
   auto* list = context.scratch<Group>(most);
-  const int32_t* pairs = route_and_group(context, routing, products.shared_down, {.groups = list, .most = most, .tokens = tokens});
+  const int32_t* pairs =
+      route_and_group(context, routing, products.shared_down, {.groups = list, .most = most, .tokens = tokens});
   multiply_groups<Output::Kind::kGated>(context, products.up, {list, pairs, most, tokens, routing.chosen});
   multiply_groups<Output::Kind::kBf16>(context, products.down, {list, pairs, most, tokens, 1});
 }
@@ -255,7 +257,8 @@ void run_by_group(Context& context, const Routing& routing, ExpertProducts& prod
 }  // namespace
 
 void run_grouped_experts(Context& context, const Routing& routing, ExpertProducts products) {
-  if (!run_dealt(context, routing, products) && !run_piped(context, routing, products)) run_by_group(context, routing, products);
+  if (!run_dealt(context, routing, products) && !run_piped(context, routing, products))
+    run_by_group(context, routing, products);
   if (!products.shared_down.in.empty()) multiply(context, {&products.shared_down, 1});
 }
 

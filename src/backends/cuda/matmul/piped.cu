@@ -26,7 +26,8 @@ int stage_bytes(Format format, int tokens) { return kTiles * tile_bytes(format) 
 int most_tokens_of(const Context& context, const Product& product, int slices_apart) {
   const Form form = form_of(product, slices_apart);
   int tokens = most_tokens(form, context.trades_registers(), context.hopper() && kHopperHasWarpgroups);
-  while (2 * stage_bytes(product.weights.format, tokens) > ring_bytes(context) && tokens > 96) tokens = fewer_tokens(tokens, form);
+  while (2 * stage_bytes(product.weights.format, tokens) > ring_bytes(context) && tokens > 96)
+    tokens = fewer_tokens(tokens, form);
   return tokens;
 }
 
@@ -43,18 +44,21 @@ void launch_kernel(Context& context, Task task, int jobs) {
   task.stage_bytes = stage_bytes(F, task.tokens);
   task.stages = std::min(kMostStages, ring_bytes(context) / task.stage_bytes);
   task.tickets = context.counters();
-  launch(context, K{{}, task}, std::min(jobs, context.multiprocessors()), sizeof(Shared) + task.stages * task.stage_bytes);
+  launch(context, K{{}, task}, std::min(jobs, context.multiprocessors()),
+         sizeof(Shared) + task.stages * task.stage_bytes);
 }
 
 template <Format F>
 void launch_format(Context& context, const Task& task, int jobs) {
-  if (form_of(task.product, task.slices_apart) == Form::kSliced) return launch_kernel<F, Form::kSliced>(context, task, jobs);
+  if (form_of(task.product, task.slices_apart) == Form::kSliced)
+    return launch_kernel<F, Form::kSliced>(context, task, jobs);
   launch_kernel<F, Form::kWhole>(context, task, jobs);
 }
 
 void launch_jobs(Context& context, const Task& task, int jobs) {
   const Format format = task.product.weights.format;
-  if (form_of(task.product, task.slices_apart) == Form::kMix) return launch_kernel<Format::kBf16, Form::kMix>(context, task, jobs);
+  if (form_of(task.product, task.slices_apart) == Form::kMix)
+    return launch_kernel<Format::kBf16, Form::kMix>(context, task, jobs);
   if (format == Format::kNvfp4) return launch_format<Format::kNvfp4>(context, task, jobs);
   if (format == Format::kMxfp8) return launch_format<Format::kMxfp8>(context, task, jobs);
   launch_format<Format::kBf16>(context, task, jobs);
@@ -77,7 +81,8 @@ bool multiply_piped(Context& context, const Product& product, RowsView normed, i
   const int most_for_wide = context.hopper() ? 128 : 64;  // up to here the wide product is faster
   if (!suits_piped(product) || rows <= most_for_wide) return false;
   if (!normed.empty()) {
-    const bool plain = weights.format == Format::kBf16 && weights.slices == 1 && weights.scales == nullptr && weights.scale == 1;
+    const bool plain =
+        weights.format == Format::kBf16 && weights.slices == 1 && weights.scales == nullptr && weights.scale == 1;
     if (!plain || normed.width != piped::kMixStreams * product.out.columns) return false;
   }
   piped::Task task{.product = product,

@@ -224,7 +224,8 @@ class Multiplier {
       for (int eight = 0; eight < kEights; eight += 2) {
         if (eight * 8 >= count) break;
         const auto pair = [&](int run, int of) {
-          return pack_bf16(gated(value(run, of, 0), value(run + 1, of, 0)), gated(value(run, of, 1), value(run + 1, of, 1)));
+          return pack_bf16(gated(value(run, of, 0), value(run + 1, of, 0)),
+                           gated(value(run, of, 1), value(run + 1, of, 1)));
         };
         write((eight + c / 2) * 8 + g, first_row / 2 + c % 2 * 8,
               transposed({pair(0, eight), pair(2, eight), pair(0, eight + 1), pair(2, eight + 1)}));

@@ -26,14 +26,14 @@ enum class Form : int32_t { kWhole, kSliced, kMix };
 struct Task {
   Product product;
   RowsView normed;  // for a mix
-  Groups groups;  // no list: consecutive rows
+  Groups groups;    // no list: consecutive rows
   const int32_t* used_groups = nullptr;
   int32_t* tickets = nullptr;
   int tokens = 0;  // the most in a job
   int token_blocks = 0;
-  int row_blocks = 0;  // of a bank
+  int row_blocks = 0;    // of a bank
   int slices_apart = 1;  // 1 or all
-  int neighbours = 1;  // blocks of tokens that run side by side, so that both operands come from the L2 cache
+  int neighbours = 1;    // blocks of tokens that run side by side, so that both operands come from the L2 cache
   int stages = 0;
   int stage_bytes = 0;
 };
@@ -129,7 +129,8 @@ class Feed {
     const bool partial = task_.product.out.kind == Output::Kind::kPartial;
     float scales[2];
 #pragma unroll
-    for (int i = 0; i < 2; ++i) scales[i] = partial ? 1 : weights.row_scale(group.expert, tile * kTileRows + 8 * i + chunk());
+    for (int i = 0; i < 2; ++i)
+      scales[i] = partial ? 1 : weights.row_scale(group.expert, tile * kTileRows + 8 * i + chunk());
 #pragma unroll
     for (int i = 0; i < kCopies; ++i) {
       const int entry = group.first + min(own() + i * kTiles, group.count - 1);
@@ -178,7 +179,8 @@ class Feed {
       const SharedAddress to = stage + own() * tile_bytes(F) + chunk() * 16;
 #pragma unroll
       for (int line = 0; line < tile_bytes(F); line += kLineBytes) {
-        const bool inside = (line > 0 || first >= 0) && (line + kLineBytes <= unit_bytes(F) || first + line < unit_bytes(F));
+        const bool inside =
+            (line > 0 || first >= 0) && (line + kLineBytes <= unit_bytes(F) || first + line < unit_bytes(F));
         if (inside) copy_async(to + line, weights_ + first + line);
       }
       weights_ += unit_bytes(F);
@@ -204,7 +206,8 @@ class Feed {
       stage_.wait_until_emptied();
       SharedAddress to = base_ + sizeof(Shared) + stage_.index() * task_.stage_bytes + (thread() ^ own() % 8) * 16;
 #pragma unroll 1
-      for (int token = first + own(); token < min(first + kMixTokens, job.count); token += kTiles, to += kFetchers * 16) {
+      for (int token = first + own(); token < min(first + kMixTokens, job.count);
+           token += kTiles, to += kFetchers * 16) {
 #pragma unroll
         for (int stream = 0; stream < kMixStreams; ++stream) {
           copy_async(to + stream * kMixTokens * kLineBytes, normed(job.rows[token], stream) + column,

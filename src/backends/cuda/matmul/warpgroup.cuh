@@ -50,11 +50,11 @@ constexpr bool kHasWarpgroups = true;
 #define LOCKSTEP_NAMES_128 LOCKSTEP_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define LOCKSTEP_NAMES_144 LOCKSTEP_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
 #define LOCKSTEP_NAMES_160 LOCKSTEP_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define LOCKSTEP_WGMMA(tokens, operands, last) \
-  if constexpr (Tokens == tokens) \
+#define LOCKSTEP_WGMMA(tokens, operands, last)                                                              \
+  if constexpr (Tokens == tokens)                                                                           \
   asm volatile("{.reg .pred adds; setp.ne.b32 adds, " last ", 0; wgmma.mma_async.sync.aligned.m64n" #tokens \
-               "k16.f32.bf16.bf16 {" LOCKSTEP_NAMES_##tokens "}, " operands ", adds, 1, 1, 0;}" \
-               : LOCKSTEP_SUMS_##tokens \
+               "k16.f32.bf16.bf16 {" LOCKSTEP_NAMES_##tokens "}, " operands ", adds, 1, 1, 0;}"             \
+               : LOCKSTEP_SUMS_##tokens                                                                     \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(input), "r"(adds ? 1 : 0))
 
 template <int Tokens, int Most>
@@ -95,7 +95,8 @@ __device__ inline void start_unit(WideSums<Most>& sums, Fragments& weights, Shar
   for (int i = 0; i < 16; ++i) asm volatile("" : "+r"(weights.at[i / 4][i % 4])::"memory");
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
-  for (int step = 0; step < 4; ++step) warpgroup_multiply_add<Tokens>(sums, weights.at[step], kLayout | (start + 2 * step), adds || step > 0);
+  for (int step = 0; step < 4; ++step)
+    warpgroup_multiply_add<Tokens>(sums, weights.at[step], kLayout | (start + 2 * step), adds || step > 0);
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
@@ -144,8 +145,10 @@ constexpr bool kTradesRegisters = true;
 template <int Registers, int Launched>
 __device__ inline void trade_registers() {
 #ifdef __CUDA_ARCH__
-  if constexpr (kTradesRegisters && Registers < Launched) asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
-  if constexpr (kTradesRegisters && Registers > Launched) asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
+  if constexpr (kTradesRegisters && Registers < Launched)
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Registers));
+  if constexpr (kTradesRegisters && Registers > Launched)
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Registers));
 #endif
 }
 

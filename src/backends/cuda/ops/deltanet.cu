@@ -32,7 +32,7 @@ void read_prompts(Context& context, const Arguments& args) {
   const int chunks = ceil_div(args.batch.row_count, kChunk);
   const Prepared prepared{context.scratch<PreparedKeys>(static_cast<size_t>(chunks) * args.key_heads),
                           context.scratch<PreparedHead>(static_cast<size_t>(chunks) * args.value_heads),
- context.scratch<Outputs>(static_cast<size_t>(chunks) * args.value_heads)};
+                          context.scratch<Outputs>(static_cast<size_t>(chunks) * args.value_heads)};
   launch(context, Prepare{{}, args, prepared}, dim3(args.key_heads, chunks));
   launch(context, Scan{{}, args, prepared},
          dim3(args.value_heads * kScanBlocksPerHead, std::min(args.batch.segment_count, kMostScanLayers)),

@@ -14,7 +14,7 @@
 namespace lockstep::cuda::delta_net {
 
 inline constexpr int kChunk = 16;
-inline constexpr int kWidth = 128;  // narrower heads are padded with zeros
+inline constexpr int kWidth = 128;             // narrower heads are padded with zeros
 inline constexpr int kRowPieces = kWidth / 8;  // of 16 bytes
 inline constexpr int kWarpColumns = 16;        // of the state
 inline constexpr int kHeadWarps = kWidth / kWarpColumns;
@@ -38,7 +38,9 @@ struct alignas(128) Tile {
 struct alignas(32) Outputs {
   float at[kChunk][kWidth];
 
-  [[nodiscard]] __device__ float4 four(int row) const { return reinterpret_cast<const float4*>(at[row])[thread_in_warp()]; }
+  [[nodiscard]] __device__ float4 four(int row) const {
+    return reinterpret_cast<const float4*>(at[row])[thread_in_warp()];
+  }
 };
 
 struct alignas(8) Step {
@@ -150,7 +152,8 @@ class Decays {
     for (int i = 0; i < 4; ++i) {
       const float start = of_row(log_, Square::column(i / 2, i));
 #pragma unroll
-      for (int lower = 0; lower < 2; ++lower) between_.at[i / 2][2 * lower + i % 2] = hardware_exp2(ends[lower] - start);
+      for (int lower = 0; lower < 2; ++lower)
+        between_.at[i / 2][2 * lower + i % 2] = hardware_exp2(ends[lower] - start);
     }
   }
 

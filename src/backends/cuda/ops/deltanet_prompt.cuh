@@ -23,7 +23,7 @@ struct alignas(128) PreparedHead {
 struct Prepared {
   PreparedKeys* keys;   // [chunks][key heads]
   PreparedHead* heads;  // [chunks][value heads]
-  Outputs* outputs;  // likewise
+  Outputs* outputs;     // likewise
 };
 
 struct PromptChunk {
@@ -183,7 +183,8 @@ struct Scan : Kernel {
 #pragma unroll
     for (unsigned first = 0; first < sizeof(T) / 16; first += 32) {
       const unsigned piece = first + threadIdx.x % 32;
-      if (piece < sizeof(T) / 16) copy_async(reinterpret_cast<uint4*>(&to) + piece, reinterpret_cast<const uint4*>(&from) + piece);
+      if (piece < sizeof(T) / 16)
+        copy_async(reinterpret_cast<uint4*>(&to) + piece, reinterpret_cast<const uint4*>(&from) + piece);
     }
   }
 
@@ -255,7 +256,8 @@ struct Finish : Kernel {
     turn.wait();
     if (head >= args.value_heads) return;
     auto* out = reinterpret_cast<uint2*>(args.out.row(chunk.first_row) + head * args.value_width) + thread;
-    const auto* in = reinterpret_cast<const uint2*>(args.projected.row(chunk.first_row) + args.column_of(kGate, 0, head)) + thread;
+    const auto* in =
+        reinterpret_cast<const uint2*>(args.projected.row(chunk.first_row) + args.column_of(kGate, 0, head)) + thread;
     float4 outputs[kChunk] = {};
     uint2 gates[kChunk] = {};
 #pragma unroll
@@ -291,7 +293,8 @@ struct Finish : Kernel {
     }
     for (int i = 0; i < kHistory * kConvolved; ++i) {
       const int part = i % kConvolved;
-      const Bf16* raw = args.projected.row(chunk.first_row + end - kHistory + i / kConvolved) + args.column_of(part, key_head, head);
+      const Bf16* raw =
+          args.projected.row(chunk.first_row + end - kHistory + i / kConvolved) + args.column_of(part, key_head, head);
       reinterpret_cast<uint2*>(to.history)[i * 32 + thread] =
           thread * 4 < args.width_of(part) ? reinterpret_cast<const uint2*>(raw)[thread] : uint2{};
     }

@@ -134,7 +134,9 @@ class Walk {
   __device__ static bool makes_triangle() { return warp_index() >= kHeadWarps - 2; }
   __device__ static bool makes_solver() { return warp_index() == kHeadWarps - 1; }
   __device__ static uint4* piece_of(Tile& tile) { return &tile.pieces[threadIdx.x / kRowPieces][own_piece()]; }
-  __device__ static const uint4* piece_of(const Tile& tile) { return &tile.pieces[threadIdx.x / kRowPieces][own_piece()]; }
+  __device__ static const uint4* piece_of(const Tile& tile) {
+    return &tile.pieces[threadIdx.x / kRowPieces][own_piece()];
+  }
   [[nodiscard]] __device__ int column_of(int part) const {
     return args_.column_of(part, static_cast<int>(blockIdx.y), head());
   }
@@ -187,7 +189,9 @@ class Walk {
     }
     Decays decays{};
     if (makes_triangle()) {
-      const Step step = has_step ? step_of(a, b, shared_.rate, shared_.dt_bias) : place < first_place_ ? shared_.steps[place] : Step{};
+      const Step step = has_step               ? step_of(a, b, shared_.rate, shared_.dt_bias)
+                        : place < first_place_ ? shared_.steps[place]
+                                               : Step{};
       decays = Decays(step);
       if (makes_solver() && thread_in_warp() < kChunk) {
         if (has_step) shared_.steps[place] = step;
@@ -244,8 +248,8 @@ class Walk {
   }
 
   __device__ void finish(int row) const {
-    const uint2 gated = gated_output(args_, shared_.outputs.four(row - origin_),
-                                     shared_.norm[thread_in_warp()], raw_four(row, kGate));
+    const uint2 gated =
+        gated_output(args_, shared_.outputs.four(row - origin_), shared_.norm[thread_in_warp()], raw_four(row, kGate));
     Bf16* to = args_.out.row(segment_.first_row + row) + head() * args_.value_width;
     if (thread_in_warp() * 4 < args_.value_width) reinterpret_cast<uint2*>(to)[thread_in_warp()] = gated;
   }

@@ -150,8 +150,8 @@ struct RefineLogits : Kernel {
     for (int row = 0; row < in.count; ++row) {
       const float4 four = *reinterpret_cast<const float4*>(scores.ceilings_of(row) + first);
       const float floor = shared.floors[row];
-      kept |= (four.x >= floor ? 1 : 0) | (four.y >= floor ? 2 : 0) | (four.z >= floor ? 4 : 0) |
-              (four.w >= floor ? 8 : 0);
+      kept |=
+          (four.x >= floor ? 1 : 0) | (four.y >= floor ? 2 : 0) | (four.z >= floor ? 4 : 0) | (four.w >= floor ? 8 : 0);
     }
     for (; kept != 0; kept &= kept - 1)
       shared.pairs[atomicAdd(&shared.count, 1)] = first + __ffs(static_cast<int>(kept)) - 1;
