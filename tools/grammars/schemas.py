@@ -125,7 +125,8 @@ def valid_instances(schema: Schema, count: int, seed: int) -> list[Any]:
             collect()
         except hypothesis.errors.Unsatisfiable:
             return []
-    return list(filter(validator(schema).is_valid, found))
+    # hypothesis borrows strings from our source, and the end token's text would be encoded as that token.
+    return [each for each in found if validator(schema).is_valid(each) and "<|" not in json.dumps(each)]
 
 
 def shuffled(value: Any, chance: random.Random) -> Any:
