@@ -81,8 +81,7 @@ bool multiply_piped(Context& context, const Product& product, RowsView normed, i
   const int most_for_wide = context.hopper() ? 128 : 64;  // up to here the wide product is faster
   if (!suits_piped(product) || rows <= most_for_wide) return false;
   if (!normed.empty()) {
-    const bool plain =
-        weights.format == Format::kBf16 && weights.slices == 1 && weights.scales == nullptr && weights.scale == 1;
+    const bool plain = weights.is_unscaled_bf16() && weights.slices == 1;
     if (!plain || normed.width != piped::kMixStreams * product.out.columns) return false;
   }
   piped::Task task{.product = product,

@@ -47,11 +47,6 @@ __device__ inline uint64_t clock_nanoseconds() {
   return now;
 }
 
-// Between two looks at what other warps will write. Giving up fails the launch.
-__device__ inline void let_others_run(bool gives_up) {
-  if (gives_up) __trap();
-}
-
 // Waits for `threads` threads, whole warps, at barrier `id` (1 to 15).
 __device__ inline void sync_group(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

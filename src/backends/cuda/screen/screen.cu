@@ -51,10 +51,7 @@ bool bound_logits(Context& context, const PackedScreen& packed, RowsView in, Row
 
 MatrixPtr make_screen(Context& context, const Matrix& full, RunKind kind) {
   const Packed& weights = packed_of(full);
-  if (bands_of(full).size() != 1 || weights.format != Format::kBf16 || weights.scales != nullptr ||
-      weights.scale != 1) {
-    return nullptr;
-  }
+  if (bands_of(full).size() != 1 || !weights.is_unscaled_bf16()) return nullptr;
   auto copy = std::make_unique<ScreenMatrix>(full, kind);
   if (kind == RunKind::kDry) return copy;
   using K = screen::CopyToScreen;

@@ -69,6 +69,7 @@ struct Packed {
 
   // Whether scales apply to each group's sum. Only the wide product's entry points take such a matrix.
   [[nodiscard]] LOCKSTEP_HOST_DEVICE bool has_group_scales() const { return format == Format::kScaled; }
+  [[nodiscard]] bool is_unscaled_bf16() const { return format == Format::kBf16 && scales == nullptr && scale == 1; }
   [[nodiscard]] LOCKSTEP_HOST_DEVICE int unit_columns() const {
     return has_group_scales() ? kScaledUnitColumns : kUnitColumns;
   }
