@@ -79,14 +79,14 @@ int Planner::prompt_budget() const {
   const auto [shortest, longest] = std::ranges::minmax_element(reading_, {}, rows_until_useful);
   const bool short_beside_long = !reading_.empty() && 2 * rows_until_useful(*shortest) <= pace_.rows() &&
                                  rows_until_useful(*longest) > pace_.rows();
-  return decoding_.empty() && !short_beside_long ? most : std::min(most, pace_.rows());
+  return decoding_.empty() && !short_beside_long ? most : std::min(most, pace_.rows(plan_.rows));
 }
 
 // Of the prompt rows that are not yet planned, how many a pass with live sequences would take.
 int Planner::paced_prompt_rows() const {
   int64_t unplanned = -plan_.prompt_rows;
   for (const Sequence* sequence : reading_) unplanned += sequence->size() - sequence->seat.position;
-  return static_cast<int>(std::min<int64_t>({unplanned, prompt_chunk_, pace_.rows()}));
+  return static_cast<int>(std::min<int64_t>({unplanned, prompt_chunk_, pace_.rows(plan_.rows - plan_.prompt_rows)}));
 }
 
 // The shortest prompts go first, so none waits behind a long one; the oldest always gets a share, so none starves.

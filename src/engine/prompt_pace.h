@@ -12,7 +12,9 @@ class PromptPace {
 
   explicit PromptPace(int rows) : rows_(rows) {}
 
-  [[nodiscard]] int rows() const { return rows_; }
+  // While prompts keep coming no round of windows alone is measured, and many windows would fill the gap. Twice their
+  // rows take at most twice their time.
+  [[nodiscard]] int rows(int window_rows = 0) const { return std::max(rows_, 2 * window_rows); }
 
   void observe(int prompt_rows, double seconds) {
     if (prompt_rows == 0) {

@@ -158,6 +158,18 @@ TEST(CopyFinder, PrefersTheLongerMatchAndFollowsIt) {
   EXPECT_EQ(finder.find(tokens).length, 11);
 }
 
+TEST(PromptPace, ReadsOnWhenWindowsAloneFillTheGap) {
+  constexpr int kWindowRows = 400;
+  PromptPace pace(512);
+  int read = 0;
+  for (int pass = 0; pass < 40; ++pass) {
+    const int rows = pace.rows(kWindowRows);
+    pace.observe(rows, PromptPace::kGapSeconds + 45e-6 * rows);
+    read += rows;
+  }
+  EXPECT_GE(read, 40 * kWindowRows);
+}
+
 TEST(PromptPace, SettlesAtTheGap) {
   const auto pass_seconds = [](int rows) { return 0.010 + 45e-6 * rows; };
   PromptPace pace(512);
