@@ -13,3 +13,5 @@ find_path(LIBEDIT_INCLUDE_DIR histedit.h REQUIRED)
 find_library(LIBEDIT_LIBRARY edit REQUIRED)
 target_include_directories(lockstep SYSTEM PRIVATE ${LIBEDIT_INCLUDE_DIR})
 target_link_libraries(lockstep PRIVATE ${LIBEDIT_LIBRARY})
+# fmt 8 must define its formatters before any file of a unity build has used one.
+target_compile_options(lockstep PRIVATE "SHELL:-include fmt/format.h")

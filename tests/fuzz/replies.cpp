@@ -1,7 +1,7 @@
 // Sections: what the model wrote; the letters of options (see options_of); the schema of a tool `f`, if there are
 // tools; and stop strings between bars.
 #include <nlohmann/json.hpp>
-#include <ranges>
+#include <sstream>
 
 #include "fuzz/fuzz.h"
 #include "text/reply/reply_parser.h"
@@ -22,7 +22,8 @@ ReplyOptions options_of(std::string_view letters, std::string_view schema, std::
   if (has_letter(letters, 'b')) options.own_calls.emplace();
   if (has_letter(letters, 'u')) options.own_calls = {.open = "<use>[", .close = "]</use>"};
   std::vector<std::string> strings;
-  for (const auto stop : std::views::split(stops, '|')) strings.emplace_back(stop.begin(), stop.end());
+  std::istringstream list{std::string(stops)};
+  for (std::string stop; std::getline(list, stop, '|');) strings.push_back(stop);
   options.stop = strings;
   return options;
 }

@@ -1,6 +1,6 @@
 // Sections: a route, and the body that is posted to it. A real engine answers, on a tiny model with random weights.
 #include <nlohmann/json.hpp>
-#include <ranges>
+#include <sstream>
 
 #include "backends/cpu/cpu.h"
 #include "checkpoint/checkpoint.h"
@@ -95,8 +95,8 @@ bool asks_for_too_much(Service& service, const HttpRequest& request) {
 void check_stream(std::string_view text) {
   require(text.ends_with("\n\n"), "a stream ends with a whole event", text);
   require(text.find('\r') == std::string_view::npos, "no text breaks a line of the stream", text);
-  for (const auto range : std::views::split(text, '\n')) {
-    const std::string_view line(range.begin(), range.end());
+  std::istringstream lines{std::string(text)};
+  for (std::string line; std::getline(lines, line);) {
     if (line.empty() || line.starts_with(": ") || line.starts_with("event: ") || line == "data: [DONE]") continue;
     require(line.starts_with("data: ") && is_json(line.substr(6)), "each event is JSON", line);
     require(!line.starts_with(R"(data: {"error")") && !line.starts_with(R"(data: {"type":"error")"),

@@ -93,7 +93,7 @@ INSTANTIATE_TEST_SUITE_P(Toys, Digest, testing::ValuesIn(kDigestCases),
 
 // A process chooses its instruction set once, so each is tried in a new one.
 TEST(DigestDeathTest, OlderInstructionSetsKeepTheirBits) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  testing::GTEST_FLAG(death_test_style) = "threadsafe";
   for (const int64_t target : {HWY_AVX3, HWY_AVX2}) {
     if ((hwy::SupportedTargets() & target) == 0) continue;
     EXPECT_EXIT(exit_with_moved_digests_on(target), testing::ExitedWithCode(0), "");

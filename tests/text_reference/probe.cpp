@@ -44,7 +44,8 @@ Conversation read_conversation(const Value& request) {
   Conversation conversation{.template_arguments = jinja::write_json(field(request, "settings")),
                             .add_generation_prompt = field(request, "add_generation_prompt").truth(),
                             .continue_final_message = field(request, "continue_final_message").truth()};
-  for (const Value& message : field(request, "messages").list()) conversation.messages.push_back(read_message(message));
+  const Value messages = field(request, "messages");
+  for (const Value& message : messages.list()) conversation.messages.push_back(read_message(message));
   for (const Value& tool : field(request, "tools").elements()) {
     const Value function = field(tool, "function");
     conversation.tools.push_back({field(function, "name").text(), field(function, "description").text(),

@@ -14,7 +14,8 @@ namespace lockstep {
 // set.
 class StopStrings {
  public:
-  StopStrings(std::initializer_list<std::string> stops = {}) : StopStrings(std::vector<std::string>(stops)) {}
+  StopStrings() : StopStrings(std::vector<std::string>()) {}
+  StopStrings(std::initializer_list<std::string> stops) : StopStrings(std::vector<std::string>(stops)) {}
   StopStrings(const std::vector<std::string>& stops);
 
   // Valid UTF-8, and none is empty.

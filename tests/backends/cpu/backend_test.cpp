@@ -52,7 +52,7 @@ TEST(CpuBackend, BitsDoNotDependOnThreads) {
 
 // A process chooses its instruction set once, so each is tried in a new one.
 TEST(CpuBackendDeathTest, EveryInstructionSetKeepsTheContract) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  testing::GTEST_FLAG(death_test_style) = "threadsafe";
   const int64_t compiled = HWY_AVX3 | HWY_AVX2 | HWY_NEON | HWY_STATIC_TARGET;
   for (int64_t targets = hwy::SupportedTargets() & compiled; targets != 0; targets &= targets - 1) {
     const int64_t target = targets & -targets;
@@ -62,7 +62,7 @@ TEST(CpuBackendDeathTest, EveryInstructionSetKeepsTheContract) {
 
 #ifdef __x86_64__
 TEST(CpuBackendDeathTest, Bf16DotProductsAreChosenOnAmdAloneAndKeepTheContract) {
-  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  testing::GTEST_FLAG(death_test_style) = "threadsafe";
   if ((hwy::SupportedTargets() & HWY_AVX3_DL) == 0) GTEST_SKIP() << "needs AVX-512 with VBMI";
   const bool pay = __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
   EXPECT_EXIT(exit_with_failures_on(HWY_AVX3_DL | HWY_AVX3, pay ? "AVX3_BF16" : "AVX3"), testing::ExitedWithCode(0),

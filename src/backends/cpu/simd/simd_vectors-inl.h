@@ -100,9 +100,20 @@ inline void weigh_logits(const float* logits, const LogitScale& scale, float* HW
   }
 }
 
+// On x86, the order of SumOfLanes differs between Highway's releases, and the bits would with it.
 template <typename Vector>
 HWY_INLINE float total_of(Vector parts) {
-  return hn::GetLane(hn::SumOfLanes(hn::DFromV<Vector>(), parts));
+  using Tag = hn::DFromV<Vector>;
+#if HWY_ARCH_X86 && HWY_TARGET != HWY_SCALAR
+  if constexpr (hn::MaxLanes(Tag()) == 1) {
+    return hn::GetLane(parts);
+  } else {
+    const hn::Half<Tag> half;
+    return total_of(hn::Add(hn::LowerHalf(half, parts), hn::UpperHalf(half, parts)));
+  }
+#else
+  return hn::GetLane(hn::SumOfLanes(Tag(), parts));
+#endif
 }
 
 inline float dot(const float* left, const float* right, int count) {
