@@ -13,8 +13,9 @@ std::string sha256_hex(std::string_view bytes) {
   if (SHA256(reinterpret_cast<const unsigned char*>(bytes.data()), bytes.size(), digest.data()) == nullptr) {
     fail("OpenSSL could not compute a SHA-256");
   }
+  constexpr std::string_view kDigits = "0123456789abcdef";
   std::string hex;
-  for (const unsigned char byte : digest) hex += fmt::format("{:02x}", byte);
+  for (const unsigned char byte : digest) hex += {kDigits[byte / 16], kDigits[byte % 16]};
   return hex;
 }
 

@@ -3,26 +3,11 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <fstream>
-#include <string>
-#include <string_view>
 
 #include "checkpoint/files.h"
 
 namespace lockstep {
 namespace {
-
-// The number after `key` on the first line that starts with it. 0 if there is none, or if it says "max".
-size_t kernel_number(const char* path, std::string_view key = "") {
-  std::ifstream file(path);
-  for (std::string line; std::getline(file, line);) {
-    if (line.starts_with(key)) return std::strtoull(line.c_str() + key.size(), nullptr, 10);
-  }
-  return 0;
-}
-
-size_t container_limit_bytes() { return kernel_number("/sys/fs/cgroup/memory.max"); }
 
 // The disk is kept a little ahead and no more, so that a row which a pass needs now waits behind little.
 void warm_range(MappedRange range, const std::stop_token& stop) {
@@ -40,19 +25,6 @@ void warm_range(MappedRange range, const std::stop_token& stop) {
 }
 
 }  // namespace
-
-size_t total_host_bytes() {
-  const size_t total = kernel_number("/proc/meminfo", "MemTotal:") * 1024;
-  const size_t limit = container_limit_bytes();
-  return limit > 0 ? std::min(total, limit) : total;
-}
-
-size_t available_host_bytes() {
-  const size_t available = kernel_number("/proc/meminfo", "MemAvailable:") * 1024;
-  const size_t limit = container_limit_bytes();
-  if (limit == 0) return available;
-  return std::min(available, limit - std::min(limit, kernel_number("/sys/fs/cgroup/memory.stat", "anon ")));
-}
 
 std::vector<MappedRange> ranges_to_warm(std::vector<MappedRange> ranges, size_t available_bytes) {
   constexpr size_t kSpareBytes = size_t{2} << 30;

@@ -1,4 +1,4 @@
-// The host's memory, and the part of it in which the kernel keeps mapped files.
+// The part of the host's memory in which the kernel keeps mapped files.
 #pragma once
 
 #include <cstddef>
@@ -10,10 +10,6 @@
 namespace lockstep {
 
 using MappedRange = std::span<const std::byte>;
-
-// Both keep to a container's limit. The file cache counts as available: it gives way when asked.
-size_t total_host_bytes();
-size_t available_host_bytes();
 
 // Which of `ranges` are worth reading ahead of use, in order: all if they fit `available_bytes` with room to spare,
 // else what fits half of it. The smallest come first. A row has a part in each range of its shard, so the scales,

@@ -2,7 +2,6 @@
 
 #include "backends/cpu/cpu.h"
 #include "base/error.h"
-#include "base/progress.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/hub/hub.h"
 #include "engine/round/workspace.h"
@@ -16,17 +15,6 @@ ModelSurvey survey_with_tokenizer(Checkpoint& checkpoint, const Backend& backend
   ModelSurvey survey = survey_model(checkpoint, backend);
   const Tokenizer tokenizer(checkpoint.tokenizer_json(), checkpoint.tokenizer_config_json());
   return survey;
-}
-
-// Empty if it fits.
-std::string why_unfit(const ModelSurvey& survey, const Backend& backend, const EngineOptions& options) {
-  const DeviceInfo device = backend.device.info();
-  const size_t weight_bytes = survey.info.weight_bytes;
-  if (weight_bytes > device.free_bytes) {
-    return fmt::format("its weights take {}, and {} has {} free", format_bytes(weight_bytes), device.name,
-                       format_bytes(device.free_bytes));
-  }
-  return forecast_workspace(backend, *survey.outline, options, after_loading(device, weight_bytes)).refusal;
 }
 
 }  // namespace
@@ -47,7 +35,8 @@ void fetch_fitting(const std::string& model, const Backend& backend, const Engin
   if (!needs_download(model)) return;
   pull_model(model, [&](const ModelPreview& preview) {
     Checkpoint checkpoint(preview);
-    const std::string reason = why_unfit(survey_with_tokenizer(checkpoint, backend), backend, options);
+    const ModelSurvey survey = survey_with_tokenizer(checkpoint, backend);
+    const std::string reason = place_model(backend, survey, options, backend.device.info()).forecast.refusal;
     if (reason.empty()) return;
     fail("{} would not fit, so its weights were not downloaded (`lockstep pull` gets them anyway): {}", model, reason);
   });

@@ -46,6 +46,11 @@ void declare_engine(Options& options, EngineOptions& engine) {
                  engine.confidence = static_cast<float>(parse_real("--confidence", text, 0, 1));
                }});
   options.real("--prompt-cache-gib", engine.prompt_cache_gib, "Cap on the prompt cache; 0 turns it off", 0, 1e6);
+  options.real("--prompt-cache-host-gib", engine.prompt_cache_host_gib,
+               "Cap on the host memory for prefixes that it evicts (default: up to 16)", 0, 1e6);
+  options.text("--prompt-cache-dir", engine.prompt_cache_dir, "Keep prefixes in this folder, across restarts");
+  options.real("--prompt-cache-dir-gib", engine.prompt_cache_dir_gib,
+               fmt::format("Cap on that folder (default {})", engine.prompt_cache_dir_gib), 0, 1e6);
   options.add({"--ablate", "LIST", "Split by lane, to measure: sampled-heads,batch-heads,deltanet-lanes",
                [&engine, ablate](const std::string& text) {
                  engine.make_round = ablated_rounds(add_ablations(text, ablate));
@@ -63,6 +68,7 @@ void BackendFlags::declare(Options& options) {
   options.choice("--backend", backend, {"auto", "cpu", "cuda"},
                  "Where to compute (default auto: CUDA if there is an NVIDIA GPU)");
   options.integer("--threads", threads, "Threads of the CPU backend (default: one a core)", 0, 4096);
+  options.real("--gpu-memory-gib", gpu_memory_gib, "Cap on all that the process takes on the GPU", 1, 1e6);
 }
 
 void ServeFlags::declare(Options& options) {

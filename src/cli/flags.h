@@ -17,6 +17,7 @@ std::string environment_text(const char* name);
 struct BackendFlags {
   std::string backend = "auto";
   int threads = 0;
+  std::optional<double> gpu_memory_gib;
 
   void declare(Options& options);
 };

@@ -7,13 +7,15 @@
 #include "base/log.h"
 #include "checkpoint/checkpoint.h"
 #include "cli/fetching.h"
+#include "engine/cache/prefix_folder.h"
+#include "engine/round/workspace.h"
 
 namespace lockstep {
 
 std::unique_ptr<Backend> open_backend(const BackendFlags& flags) {
   if (flags.backend == "cpu") return make_cpu_backend(flags.threads);
   const std::string reason = cuda_unavailable_reason();
-  if (reason.empty()) return make_cuda_backend();
+  if (reason.empty()) return make_cuda_backend(gibibytes(flags.gpu_memory_gib.value_or(0)));
   const NvidiaSetup setup = find_nvidia_setup();
   if (setup.has_gpu()) {
     fail("{}. To run on the CPU instead, give --backend cpu", explain_unusable_gpu(setup, this_cuda_build(), reason));
@@ -24,10 +26,11 @@ std::unique_ptr<Backend> open_backend(const BackendFlags& flags) {
 }
 
 LoadedModel::LoadedModel(const ServeFlags& flags) : backend(open_backend(flags.device)) {
+  if (!flags.engine.prompt_cache_dir.empty()) PrefixFolder::prepare(flags.engine.prompt_cache_dir);
   // After the backend: a missing GPU should not be found out at the end of a long download.
   fetch_fitting(flags.model, *backend, flags.engine);
   checkpoint = std::make_unique<Checkpoint>(flags.model);
-  model = load_model(*checkpoint, *backend);
+  model = load_for_engine(*checkpoint, *backend, flags.engine);
 }
 
 LoadedModel::~LoadedModel() = default;

@@ -53,6 +53,10 @@ class Engine::Loop {
   }
 
  private:
+  static constexpr std::chrono::milliseconds kPausedPoll{2};
+
+  [[nodiscard]] bool has_work() const { return fatal_error_.empty() && scheduler_.has_work(); }
+
   void run() {
     for (bool busy = false; receive(busy);) {
       busy = step();
@@ -60,15 +64,19 @@ class Engine::Loop {
     }
     scheduler_.end_all(Finish::kCancelled, "", ended_);
     publish();
+    constexpr double kMostSavingSeconds = 20;
+    for (const Instant start = now(); has_work() && seconds_since(start) < kMostSavingSeconds;) {
+      step();
+      std::this_thread::sleep_for(kPausedPoll);
+    }
   }
 
   // Takes in what has arrived, and sleeps first if there is nothing to do. False once the engine is to stop.
   bool receive(bool busy) {
-    constexpr std::chrono::milliseconds kPausedPoll(2);
     std::unique_lock lock(mutex_);
     const auto woken = [&] { return stopping_ || !arrivals_.empty(); };
-    if (!scheduler_.has_sequences()) {
-      wake_.wait(lock, woken);
+    if (!has_work()) {
+      wake_.wait_for(lock, std::chrono::seconds(1), woken);  // others may change the folder, and so the counts
       await_burst(lock);
     } else if (!busy) {
       wake_.wait_for(lock, kPausedPoll, woken);

@@ -24,6 +24,11 @@ struct EngineOptions {
   std::optional<int> drafts;  // the most that a window takes, whatever they cost; empty follows what is measured
   std::optional<float> confidence;
   std::optional<double> prompt_cache_gib;
+  std::optional<double> prompt_cache_host_gib;  // for prefixes that leave the device
+  std::string prompt_cache_dir;                 // where they also last across restarts; empty for nowhere
+  double prompt_cache_dir_gib = 32;
+  std::string weights_identity;     // for that folder: it differs wherever the weights or the program do
+  bool archives_all = false;        // for checks: prefixes are copied even where reading them again would be quicker
   int pages = 0;                    // the pool's size; 0 takes what memory allows
   RoundMaker make_round;            // for tools that launch a round in another way
   std::vector<Token> added_tokens;  // always in the draft vocabulary
@@ -39,6 +44,11 @@ struct EngineStats {
   int pages_total = 0;
   size_t page_bytes = 0;  // of one
   size_t cache_bytes = 0;
+  size_t host_cache_bytes = 0;
+  size_t disk_cache_bytes = 0;
+  uint64_t restored_tokens = 0;  // from those two
+  ExpertTraffic experts;
+  double link_bytes_per_second = 0;  // 0 without an expert cache
   uint64_t rounds = 0;
   uint64_t prompt_tokens = 0;
   uint64_t cached_tokens = 0;

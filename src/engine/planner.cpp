@@ -23,7 +23,7 @@ Planner::Planner(Workspace& workspace, Seating& seating, Drafter& drafter, const
       seating_(seating),
       drafter_(drafter),
       prompt_chunk_(options.prompt_chunk > 0 ? options.prompt_chunk : workspace.round->limits().rows),
-      pace_(workspace.traits.least_paced_rows) {}
+      pace_(workspace.traits.least_paced_rows, static_cast<bool>(workspace.link)) {}
 
 const Plan& Planner::plan() {
   plan_.work.clear();
@@ -37,10 +37,10 @@ const Plan& Planner::plan() {
   return plan_;
 }
 
-void Planner::observe(const Plan& plan, double seconds) {
+void Planner::observe(const Plan& plan, double seconds, double fetch_seconds) {
   if (plan.rows == 0) return;
   pace_.observe(plan.prompt_rows, seconds);
-  drafter_.observe(plan, seconds);
+  drafter_.observe(plan, seconds, fetch_seconds);
 }
 
 // A lane that sits the round out must still apply its pending rows, before their log is overwritten.
@@ -55,7 +55,7 @@ void Planner::sort_lanes() {
   for (size_t index = 0; index < seated.size(); ++index) {
     Sequence& sequence = *seated[(index + turn_) % seated.size()];
     const size_t own = std::min(sequence.adjustments.entries().size() + drafter_.most_drafts(), vocabulary);
-    const bool idle = sequence.ended || sequence.paused_since;
+    const bool idle = sequence.ended || sequence.paused_since || sequence.seat.restoration;
     if (!idle && adjustments + own <= table) {
       adjustments += own;
       (sequence.seat.decoding ? decoding_ : reading_).push_back(&sequence);
@@ -86,7 +86,8 @@ int Planner::prompt_budget() const {
 int Planner::paced_prompt_rows() const {
   int64_t unplanned = -plan_.prompt_rows;
   for (const Sequence* sequence : reading_) unplanned += sequence->size() - sequence->seat.position;
-  return static_cast<int>(std::min<int64_t>({unplanned, prompt_chunk_, pace_.rows(plan_.rows - plan_.prompt_rows)}));
+  return static_cast<int>(
+      std::min<int64_t>({unplanned, prompt_chunk_, pace_.rows(std::max(plan_.rows - plan_.prompt_rows, 1))}));
 }
 
 // The shortest prompts go first, so none waits behind a long one; the oldest always gets a share, so none starves.

@@ -15,7 +15,7 @@ class Planner {
 
   // Empty if no lane has anything to do. The snapshots' slots are taken from the cache.
   const Plan& plan();
-  void observe(const Plan& plan, double seconds);
+  void observe(const Plan& plan, double seconds, double fetch_seconds);
 
  private:
   void sort_lanes();

@@ -41,13 +41,17 @@ void mask_stop_tokens(std::span<const Token> stop_tokens, std::span<uint32_t> ma
 Scheduler::Scheduler(Backend& backend, Model& model, const EngineOptions& options)
     : workspace_(backend, model, options),
       drafter_(warm_up(workspace_, options), options),
-      seating_(workspace_),
-      planner_(workspace_, seating_, drafter_, options) {}
+      seating_(workspace_, options),
+      planner_(workspace_, seating_, drafter_, options) {
+  workspace_.link.take_traffic();  // of the rehearsals
+  totals_.link_bytes_per_second = workspace_.link.bytes_per_second();
+}
 
 bool Scheduler::step(std::vector<SequencePtr>& ended) {
   poll_sequences();
   seating_.retire(ended);
   seating_.admit();
+  seating_.tend_archive();
   seating_.grow(drafter_.lookahead());
 
   const Instant start = now();
@@ -59,8 +63,12 @@ bool Scheduler::step(std::vector<SequencePtr>& ended) {
   round.start_tail();
   work_ahead(plan);
   round.wait();
+  const ExpertTraffic fetched = workspace_.link.take_traffic();
+  totals_.experts += fetched;
   collect(plan);
-  planner_.observe(plan, seconds_since(start));
+  const double seconds = seconds_since(start);
+  planner_.observe(plan, seconds, workspace_.link.seconds(fetched));
+  seating_.archive().note_pass(plan.prompt_rows, seconds);
 
   seating_.requeue_overruled();
   seating_.retire(ended);

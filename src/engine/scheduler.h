@@ -12,7 +12,10 @@ class Scheduler {
   Scheduler(Backend& backend, Model& model, const EngineOptions& options);
 
   [[nodiscard]] const MemoryPlan& memory_plan() const { return workspace_.plan; }
-  [[nodiscard]] bool has_sequences() const { return !seating_.seated().empty() || !seating_.queue().empty(); }
+  // Sequences, or prefixes that are not yet on the disk.
+  [[nodiscard]] bool has_work() const {
+    return !seating_.seated().empty() || !seating_.queue().empty() || seating_.is_saving();
+  }
   [[nodiscard]] EngineStats stats() const;
 
   void add(SequencePtr sequence);

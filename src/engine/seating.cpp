@@ -1,6 +1,7 @@
 #include "engine/seating.h"
 
 #include <algorithm>
+#include <functional>
 #include <map>
 #include <numeric>
 #include <utility>
@@ -11,13 +12,18 @@ namespace {
 constexpr int kMostPassedOver = 16;
 constexpr int kQueueWindow = 256;  // requests looked at for one admission
 constexpr double kLongPauseSeconds = 1;
+constexpr double kUnsavedSeconds = 10;  // while rounds run, an entry is this old before it goes to the folder
+
+int resumable_tokens(const Sequence& sequence) { return sequence.is_scoring() ? sequence.scored : sequence.size() - 1; }
 
 }  // namespace
 
-Seating::Seating(Workspace& workspace)
+Seating::Seating(Workspace& workspace, const EngineOptions& options)
     : workspace_(workspace),
       pool_(workspace.plan.store.pages),
-      cache_(pool_, workspace.model.info().lane_bytes, workspace.plan),
+      archive_(workspace, options),
+      cache_(pool_, workspace.model.info().lane_bytes, workspace.plan,
+             std::bind_front(&PrefixArchive::keep, &archive_)),
       snapshots_(cache_, workspace.model.info().lane_bytes),
       free_lanes_(workspace.plan.store.lanes),
       slots_(workspace.plan.store.lanes) {
@@ -32,6 +38,7 @@ void Seating::describe(EngineStats& stats) const {
   stats.pages_total = pool_.total();
   stats.cache_bytes = cache_.size_bytes();
   stats.set_aside = set_aside_;
+  archive_.describe(stats);
 }
 
 void Seating::enqueue(SequencePtr sequence) {
@@ -100,7 +107,7 @@ std::optional<Seating::Prospect> Seating::prospect_of(Sequence& sequence) {
   if (sequence.paused_since || sequence.ended) return std::nullopt;
   PromptCache::Match match;
   if (sequence.key) {
-    const int limit = sequence.is_scoring() ? sequence.scored : sequence.size() - 1;
+    const int limit = resumable_tokens(sequence);
     match = cache_.find(*sequence.key, limit);
     if (snapshots_.waits_for_another(sequence, seated_, match.length, limit)) return std::nullopt;
   }
@@ -175,7 +182,7 @@ bool Seating::make_room(ptrdiff_t missing_pages, std::vector<SequencePtr>& famil
 void Seating::seat(const SequencePtr& sequence, const PromptCache::Match& match) {
   LaneStore& store = workspace_.store;
   Seat& seat = sequence->seat;
-  seat = {.lane = free_lanes_.back(), .position = match.length};
+  seat = {.lane = free_lanes_.back(), .position = match.length, .branch = match.seen};
   free_lanes_.pop_back();
   seated_.insert(std::ranges::upper_bound(seated_, sequence->id, {}, &Sequence::id), sequence);
 
@@ -192,12 +199,49 @@ void Seating::seat(const SequencePtr& sequence, const PromptCache::Match& match)
   }
   for (int index = 0; index < std::ssize(seat.pages); ++index) store.map_page(seat.lane, index, seat.pages[index]);
   extend(*sequence, sequence->size());
-  if (sequence->key) snapshots_.place_marks(*sequence, match.seen);
+  if (sequence->key) seat.restoration = archive_.find(*sequence->key, seat.position, resumable_tokens(*sequence));
+  seat.restoration ? restore(*sequence) : begin_reading(*sequence);
+}
 
-  if (std::exchange(sequence->started, true)) return;
-  sequence->start = now();
-  sequence->outcome.cached_tokens = seat.position;
-  sequence->tell([&](Watcher& watcher) { watcher.on_start(seat.position); });
+// A prefix that came back is cached again, for the requests that wait to share it.
+void Seating::restore(Sequence& sequence) {
+  Seat& seat = sequence.seat;
+  const int length = seat.restoration->length;
+  const PrefixArchive::Progress progress = archive_.restore(*seat.restoration, slots_[seat.lane], seat.pages);
+  if (progress == PrefixArchive::Progress::kUnderWay) return;
+  seat.restoration =
+      progress == PrefixArchive::Progress::kFailed ? archive_.find(*sequence.key, seat.position, length - 1) : nullptr;
+  if (seat.restoration) return;
+  if (progress == PrefixArchive::Progress::kDone) {
+    seat.position = length;
+    std::erase_if(seat.marks, [&](int mark) { return mark <= length; });
+    const int slot = cache_.recurrent() && cache_.can_keep(length) ? cache_.take_slot() : kNone;
+    if (slot != kNone) workspace_.store.copy_slot(slot, slots_[seat.lane]);
+    if (slot != kNone || !cache_.recurrent()) cache_.insert(sequence.key, length, slot, seat.pages, sequence.id);
+  }
+  admission_due_ = true;
+  begin_reading(sequence);
+}
+
+void Seating::begin_reading(Sequence& sequence) {
+  const Seat& seat = sequence.seat;
+  if (sequence.key) snapshots_.place_marks(sequence, seat.branch);
+  if (std::exchange(sequence.started, true)) return;
+  sequence.start = now();
+  sequence.outcome.cached_tokens = seat.position;
+  sequence.tell([&](Watcher& watcher) { watcher.on_start(seat.position); });
+}
+
+void Seating::tend_archive() {
+  for (const SequencePtr& sequence : seated_) {
+    if (sequence->seat.restoration && !sequence->ended) restore(*sequence);
+  }
+  // Without a folder, nothing is copied until the cache is full.
+  const MemoryPlan& plan = workspace_.plan;
+  const size_t held = cache_.size_bytes();
+  if (archive_.has_folder() || 2 * held >= plan.cache_cap_bytes || 2 * pool_.free_pages() < pool_.total())
+    archive_.expect(held);
+  if (archive_.has_folder()) cache_.save_one(seated_.empty() ? 0 : kUnsavedSeconds);
 }
 
 bool Seating::extend(Sequence& sequence, int tokens) {

@@ -6,6 +6,7 @@
 #include <optional>
 #include <vector>
 
+#include "engine/cache/prefix_archive.h"
 #include "engine/cache/snapshot_policy.h"
 #include "engine/round/workspace.h"
 #include "engine/sequence.h"
@@ -17,12 +18,16 @@ namespace lockstep {
 // The order is that of arrival, but for one rule: a family of replies gives up lanes to those that wait behind it.
 class Seating {
  public:
-  explicit Seating(Workspace& workspace);
+  Seating(Workspace& workspace, const EngineOptions& options);
 
   [[nodiscard]] const std::list<SequencePtr>& queue() const { return queue_; }
   [[nodiscard]] const std::vector<SequencePtr>& seated() const { return seated_; }  // the oldest first
   [[nodiscard]] int slot_of(const Sequence& sequence) const { return slots_[sequence.seat.lane]; }
   PromptCache& cache() { return cache_; }
+  PrefixArchive& archive() { return archive_; }
+  [[nodiscard]] bool is_saving() const {
+    return archive_.has_folder() && (cache_.has_unsaved() || archive_.is_writing());
+  }
   SnapshotPolicy& snapshots() { return snapshots_; }
   void describe(EngineStats& stats) const;
 
@@ -32,6 +37,8 @@ class Seating {
   void retire(std::vector<SequencePtr>& ended);
   // Seats what fits, from the longest cached prefix.
   void admit();
+  // Goes on with the prefixes that are coming back, and saves one to the folder.
+  void tend_archive();
   // Gives each sequence the pages for its next row, and if there are any to spare, for `lookahead` more.
   void grow(int lookahead);
   // A row cannot be taken out of a recurrent state, so a sequence whose draw was overruled is read again.
@@ -55,6 +62,8 @@ class Seating {
   void share_lanes();
   bool make_room(ptrdiff_t missing_pages, std::vector<SequencePtr>& family, size_t keeps);
   void seat(const SequencePtr& sequence, const PromptCache::Match& match);
+  void restore(Sequence& sequence);
+  void begin_reading(Sequence& sequence);
   bool extend(Sequence& sequence, int tokens);
   void keep_in_cache(Sequence& sequence);
   void set_aside_paused();
@@ -63,6 +72,7 @@ class Seating {
 
   Workspace& workspace_;
   PagePool pool_;
+  PrefixArchive archive_;
   PromptCache cache_;
   SnapshotPolicy snapshots_;
   std::list<SequencePtr> queue_;

@@ -11,16 +11,20 @@
 
 namespace lockstep {
 
+struct Restoration;
+
 // Where a sequence sits. It is all lost when the sequence is set aside, and read again when it comes back.
 struct Seat {
   int lane = kNone;
   std::vector<int> pages;
-  int position = 0;        // rows that stand: the pending ones too
-  int pending_rows = 0;    // kept, but not yet applied to the recurrent state
-  bool decoding = false;   // it has drawn a token in this seat, and only that one is unread
-  bool overruled = false;  // its last draw was taken back, and that row must be read again
-  std::vector<int> marks;  // rising lengths past `position` at which the cache should keep the prompt
-  int awaited = 0;         // the mark that a queued request waits for, if past `position`
+  int position = 0;                          // rows that stand: the pending ones too
+  int pending_rows = 0;                      // kept, but not yet applied to the recurrent state
+  bool decoding = false;                     // it has drawn a token in this seat, and only that one is unread
+  bool overruled = false;                    // its last draw was taken back, and that row must be read again
+  std::vector<int> marks;                    // rising lengths past `position` at which the cache should keep the prompt
+  int awaited = 0;                           // the mark that a queued request waits for, if past `position`
+  int branch = 0;                            // where its prompt departs from those in the cache
+  std::shared_ptr<Restoration> restoration;  // while a longer prefix comes back from the archive, it sits rounds out
 };
 
 // A request on its way through the engine.

@@ -100,6 +100,7 @@ Experts load_experts(WeightLoader& loader, const std::string& prefix) {
   }
   experts.router = loader.stack(router, config.size("hidden_size"));
   experts.routed = load_expert_banks(loader, prefix, experts.count);
+  if (const auto& cache = loader.survey().info.expert_cache) cache->set_router(*experts.router);
   return experts;
 }
 
@@ -194,9 +195,10 @@ Vocabulary::Vocabulary(WeightLoader& loader) {
   const int tokens = loader.config().size("vocab_size");
   const int width = loader.config().size("hidden_size");
   if (width % kRowAlignment != 0) loader.config().refuse("hidden_size", fmt::format("a multiple of {}", kRowAlignment));
-  embedding_ = loader.matrix(loader.trunk() + "embed_tokens", tokens, width);
-  if (!loader.ties_embeddings() || has_matrix(loader.tensors(), "lm_head"))
-    lm_head_ = loader.matrix("lm_head", tokens, width);
+  const bool is_tied = loader.ties_embeddings() && !has_matrix(loader.tensors(), "lm_head");
+  const std::string module = loader.trunk() + "embed_tokens";
+  embedding_ = is_tied ? loader.matrix(module, tokens, width) : loader.embedding(module, tokens, width);
+  if (!is_tied) lm_head_ = loader.matrix("lm_head", tokens, width);
 }
 
 void LayeredModel::reserve_blocks(Allocator& allocator, int rows) {

@@ -61,15 +61,18 @@ ModelSurvey survey_model(Checkpoint& checkpoint, const Backend& backend) {
   return survey;
 }
 
-std::unique_ptr<Model> load_model(Checkpoint& checkpoint, const Backend& backend) {
+std::unique_ptr<Model> load_model(Checkpoint& checkpoint, const Backend& backend, const ExpertPlacer& place) {
   const DeviceInfo device = backend.device.info();
   std::optional<ProgressBar> progress;
   std::unique_ptr<Model> model;
   backend.weights.load_together([&] {
     read_vocabulary_ahead(checkpoint.tensors(), backend, device.free_bytes);
-    const size_t weight_bytes = survey_model(checkpoint, backend).info.weight_bytes;
-    expect_room(checkpoint, weight_bytes, device);
-    WeightLoader loader(checkpoint, backend, &progress.emplace("Loading weights", weight_bytes));
+    ModelSurvey survey = survey_model(checkpoint, backend);
+    ModelInfo& info = survey.info;
+    if (place) info.experts.split = place(survey, device);
+    expect_room(checkpoint, info.device_bytes(), device);
+    WeightLoader loader(checkpoint, backend, &progress.emplace("Loading weights", info.weight_bytes));
+    if (info.experts.split) loader.split_experts(info.experts.split);
     model = find_architecture(checkpoint.config()).make(loader);
   });
   backend.device.wait();

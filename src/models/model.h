@@ -14,6 +14,22 @@ namespace lockstep {
 
 class Checkpoint;
 
+// The routed experts of all layers, the MTP layer's too.
+struct ExpertSizes {
+  int count = 0;  // in a layer
+  int layers = 0;
+  size_t bytes = 0;
+  size_t first_layer_bytes = 0;
+  size_t weights = 0;
+  ExpertSplit split;
+
+  [[nodiscard]] size_t host_bytes() const { return split ? bytes / count * split.away : 0; }
+  // With the room for one layer's on their way through.
+  [[nodiscard]] size_t device_bytes() const {
+    return bytes - host_bytes() + (split ? first_layer_bytes / count * split.away : 0);
+  }
+};
+
 struct ModelInfo {
   std::string architecture;
   int vocabulary = 0;
@@ -23,8 +39,17 @@ struct ModelInfo {
   bool has_mtp = false;
   LayerBytes
       lane_bytes;  // of a slot, a log row and a page, over all layers and the MTP layer; slot 0 if none is recurrent
-  size_t weight_bytes = 0;  // in the backend's memory
+  size_t weight_bytes = 0;  // as the backend packs them
   size_t host_table_bytes = 0;
+  size_t embedding_bytes = 0;  // unless it is lm_head too
+  ExpertSizes experts;
+  std::shared_ptr<ExpertCache> expert_cache;  // of a loaded model whose experts are split
+
+  // The embedding is in host memory if experts are.
+  [[nodiscard]] size_t pinned_bytes() const { return experts.split ? experts.host_bytes() + embedding_bytes : 0; }
+  [[nodiscard]] size_t device_bytes() const {
+    return weight_bytes - experts.bytes + experts.device_bytes() - (experts.split ? embedding_bytes : 0);
+  }
 };
 
 // One architecture's weights and forward passes. Apart from `reserve` and `prepare`, its functions only call ops on
@@ -73,7 +98,10 @@ struct ModelSurvey {
 // Checks every tensor against the config and loads none. Throws an Error that names what is wrong.
 ModelSurvey survey_model(Checkpoint& checkpoint, const Backend& backend);
 
+// Says where a model's experts go, on a device as it is before the load. It may throw an Error.
+using ExpertPlacer = std::function<ExpertSplit(const ModelSurvey&, const DeviceInfo&)>;
+
 // Surveys, then loads every weight. The checkpoint and the backend must outlive the model.
-std::unique_ptr<Model> load_model(Checkpoint& checkpoint, const Backend& backend);
+std::unique_ptr<Model> load_model(Checkpoint& checkpoint, const Backend& backend, const ExpertPlacer& place = {});
 
 }  // namespace lockstep

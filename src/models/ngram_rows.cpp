@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "checkpoint/file_cache.h"
+#include "base/host_memory.h"
 
 namespace lockstep {
 namespace {
@@ -81,7 +81,7 @@ void NgramRows::want(const SegmentTokens& segment, int skipped) {
 void NgramRows::gather_wanted() {
   if (wanted_.empty()) return;
   // Not at load: only now have the weights and the memory plan taken their share of the host's memory.
-  if (!reader_) reader_.emplace(table_).warm(available_host_bytes());
+  if (!reader_) reader_.emplace(table_).warm(host_memory().available_bytes);
   reader_->gather(wanted_, staged(staged_rows_));
   staged_rows_ = next_staged_row();
   wanted_.clear();

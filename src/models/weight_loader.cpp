@@ -21,6 +21,17 @@ WeightLoader::WeightLoader(Checkpoint& checkpoint, const Backend& backend, Progr
   survey_.info.architecture = checkpoint.config().text("model_type");
 }
 
+void WeightLoader::split_experts(const ExpertSplit& split) {
+  survey_.info.experts.split = split;
+  survey_.info.expert_cache = backend_.weights.make_expert_cache(split);
+}
+
+MatrixPtr WeightLoader::embedding(const std::string& module, int rows, int columns) {
+  MatrixPtr table = stack({{module, rows}}, columns, {.on_host = static_cast<bool>(survey_.info.experts.split)});
+  survey_.info.embedding_bytes = table->size_bytes();
+  return table;
+}
+
 MatrixPtr WeightLoader::stack(const std::vector<Part>& parts, int columns, MatrixLayout layout) {
   constexpr size_t kTakenTogether = 32;
   std::vector<MatrixSource> sources(parts.size());
@@ -38,8 +49,17 @@ MatrixPtr WeightLoader::load(std::span<const MatrixSource> parts, MatrixLayout l
     }
     survey_.matrix_bytes[part.format] += loaded_bytes(part);
   }
+  if (layout.experts > 0) layout.cache = survey_.info.expert_cache.get();
   MatrixPtr matrix = is_loading() ? backend_.weights.load(parts, layout) : backend_.weights.outline(parts, layout);
   survey_.info.weight_bytes += matrix->size_bytes();
+  if (layout.experts > 0) {
+    ExpertSizes& experts = survey_.info.experts;
+    experts.count = layout.experts;
+    experts.layers += layout.kind == MatrixLayout::Kind::kGated ? 1 : 0;
+    experts.bytes += matrix->size_bytes();
+    experts.weights += static_cast<size_t>(layout.experts) * matrix->outputs() * matrix->inputs();
+    if (experts.layers == 1) experts.first_layer_bytes = experts.bytes;
+  }
   if (is_loading()) progress_->show(survey_.info.weight_bytes);
   return matrix;
 }

@@ -39,7 +39,11 @@ class WeightLoader {
   // Norms multiply by 1 + w unless this is called.
   void use_plain_norms() { norm_offset_ = 0; }
 
+  void split_experts(const ExpertSplit& split);
+
   MatrixPtr matrix(const std::string& module, int rows, int columns) { return stack({{module, rows}}, columns); }
+  // One that is only looked up. Where experts are split, its room is better spent on them.
+  MatrixPtr embedding(const std::string& module, int rows, int columns);
   MatrixPtr stack(const std::vector<Part>& parts, int columns, MatrixLayout layout = {});
   MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout);
   Buffer load(std::span<const float> values);

@@ -39,6 +39,7 @@ struct DeviceInfo {
   bool is_host = false;        // its memory is the host's, and untouched parts of a buffer cost nothing
   bool is_integrated = false;  // a GPU that shares one memory with the host. `free_bytes` then counts the file cache
   DeviceTraits traits;
+  size_t host_free_bytes = 0;  // beside a GPU
 
   [[nodiscard]] bool shares_host_memory() const { return is_host || is_integrated; }
 };
@@ -63,7 +64,7 @@ class Device {
 
   // Contents are arbitrary. Both throw an Error when there is no room.
   virtual Buffer allocate(size_t size_bytes) = 0;
-  virtual Buffer allocate_staging(size_t size_bytes) = 0;  // host memory that copies fastest
+  virtual Buffer allocate_staging(size_t size_bytes) = 0;  // host memory that copies fastest; for any thread
 
   // Copies are queued. Staging memory must be left alone until `wait`; any other source is free at once.
   virtual void upload(void* device, const void* host, size_t size_bytes) = 0;

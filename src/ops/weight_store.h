@@ -39,6 +39,9 @@ class WeightStore {
 
   // A smaller copy of lm_head, for op::ScreenLogits. Null if the store has none for such a matrix.
   virtual MatrixPtr make_screen(const Matrix& /*full*/, RunKind /*kind*/) { return nullptr; }
+
+  // Null if the store has none. The banks that are loaded into it keep it alive.
+  virtual std::shared_ptr<ExpertCache> make_expert_cache(const ExpertSplit& /*split*/) { return nullptr; }
 };
 
 }  // namespace lockstep

@@ -7,6 +7,7 @@
 #include <memory>
 
 #include "ops/batch.h"
+#include "ops/expert_cache.h"
 #include "ops/tensor.h"
 
 namespace lockstep {
@@ -20,8 +21,10 @@ struct MatrixLayout {
     kHcUp,     // input_mix_weight_up
   };
   Kind kind = Kind::kStacked;
-  int streams = 1;  // kHcDown and kHcUp
-  int experts = 0;  // above 0, a bank: the parts of expert 0, then of expert 1, and so on
+  int streams = 1;               // kHcDown and kHcUp
+  int experts = 0;               // above 0, a bank: the parts of expert 0, then of expert 1, and so on
+  ExpertCache* cache = nullptr;  // for a bank that is not all on the device
+  bool on_host = false;          // for a table of which a pass reads a few rows: it may stay in host memory
 };
 
 // A matrix, or a bank of equal ones, packed as its backend likes.

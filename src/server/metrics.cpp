@@ -79,6 +79,17 @@ std::string metrics_text(const Service& service) {
                       stats.pages_total);
   add({"lockstep_set_aside_total"}, "Times that a request gave up its lane for want of room.", stats.set_aside);
   add({"lockstep_prompt_cache_bytes"}, "Memory that the prompt cache holds.", stats.cache_bytes);
+  add({"lockstep_prompt_cache_host_bytes"}, "Host memory that its prefixes take.", stats.host_cache_bytes);
+  add({"lockstep_prompt_cache_disk_bytes"}, "What its folder holds.", stats.disk_cache_bytes);
+  add({"lockstep_restored_tokens_total"}, "Tokens that came back from those two.", stats.restored_tokens);
+  if (stats.link_bytes_per_second > 0) {
+    add({"lockstep_expert_hits_total"}, "Chosen experts that were on the GPU.", stats.experts.hits);
+    add({"lockstep_expert_misses_total"}, "Chosen experts that were not.", stats.experts.misses);
+    add({"lockstep_expert_fetched_bytes_total"}, "Bytes of experts fetched from the host.",
+        stats.experts.fetched_bytes);
+    add({"lockstep_link_bytes_per_second"}, "The rate from host to GPU, as measured at the start.",
+        stats.link_bytes_per_second);
+  }
   add({"lockstep_prompt_tokens_total", "vllm:prompt_tokens_total", "vllm:prefix_cache_queries_total"},
       "Tokens of prompts.", stats.prompt_tokens);
   add({"lockstep_cached_tokens_total", "vllm:prefix_cache_hits_total"},

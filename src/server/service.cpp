@@ -11,6 +11,7 @@
 #include "base/fingerprint.h"
 #include "base/log.h"
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/files.h"
 #include "ops/arithmetic_version.h"
 
 namespace lockstep {
@@ -45,7 +46,11 @@ std::string system_fingerprint(const Checkpoint& checkpoint, const ServiceOption
                      kArithmeticVersion);
 }
 
-EngineOptions with_added_tokens(EngineOptions options, const Tokenizer& tokenizer, int vocabulary) {
+// How slots and pages are laid out may change with any build, so the program's own bytes are part of the identity.
+EngineOptions for_model(EngineOptions options, const Checkpoint& checkpoint, const Tokenizer& tokenizer,
+                        int vocabulary) {
+  if (!options.prompt_cache_dir.empty())
+    options.weights_identity = checkpoint.identity() + sha256_hex(map_file("/proc/self/exe").text());
   options.added_tokens = tokenizer.added_tokens();
   std::erase_if(options.added_tokens, [&](Token token) { return token >= vocabulary; });
   return options;
@@ -71,7 +76,7 @@ Service::Service(const Checkpoint& checkpoint, Backend& ops, Model& model, Engin
       grammars(tokenizer, vocabulary, end_tokens),
       held_memory(static_cast<size_t>(options.request_memory_mib.value_or(std::numeric_limits<int>::max())) << 20),
       reading_memory(kReadingMemoryBytes),
-      engine(ops, model, with_added_tokens(std::move(engine_options), tokenizer, vocabulary)) {}
+      engine(ops, model, for_model(std::move(engine_options), checkpoint, tokenizer, vocabulary)) {}
 
 EngineStats Service::stats() const {
   EngineStats all = engine.stats();

@@ -9,6 +9,7 @@
 #include <fstream>
 
 #include "base/error.h"
+#include "base/host_memory.h"
 #include "checkpoint/file_cache.h"
 #include "checkpoint/formats/safetensors.h"
 #include "checkpoint/scratch_folder.h"
@@ -112,7 +113,7 @@ TEST_F(TableOnDisk, CopiedWeightsLeaveTheCacheAndTheRestStays) {
 }
 
 TEST_F(TableOnDisk, ATableLargerThanMemoryIsReadInPlace) {
-  const auto rows = static_cast<int64_t>(2 * total_host_bytes() / kTableRowBytes);
+  const auto rows = static_cast<int64_t>(2 * host_memory().total_bytes / kTableRowBytes);
   const std::vector<int64_t> wanted = spread(300, rows / 300);
   create(rows, wanted);
   TableReader reader(*table_);

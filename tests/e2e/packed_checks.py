@@ -35,10 +35,10 @@ def expect_close(found, wanted, limit):
     assert difference <= limit
 
 
-def expect_five_equalities(model):
+def expect_equalities(model):
     result = run(command("verify", model))
     assert result.returncode == 0, result
-    assert [line[20:32].strip() for line in result.stdout.splitlines()] == ["equal"] * 5, result.stdout
+    assert [line[25:37].strip() for line in result.stdout.splitlines()] == ["equal"] * 6, result.stdout
 
 
 def expect_scores_as_twin(packed, unpacked):
@@ -51,4 +51,4 @@ def expect_scores_as_twin(packed, unpacked):
         drafts = server.chat("Count from 1 to 30.")["speculative"]
     print(f"{drafts['accepted']} of {drafts['drafted']} drafts accepted")
     assert drafts["accepted"] > drafts["drafted"] / 2
-    expect_five_equalities(packed)
+    expect_equalities(packed)

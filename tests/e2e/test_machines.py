@@ -57,7 +57,7 @@ def test_doctor_checks_a_model():
     lines = report(result)
     assert result.returncode == 0, result.stdout
     assert re.fullmatch(r"cases and controls: [1-9]\d+ passed, 0 failed, [01] skipped", *lines["contract"])
-    assert [row.split()[-1] for row in lines["verify"]] == ["equal"] * 5
+    assert [row.split()[-1] for row in lines["verify"]] == ["equal"] * 6
     assert [re.search(r"with (\d) drafts.*floor", row)[1] for row in lines["round"]] == ["0", "3"]
     for private in ("sesame", str(TOY.parent)):
         assert private not in result.stdout + result.stderr

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from packed_checks import (
     expect_close,
-    expect_five_equalities,
+    expect_equalities,
     expect_scores_as_twin,
     golden_text,
     import_mlx_lm,
@@ -109,7 +109,7 @@ def convert_and_compare(mx, source, folder, ids, limit, **options):
 @pytest.mark.parametrize("options", [{"q_bits": 4}, {"quant_predicate": "mixed_3_6", "q_group_size": 32}], ids=str)
 def test_qwen3_5_converted_by_mlx_lm_scores_as_in_mlx_lm(tmp_path, mx, options):
     convert_and_compare(mx, DENSE_TOY, tmp_path / "model", *golden_text(DENSE_TOY), **options)
-    expect_five_equalities(tmp_path / "model")
+    expect_equalities(tmp_path / "model")
 
 
 def test_qwen3_5_moe_converted_by_mlx_lm_scores_as_in_mlx_lm(tmp_path, mx):

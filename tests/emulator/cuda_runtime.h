@@ -11,6 +11,7 @@ enum cudaMemcpyKind { cudaMemcpyHostToDevice, cudaMemcpyDeviceToHost, cudaMemcpy
 enum {
   cudaEventDisableTiming,
   cudaStreamNonBlocking,
+  cudaHostRegisterMapped,
   cudaStreamCaptureModeRelaxed,
   cudaFuncAttributeMaxDynamicSharedMemorySize,
   cudaFuncAttributePreferredSharedMemoryCarveout,
@@ -23,15 +24,18 @@ using cudaGraph_t = EmulatedGraph*;
 using cudaGraphExec_t = EmulatedGraph*;
 struct EmulatedStream {
   cudaGraph_t capture = nullptr;
+  const EmulatedStream* follows = nullptr;  // whose event it last waited for, and whose capture it shares
   cudaError_t run(std::function<void()> work) const;
 };
 using cudaStream_t = EmulatedStream*;
-struct EmulatedEvent {};
+struct EmulatedEvent {
+  cudaStream_t recorded_on = nullptr;
+};
 using cudaEvent_t = EmulatedEvent*;
 
 struct cudaDeviceProp {
   char name[256];
-  int major, minor, multiProcessorCount, integrated;
+  int major, minor, multiProcessorCount, integrated, maxThreadsPerMultiProcessor;
   size_t sharedMemPerMultiprocessor, reservedSharedMemPerBlock;
 };
 struct cudaFuncAttributes {};
@@ -60,6 +64,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* attributes, const void* fu
 
 cudaError_t cudaMalloc(void** data, size_t size_bytes);
 cudaError_t cudaMallocHost(void** data, size_t size_bytes);
+cudaError_t cudaHostRegister(void* data, size_t size_bytes, int flags);
+cudaError_t cudaHostUnregister(void* data);
 cudaError_t cudaFree(void* data);
 cudaError_t cudaFreeHost(void* data);
 cudaError_t cudaMemsetAsync(void* to, int value, size_t size_bytes, cudaStream_t stream);

@@ -5,8 +5,8 @@
 #include "cuda_runtime.h"
 
 cudaError_t EmulatedStream::run(std::function<void()> work) const {
-  if (capture != nullptr) {
-    capture->push_back(std::move(work));
+  if (cudaGraph_t graph = capture != nullptr || follows == nullptr ? capture : follows->capture) {
+    graph->push_back(std::move(work));
   } else {
     work();
   }
@@ -24,7 +24,7 @@ cudaError_t cudaGetDeviceCount(int* count) {
 }
 
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp* properties, int) {
-  *properties = {"emulated GPU", 9, 0, 4, 0, 228 << 10, 1024};
+  *properties = {"emulated GPU", 9, 0, 4, 0, 2048, 228 << 10, 1024};
   return cudaSuccess;
 }
 
@@ -46,6 +46,8 @@ cudaError_t cudaFree(void* data) {
 
 cudaError_t cudaMallocHost(void** data, size_t size_bytes) { return cudaMalloc(data, size_bytes); }
 cudaError_t cudaFreeHost(void* data) { return cudaFree(data); }
+cudaError_t cudaHostRegister(void*, size_t, int) { return cudaSuccess; }
+cudaError_t cudaHostUnregister(void*) { return cudaSuccess; }
 
 cudaError_t cudaMemsetAsync(void* to, int value, size_t size_bytes, cudaStream_t stream) {
   return stream->run([=] { std::memset(to, value, size_bytes); });
@@ -65,8 +67,16 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) {
   return cudaSuccess;
 }
 
-cudaError_t cudaEventRecord(cudaEvent_t, cudaStream_t) { return cudaSuccess; }
-cudaError_t cudaStreamWaitEvent(cudaStream_t, cudaEvent_t, int) { return cudaSuccess; }
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  event->recorded_on = stream;
+  return cudaSuccess;
+}
+
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, int) {
+  if (event->recorded_on->capture != nullptr) stream->follows = event->recorded_on;
+  return cudaSuccess;
+}
+
 cudaError_t cudaEventSynchronize(cudaEvent_t) { return cudaSuccess; }
 
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, int) {

@@ -12,7 +12,7 @@ class Equalities : public ToyTest {
  protected:
   static void expect_all_equal(const char* name) {
     const std::vector<EqualityRow> rows = verify_equalities(backend(), toy(name), options(), {});
-    ASSERT_EQ(rows.size(), 5);
+    ASSERT_EQ(rows.size(), 6);
     for (const EqualityRow& row : rows) EXPECT_EQ(row.verdict, Verdict::kEqual) << row.name << ": " << row.detail;
   }
 
@@ -99,7 +99,7 @@ TEST_F(Equalities, AreUnverifiedWhereTheFlagsRuleThemOut) {
   for (const EqualityRow& row : verify_equalities(backend(), toy(kQwenToy), options, {}))
     verdicts.push_back(row.verdict);
   EXPECT_EQ(verdicts, (std::vector{Verdict::kUnverified, Verdict::kUnverified, Verdict::kUnverified, Verdict::kEqual,
-                                   Verdict::kEqual}));
+                                   Verdict::kEqual, Verdict::kUnverified}));
 }
 
 // In layer 2, a drafted row at position 9 gets a slightly wrong result.

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <nlohmann/json.hpp>
+#include <numeric>
 #include <set>
 
 #include "base/error.h"
@@ -124,6 +125,38 @@ TEST_F(Synthetic, EachFormatHoldsItsOwnMatrices) {
   EXPECT_EQ(formats("fp8"), (std::set{kBf16, kBlockFp8}));
   EXPECT_EQ(formats("mlx4"), (std::set{kBf16, kAffine}));
   EXPECT_THROW(formats("gguf"), Error);
+}
+
+// A router's input is as good as independent normal values.
+double quarter_cache_hit_rate(const std::string& routing) {
+  constexpr int kExperts = 512;
+  constexpr int kWidth = 2560;
+  constexpr int kWarming = 100;
+  constexpr int kCounted = 400;
+  Checkpoint checkpoint("synthetic:flash-next-fp4,layers=1,routing=" + routing);
+  const std::vector<float> router =
+      checkpoint.tensors().take_floats("model.language_model.layers.0.mlp.gate.weight", {kExperts, kWidth});
+  std::vector<int> recent;
+  std::vector<float> input(kWidth);
+  int hits = 0;
+  for (uint64_t token = 0; token < kWarming + kCounted; ++token) {
+    for (int at = 0; at < kWidth; ++at) input[at] = recipe_normal({.seed = token << 20, .deviation = 1}, at);
+    std::vector<std::pair<float, int>> ranked;
+    for (const float* row = router.data(); ranked.size() < kExperts; row += kWidth)
+      ranked.emplace_back(-std::inner_product(row, row + kWidth, input.data(), 0.0F), ranked.size());
+    std::ranges::sort(ranked);
+    for (const auto& [logit, expert] : std::span(ranked).first(10)) {
+      hits += std::erase(recent, expert) > 0 && token >= kWarming ? 1 : 0;
+      recent.insert(recent.begin(), expert);
+    }
+    recent.resize(std::min<size_t>(recent.size(), kExperts / 4));
+  }
+  return hits / (10.0 * kCounted);
+}
+
+TEST_F(Synthetic, RealRoutingHitsALeastRecentlyUsedCacheAsTheModelIsReportedTo) {
+  EXPECT_NEAR(quarter_cache_hit_rate("real"), 0.825, 0.025);
+  EXPECT_THROW(quarter_cache_hit_rate("wild"), Error);
 }
 
 TEST_F(Synthetic, TensorsAreDistinctAndTextRoundTrips) {

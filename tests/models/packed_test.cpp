@@ -38,14 +38,14 @@ class Packed : public BackendTest {
     return tensors;
   }
 
-  void expect_five_equalities(Packing packing) {
+  void expect_equalities(Packing packing) {
     const ToyCopy copy("flash-next");
     copy.replace_tensors(pack_toy("flash-next", packing).packed);
     Checkpoint checkpoint(copy.path());
     const std::unique_ptr<Model> model = load_model(checkpoint, *backend_);
     const EngineOptions options{.context = 4096, .prompt_cache_gib = 0.25, .warm_up = false};
     const std::vector<EqualityRow> rows = verify_equalities(*backend_, *model, options, {});
-    EXPECT_EQ(rows.size(), 5);
+    EXPECT_EQ(rows.size(), 6);
     for (const EqualityRow& row : rows) EXPECT_EQ(row.verdict, Verdict::kEqual) << row.name << ": " << row.detail;
   }
 };
@@ -135,10 +135,10 @@ TEST_F(Packed, MatricesTakeTheMemoryThatThePlanCounts) {
   }
 }
 
-TEST_F(Packed, AsFp4LocalKeepsTheFiveEqualities) { expect_five_equalities(Packing::kCompressedScales); }
-TEST_F(Packed, AsBlockFp8KeepsTheFiveEqualities) { expect_five_equalities(Packing::kBlockFp8); }
-TEST_F(Packed, AsMlxKeepsTheFiveEqualities) { expect_five_equalities(Packing::kMlx); }
-TEST_F(Packed, AsFp8KeepsTheFiveEqualities) { expect_five_equalities(Packing::kFp8); }
+TEST_F(Packed, AsFp4LocalKeepsTheFiveEqualities) { expect_equalities(Packing::kCompressedScales); }
+TEST_F(Packed, AsBlockFp8KeepsTheFiveEqualities) { expect_equalities(Packing::kBlockFp8); }
+TEST_F(Packed, AsMlxKeepsTheFiveEqualities) { expect_equalities(Packing::kMlx); }
+TEST_F(Packed, AsFp8KeepsTheFiveEqualities) { expect_equalities(Packing::kFp8); }
 
 }  // namespace
 }  // namespace lockstep

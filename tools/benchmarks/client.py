@@ -4,6 +4,7 @@ import contextlib
 import http.client
 import json
 import os
+import re
 import socket
 import threading
 import time
@@ -82,6 +83,14 @@ class Client:
             if response.status == 200 and isinstance(found := json.load(response), dict):
                 return found
         return None
+
+    def metrics(self) -> dict[str, float]:
+        """Those of /metrics, without their labels. Empty if there are none."""
+        with contextlib.suppress(*NETWORK_ERRORS), contextlib.closing(self.connection()) as connection:
+            connection.request("GET", self.url.path + "/metrics", headers=self.headers)
+            lines = re.findall(r"^(\w+)\{.*\} ([-+.e\d]+)$", connection.getresponse().read().decode(), re.MULTILINE)
+            return {name: float(value) for name, value in lines}
+        return {}
 
     def answers(self) -> bool:
         """Whether the server lists a model. The first one is used unless another was named."""

@@ -85,13 +85,24 @@ GROUPS: dict[str, list[Figure]] = {
         Figure("live-gap", "ms", _value(lambda run: run.longest_gap_ms(3, 65536))),
         Figure("burst", "s", _value(lambda run: run.burst_seconds(16, 30000, 128))),
     ],
+    "small-card": [
+        Figure("plain-1", "tok/s", _rate(1, "greedy/plain")),
+        Figure("drafted-rate-1", "x", _over("total", 1, "greedy", "greedy/plain")),
+        Figure("cold-8k", "tok/s", _value(lambda run: prompt_rate(run.cold(8192, 1)))),
+        Figure("cold-32k", "tok/s", _value(lambda run: prompt_rate(run.cold(32000, 1)))),
+        Figure("restored-32k", "x", _value(lambda run: run.restored_share(32768))),
+    ],
     "rollouts": [Figure("rollouts-256", "tok/s", _value(lambda run: run.rollout_rate(256, 128, 768)))],
 }
 
 
 def declare(parser: argparse.ArgumentParser) -> None:
     parser.epilog = " ".join(f"{group}: {', '.join(f.name for f in figures)}." for group, figures in GROUPS.items())
-    parser.add_argument("--only", default=",".join(GROUPS), help="groups and figures, in the order to measure them")
+    parser.add_argument(
+        "--only",
+        default=",".join(name for name in GROUPS if name != "small-card"),
+        help="groups and figures, in the order to measure them",
+    )
     parser.add_argument("--reps", type=count, default=1, help="runs of each rate; the median one is kept")
     parser.add_argument("--seconds", type=float, help="start no figure later than this after the command's start")
     parser.add_argument("--against", type=Path, metavar="FILE", help="an earlier --json whose replies must recur")
@@ -120,12 +131,28 @@ def read_results(path: Path) -> Json:
     raise BenchError(f"{path}: expected what `figures --json` writes")
 
 
+def _expert_traffic(before: dict[str, float], after: dict[str, float]) -> Json:
+    """Empty for a server without an expert cache."""
+    if "lockstep_link_bytes_per_second" not in after:
+        return {}
+    hits, misses, fetched = (
+        after[name] - before[name]
+        for name in (f"lockstep_expert_{n}_total" for n in ("hits", "misses", "fetched_bytes"))
+    )
+    link = after["lockstep_link_bytes_per_second"]
+    return {"hit %": ratio(100 * hits, hits + misses), "GB fetched": fetched / 1e9, "link GB/s": link / 1e9}
+
+
 def _measure(figure: Figure, scenarios: Scenarios) -> Json:
     start = time.perf_counter()
     row: Json = {"unit": figure.unit, "value": None}
+    before = scenarios.server.client.metrics()
     try:
         row["value"], runs = figure.measure(scenarios)
         remark = " against ".join(f"{shown(run.total)} tok/s at {shown(run.tokens_a_round)} a round" for run in runs)
+        if traffic := _expert_traffic(before, scenarios.server.client.metrics()):
+            row["experts"] = traffic
+            remark += "".join(f"; {name} {shown(value)}" for name, value in traffic.items())
     except BenchError as error:
         row["error"] = str(error)
         remark = f"FAILED: {error}"

@@ -11,6 +11,7 @@ from benchmarks.workloads import GREEDY, PROMPT_TOKENS, SAMPLED, Decoder, exactl
 
 REPLY_TOKENS = 256
 SHORT_PROMPT_TOKENS = 30
+PAGE_TOKENS = 64
 QUICK_REPEATS = 5  # of what takes milliseconds
 
 
@@ -80,6 +81,22 @@ class Scenarios:
         for reply in replies:
             self._ledger.note(key, reply)
         return 1000 * statistics.median(reply.first_token_seconds for reply in replies[1:])
+
+    def restored_share(self, prompt_tokens: int) -> float:
+        """The time to the first token once other prompts have pushed one out of the device's cache, over its first."""
+        body = self._fresh(prompt_tokens - 1, 1)
+        (first,) = self._checked([self._client.alone(body)])
+        before = self._client.metrics()
+        for _ in range(int(before.get("lockstep_pages", 0)) * PAGE_TOKENS // self._size(prompt_tokens) + 1):
+            self._checked([self._client.alone(self._fresh(prompt_tokens - 1, 1))])
+        (again,) = self._checked([self._client.alone(body)])
+        name = "lockstep_restored_tokens_total"
+        if self._client.metrics().get(name, 0) == before.get(name, 0):
+            raise BenchError("the prompt did not come back from host memory or a folder")
+        key = f"restored prompt {secrets.token_hex(4)}"
+        self._ledger.note(key, first)
+        self._ledger.note(key, again)
+        return again.first_token_seconds / first.first_token_seconds
 
     def _seconds_for(self, bodies: list[Json]) -> float:
         replies = self._checked(self._client.together(bodies))

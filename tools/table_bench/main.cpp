@@ -9,6 +9,7 @@
 #include <random>
 
 #include "base/error.h"
+#include "base/host_memory.h"
 #include "checkpoint/file_cache.h"
 #include "checkpoint/formats/safetensors.h"
 #include "checkpoint/quantize/writer.h"
@@ -84,8 +85,8 @@ void time_way(const std::filesystem::path& folder, Way way, std::initializer_lis
   table.open(tensors);
   TableReader reader(table);
   if (way == Way::kWarm) {
-    const double milliseconds =
-        milliseconds_of([&] { warm_in_background(ranges_to_warm(table.ranges(), available_host_bytes())).join(); });
+    const double milliseconds = milliseconds_of(
+        [&] { warm_in_background(ranges_to_warm(table.ranges(), host_memory().available_bytes)).join(); });
     fmt::print("warming took {:.1f} s\n", milliseconds / 1000);
   }
   // Cold, few enough that the table stays so.

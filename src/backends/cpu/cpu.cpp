@@ -11,8 +11,8 @@
 #include "backends/cpu/simd/simd.h"
 #include "backends/cpu/weights/matrix.h"
 #include "base/error.h"
+#include "base/host_memory.h"
 #include "base/workers.h"
-#include "checkpoint/file_cache.h"
 
 namespace lockstep {
 namespace {
@@ -44,7 +44,8 @@ class CpuDevice final : public Device {
     const int threads = work.pool.threads();
     std::string name =
         fmt::format("{}, {}, {} thread{}", processor_name(), simd().target, threads, threads == 1 ? "" : "s");
-    return {"cpu", std::move(name), simd().target, total_host_bytes(), available_host_bytes(), true, false, kCpuTraits};
+    return {"cpu", std::move(name), simd().target, host_memory().total_bytes, host_memory().available_bytes,
+            true,  false,           kCpuTraits};
   }
 
   Buffer allocate(size_t size_bytes) override { return allocate_host(size_bytes); }

@@ -8,7 +8,7 @@ namespace lockstep {
 
 std::string cuda_unavailable_reason() { return "this build has no CUDA backend: nvcc was not found"; }
 
-std::unique_ptr<Backend> make_cuda_backend() { fail("{}", cuda_unavailable_reason()); }
+std::unique_ptr<Backend> make_cuda_backend(size_t /*most_bytes*/) { fail("{}", cuda_unavailable_reason()); }
 
 LoadTimes take_cuda_load_times(Backend& /*backend*/) { return {}; }
 

@@ -5,13 +5,14 @@
 
 #include "backends/cuda/context.h"
 #include "backends/cuda/cuda.h"
+#include "backends/cuda/experts/expert_cache.h"
 #include "backends/cuda/ops/ops.h"
 #include "backends/cuda/probes.h"
 #include "backends/cuda/screen/screen.h"
 #include "backends/cuda/weights/loader.h"
 #include "backends/cuda/weights/packing_plan.h"
 #include "base/error.h"
-#include "checkpoint/file_cache.h"
+#include "base/host_memory.h"
 
 namespace lockstep {
 namespace cuda {
@@ -23,9 +24,17 @@ cudaDeviceProp device_properties() {
   return properties;
 }
 
+// What the driver takes for a process: its own tables and our code, and a stack for each thread that can run at once.
+// The free memory cannot tell, since other programs change it too.
+size_t context_bytes(const cudaDeviceProp& properties) {
+  constexpr size_t kStackBytes = 1200;
+  return (size_t{300} << 20) + kStackBytes * properties.multiProcessorCount * properties.maxThreadsPerMultiProcessor;
+}
+
 class CudaDevice final : public Device {
  public:
-  CudaDevice() : properties_(device_properties()), context_(properties_) {}
+  explicit CudaDevice(size_t most_bytes)
+      : most_bytes_(most_bytes), properties_(device_properties()), context_(properties_) {}
 
   Context& context() { return context_; }
 
@@ -35,8 +44,14 @@ class CudaDevice final : public Device {
       info.name += fmt::format(" with the code of sm_{}", other);
     check(cudaMemGetInfo(&info.free_bytes, &info.total_bytes), "reading the GPU's free memory");
     info.is_integrated = properties_.integrated != 0;
+    info.host_free_bytes = host_memory().available_bytes;
     // There the runtime does not count the file cache as free, though it gives way.
-    if (info.is_integrated) info.free_bytes = std::max(info.free_bytes, available_host_bytes());
+    if (info.is_integrated) info.free_bytes = std::max(info.free_bytes, info.host_free_bytes);
+    if (most_bytes_ > 0) {
+      const size_t taken = context_bytes(properties_) + allocated_device_bytes();
+      info.free_bytes = std::min(info.free_bytes, most_bytes_ - std::min(most_bytes_, taken));
+      info.total_bytes = std::min(info.total_bytes, most_bytes_);
+    }
     return info;
   }
 
@@ -123,6 +138,7 @@ class CudaDevice final : public Device {
     return exec;
   }
 
+  size_t most_bytes_;  // 0: no cap
   cudaDeviceProp properties_;
   Context context_;
   std::unordered_map<uint64_t, GraphExec> graphs_;
@@ -151,6 +167,9 @@ class CudaWeights final : public WeightStore {
     cuda::fill_subset(context_, subset, full, first, rows, count);
   }
   MatrixPtr make_screen(const Matrix& full, RunKind kind) override { return cuda::make_screen(context_, full, kind); }
+  std::shared_ptr<ExpertCache> make_expert_cache(const ExpertSplit& split) override {
+    return std::make_shared<GpuExpertCache>(context_, split);
+  }
 
  private:
   Context& context_;
@@ -188,6 +207,8 @@ class CudaOps final : public Ops {
 };
 
 struct CudaParts {
+  explicit CudaParts(size_t most_bytes) : device(most_bytes) {}
+
   CudaDevice device;
   CudaWeights weights{device.context()};
   CudaOps ops{device.context()};
@@ -217,9 +238,9 @@ LoadTimes take_cuda_load_times(Backend& backend) {
   return cuda != nullptr ? cuda->take_load_times() : LoadTimes{};
 }
 
-std::unique_ptr<Backend> make_cuda_backend() {
+std::unique_ptr<Backend> make_cuda_backend(size_t most_bytes) {
   if (const std::string reason = cuda_unavailable_reason(); !reason.empty()) fail("{}", reason);
-  const auto parts = std::make_shared<cuda::CudaParts>();
+  const auto parts = std::make_shared<cuda::CudaParts>(most_bytes);
   return std::make_unique<Backend>(Backend{parts->device, parts->weights, parts->ops, parts});
 }
 

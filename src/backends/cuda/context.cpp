@@ -29,9 +29,6 @@ Context::Context(const cudaDeviceProp& properties)
                                                          properties.reservedSharedMemPerBlock + 128)
                                       : 0),
       counters_(allocate_device(kCounters * sizeof(int32_t))) {
-  cudaStream_t created = nullptr;
-  check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
-  queue_.reset(created);
   check(cudaMemsetAsync(counters_.data(), 0, counters_.size_bytes(), queue()), "clearing counters");
   scratch_.push_back(allocate_device(kLeastScratchBytes));
   for (const KernelEntry& kernel : registered_kernels()) {
@@ -46,14 +43,37 @@ Context::Context(const cudaDeviceProp& properties)
 }
 
 bool Context::admit(const KernelEntry& kernel, const Footprint& footprint) {
+  if (is_aside_) return false;
   running_.start(kernel.name, footprint);
   const bool follows_load = std::exchange(follows_load_, kernel.loads_weights);
   return overlaps_launches_ && !kernel.loads_weights && !follows_load;
 }
 
 cudaStream_t Context::ordered_queue() {
+  join();
   running_.end_all();
   return queue();
+}
+
+void Context::launch_aside(const std::function<void()>& work) {
+  if (sizing_) return;
+  check(cudaEventRecord(forked_.get(), queue_.get()), "forking the queue");
+  check(cudaStreamWaitEvent(aside_.get(), forked_.get(), 0), "forking the queue");
+  is_forked_ = true;
+  const Restoring aside(is_aside_, true);
+  work();
+}
+
+void Context::join() {
+  if (!std::exchange(is_forked_, false)) return;
+  check(cudaEventRecord(joined_.get(), aside_.get()), "joining the queue");
+  check(cudaStreamWaitEvent(queue_.get(), joined_.get(), 0), "joining the queue");
+  follows_load_ = true;
+}
+
+cudaStream_t Context::queue_between_kernels() {
+  follows_load_ = true;
+  return ordered_queue();
 }
 
 void Context::begin_op(const char* name) {
@@ -94,7 +114,7 @@ void Context::begin_timeline() {
 }
 
 uint64_t* Context::stamp_for(const KernelEntry& kernel) {
-  if (!stamps_) return nullptr;
+  if (!stamps_ || is_aside_) return nullptr;
   if (timeline_.size() == kMostStamps) fail("cannot profile more than {} launches", kMostStamps);
   timeline_.push_back({op_, kernel.name, call_, 0});
   return stamps_.data<uint64_t>() + timeline_.size() - 1;

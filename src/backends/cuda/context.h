@@ -23,7 +23,7 @@ class Context {
  public:
   explicit Context(const cudaDeviceProp& properties);
 
-  [[nodiscard]] cudaStream_t queue() const { return queue_.get(); }
+  [[nodiscard]] cudaStream_t queue() const { return (is_aside_ ? aside_ : queue_).get(); }
   // These may choose a grid or a variant, never the order of a sum.
   [[nodiscard]] int multiprocessors() const { return multiprocessors_; }
   [[nodiscard]] bool hopper() const { return hopper_; }
@@ -37,6 +37,13 @@ class Context {
   bool admit(const KernelEntry& kernel, const Footprint& footprint);
   // The queue, for a copy, a graph or a wait: no kernel runs across those.
   cudaStream_t ordered_queue();
+  // The queue, for an event: the next kernel does not start early.
+  cudaStream_t queue_between_kernels();
+
+  // The kernels that `work` launches start once all before them have ended, and run beside later ones until `join`.
+  // `ordered_queue` joins too.
+  void launch_aside(const std::function<void()>& work);
+  void join();
 
   // Frees the previous op's scratch.
   void begin_op(const char* name);
@@ -63,7 +70,12 @@ class Context {
  private:
   std::byte* take_scratch(size_t size_bytes);
 
-  Queue queue_;
+  Queue queue_ = create_queue();
+  Queue aside_ = create_queue();
+  Event forked_ = create_event();
+  Event joined_ = create_event();
+  bool is_aside_ = false;
+  bool is_forked_ = false;
   int multiprocessors_;
   bool hopper_;
   bool trades_registers_;

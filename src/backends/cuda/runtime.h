@@ -29,8 +29,12 @@ using Event = Owned<cudaEvent_t, cudaEventDestroy>;
 using Graph = Owned<cudaGraph_t, cudaGraphDestroy>;
 using GraphExec = Owned<cudaGraphExec_t, cudaGraphExecDestroy>;
 
+Queue create_queue();
 Event create_event();
 Buffer allocate_device(size_t size_bytes);
+// Kernels can read and write it too.
 Buffer allocate_pinned(size_t size_bytes);
+// What those two now take of the GPU's memory, in the whole process, with the driver's rounding and page tables.
+size_t allocated_device_bytes();
 
 }  // namespace lockstep::cuda

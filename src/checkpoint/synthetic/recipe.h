@@ -11,6 +11,7 @@ struct Recipe {
   enum class Kind : int32_t {
     kNormalBf16,    // mean + deviation * z; from element `tail_start` on, mean + tail_deviation * z
     kNormalF32,     // the same
+    kSkewedBf16,    // deviation * z in `rows` rows of `period`, each times a gain of its own: see skewed_gain
     kIdentityBf16,  // `mean` on the diagonal of a matrix `period` wide
     kBytes,         // each byte is byte_base + (random & byte_mask), which must not carry
     kCsfScales,     // slabs of `period` bytes: 16 of byte_base, then random & byte_mask
@@ -22,6 +23,7 @@ struct Recipe {
   float tail_deviation = 0;
   uint64_t tail_start = UINT64_MAX;
   uint64_t period = 1;
+  uint64_t rows = 1;
   uint8_t byte_base = 0;
   uint8_t byte_mask = 0xFF;
 };
@@ -41,6 +43,14 @@ LOCKSTEP_HOST_DEVICE inline float recipe_normal(const Recipe& recipe, uint64_t e
   return recipe.mean + z * (element < recipe.tail_start ? recipe.deviation : recipe.tail_deviation);
 }
 
+// A router's row with a larger gain is chosen more often. The gains fall with a rank that is scattered over the rows.
+// They are fitted to what is reported of the real model: a least-recently-used cache of a quarter of the experts hits
+// 81 to 86%, and one of 35% of them hits 91%.
+LOCKSTEP_HOST_DEVICE inline float skewed_gain(const Recipe& recipe, uint64_t row) {
+  const uint64_t rank = (row * 7919 + recipe.seed % recipe.rows) % recipe.rows;
+  return 0.2F + 30 / (30 + static_cast<float>(rank * 512) / static_cast<float>(recipe.rows));
+}
+
 // The stored bytes 8 * index to 8 * index + 7, little-endian.
 LOCKSTEP_HOST_DEVICE inline uint64_t recipe_word(const Recipe& recipe, uint64_t index) {
   constexpr uint64_t kEveryByte = 0x0101010101010101ULL;
@@ -51,6 +61,12 @@ LOCKSTEP_HOST_DEVICE inline uint64_t recipe_word(const Recipe& recipe, uint64_t 
       return word;
     case Recipe::Kind::kNormalF32:
       for (uint64_t i = 0; i < 2; ++i) word |= uint64_t{bits_of(recipe_normal(recipe, 2 * index + i))} << (32 * i);
+      return word;
+    case Recipe::Kind::kSkewedBf16:
+      for (uint64_t i = 0; i < 4; ++i) {
+        const float gain = skewed_gain(recipe, (4 * index + i) / recipe.period);
+        word |= uint64_t{to_bf16(gain * recipe_normal(recipe, 4 * index + i)).bits} << (16 * i);
+      }
       return word;
     case Recipe::Kind::kIdentityBf16:
       for (uint64_t i = 0; i < 4; ++i) {

@@ -58,6 +58,7 @@ struct SyntheticOptions {
   double scale = 0.03;
   int layers = kLayers;
   int experts = kExperts;
+  bool skews_routing = false;
 };
 
 template <typename Number>
@@ -96,8 +97,12 @@ SyntheticOptions parse_synthetic_name(std::string_view name) {
       options.experts = parse_synthetic_value(key, value, kChosenExperts, kExperts);
     } else if (key == "format") {
       options.format = parse_synthetic_format(value);
+    } else if (key == "routing") {
+      if (value != "even" && value != "real")
+        fail("synthetic option routing: expected even or real, found \"{}\"", value);
+      options.skews_routing = value == "real";
     } else {
-      fail("{}: unknown option \"{}\"; there are scale, layers, experts and format", name, key);
+      fail("{}: unknown option \"{}\"; there are scale, layers, experts, format and routing", name, key);
     }
   }
   return options;
@@ -133,6 +138,7 @@ std::string synthetic_config(const SyntheticOptions& options) {
                                                                     {"ngram_size", 3},
                                                                     {"heads_per_ngram", kNgramHeads / 2},
                                                                     {"ple_embed_dim", kWidth}};
+  if (options.skews_routing) text += R"(, "synthetic_routing": "real")";
   for (const auto& [key, value] : sizes) text += fmt::format(R"(, "{}": {})", key, value);
   return fmt::format(R"({{"model_type": "qwen4_exp", "tie_word_embeddings": false, "text_config": {{{}}}}})", text);
 }
@@ -251,7 +257,13 @@ class FlashNextRecipes {
   }
 
   void add_experts(const std::string& prefix) {
-    add_bf16(prefix + "gate", options_.experts, kWidth);
+    Recipe router = normal_recipe(prefix + "gate.weight", kBf16, 1 / std::sqrt(kWidth));
+    if (options_.skews_routing) {
+      router.kind = Recipe::Kind::kSkewedBf16;
+      router.period = kWidth;
+      router.rows = options_.experts;
+    }
+    out_.add(prefix + "gate.weight", kBf16, {options_.experts, kWidth}, router);
     for (int index = 0; index < options_.experts; ++index) {
       const std::string expert = fmt::format("{}experts.{}.", prefix, index);
       add_expert_matrix(expert + "gate_proj", kExpertWidth, kWidth);

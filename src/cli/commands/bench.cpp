@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <numeric>
 #include <sstream>
 
 #include "base/error.h"
@@ -31,7 +32,7 @@ double median_of(std::vector<double> values) {
 class BenchCommand : public Command {
  public:
   void declare(Options& options) override {
-    flags_.declare_some(options, {"MODEL", "--backend", "--threads", "--prompt-chunk", "--ablate"});
+    flags_.declare_some(options, {"MODEL", "--backend", "--threads", "--gpu-memory-gib", "--prompt-chunk", "--ablate"});
     declare_list(options, "--lanes", lanes_, "Streams in a round (default 1)", 1, 4096);
     declare_list(options, "--rows", rows_, "Rows a lane: 1 is plain, 4 has three drafts (default 1,4)", 1,
                  kMaxDrafts + 1);
@@ -46,12 +47,13 @@ class BenchCommand : public Command {
   }
 
   int run() override {
+    flags_.engine = engine_options();
     const LoadedModel loaded(flags_);
     bytes_per_second_ = loaded.backend->device.measure_bandwidth();
     fmt::print("{} on {}, which reads {:.1f} GB/s. Tokens are random, so no draft is kept.\n",
                loaded.checkpoint->name(), loaded.backend->device.info().name, bytes_per_second_ / 1e9);
     Meter meter(*loaded.backend, loaded.model->info().layers);
-    Workspace workspace(meter.backend(), *loaded.model, engine_options());
+    Workspace workspace(meter.backend(), *loaded.model, flags_.engine);
     for (const int context : contexts_) {
       for (const int lanes : lanes_) {
         const bool is_read = int64_t{lanes} * context <= kMostReadTokens;
@@ -59,14 +61,14 @@ class BenchCommand : public Command {
         for (const int rows : rows_) {
           measure(fmt::format("lanes {}, rows {}, context {}{}", lanes, rows, context, is_read ? "" : " of zeros"),
                   {.lanes = lanes, .rows = lanes * rows, .depth = rows - 1, .settings = settings_}, rehearsal, meter,
-                  *workspace.round);
+                  workspace);
         }
       }
       if (prompt_rows_.empty()) continue;
       Rehearsal rehearsal(workspace, 1, context, true);
       for (const int rows : prompt_rows_) {
         measure(fmt::format("prompt rows {}, context {}", rows, context),
-                {.rows = rows, .prompt = true, .settings = settings_}, rehearsal, meter, *workspace.round);
+                {.rows = rows, .prompt = true, .settings = settings_}, rehearsal, meter, workspace);
       }
     }
     print_round_totals(rounds_, bytes_per_second_);
@@ -85,11 +87,17 @@ class BenchCommand : public Command {
     return options;
   }
 
-  void measure(std::string title, const RehearsalShape& shape, Rehearsal& rehearsal, Meter& meter, Round& round) {
+  void measure(std::string title, const RehearsalShape& shape, Rehearsal& rehearsal, Meter& meter,
+               Workspace& workspace) {
+    Round& round = *workspace.round;
     MeasuredRound& measured = rounds_.emplace_back(MeasuredRound{std::move(title), shape.rows});
-    rehearsal.time(shape);  // the first round of a shape is recorded
+    rehearsal.time(shape);             // the first round of a shape is recorded
+    constexpr int kWarmingRows = 128;  // for the expert cache
+    for (int rows = shape.rows; workspace.link && rows < kWarmingRows; rows += shape.rows) rehearsal.time(shape);
+    workspace.link.take_traffic();
     std::vector<double> served(repeats_);
     for (double& microseconds : served) microseconds = 1e6 * rehearsal.time(shape);
+    if (workspace.link) print_traffic(measured.title, workspace.link, std::reduce(served.begin(), served.end()) / 1e6);
     measured.served_microseconds = median_of(served);
     measured.costs = meter.count([&] { round.run(rehearsal.next(shape)); });
 
@@ -103,6 +111,19 @@ class BenchCommand : public Command {
       measured.launches[launch].microseconds = median_of(times);
     }
     print_round_by_op(measured, bytes_per_second_);
+  }
+
+  // Means, since the misses vary from round to round.
+  void print_traffic(const std::string& title, ExpertLink& link, double seconds) const {
+    const ExpertTraffic traffic = link.take_traffic();
+    const auto looked_up = static_cast<double>(traffic.hits + traffic.misses);
+    fmt::print("\n{}: of {:.3f} ms, {:.1f} MB of experts take {:.3f} ms at the link's {:.1f} GB/s; {}\n", title,
+               1e3 * seconds / repeats_, static_cast<double>(traffic.fetched_bytes) / 1e6 / repeats_,
+               1e3 * link.seconds(traffic) / repeats_, link.bytes_per_second() / 1e9,
+               looked_up > 0 ? fmt::format("{:.1f}% hit, and {:.1f}% were foreseen",
+                                           100 * static_cast<double>(traffic.hits) / looked_up,
+                                           100 * static_cast<double>(traffic.foreseen) / looked_up)
+                             : "all are fetched ahead");
   }
 
   ServeFlags flags_;

@@ -15,6 +15,7 @@
 #include "diagnostics/doctor/machine_facts.h"
 #include "diagnostics/doctor/quick_checks.h"
 #include "diagnostics/verify/equalities.h"
+#include "engine/round/workspace.h"
 
 namespace lockstep {
 namespace {
@@ -100,7 +101,7 @@ class DoctorCommand final : public Command {
     const std::string name = model_.empty() ? kDoctorModel : model_;
     fetch_checked(name);
     Checkpoint checkpoint(name);
-    const std::unique_ptr<Model> model = load_model(checkpoint, *backend_);
+    const std::unique_ptr<Model> model = load_for_engine(checkpoint, *backend_, {});
     const ModelInfo& info = model->info();
     line("model", fmt::format("{}: {}, {} layers, {}", checkpoint.name(), info.architecture, info.layers,
                               format_bytes(info.weight_bytes)));

@@ -18,8 +18,8 @@ namespace {
 class InfoCommand : public Command {
  public:
   void declare(Options& options) override {
-    flags_.declare_some(
-        options, {"MODEL", "--backend", "--context", "--parallel", "--prompt-chunk", "--drafts", "--prompt-cache-gib"});
+    flags_.declare_some(options, {"MODEL", "--backend", "--context", "--parallel", "--prompt-chunk", "--drafts",
+                                  "--prompt-cache-gib", "--gpu-memory-gib"});
     options.example("lockstep info Qwen/Qwen3.5-0.8B --context 32768 --parallel 16");
   }
 
@@ -38,20 +38,23 @@ class InfoCommand : public Command {
     for (const auto& [format, size_bytes] : survey.matrix_bytes)
       line(fmt::format("  {}", format_name(format)), format_bytes(size_bytes));
     if (model.host_table_bytes > 0) line("n-gram table", format_bytes(model.host_table_bytes) + ", on the host");
-    print_fit(*survey.outline, *backend);
+    print_fit(survey, *backend);
     return 0;
   }
 
  private:
   static void line(const std::string& name, const std::string& value) { fmt::print("{:<14}{}\n", name, value); }
 
-  void print_fit(Model& outline, const Backend& backend) const {
+  void print_fit(const ModelSurvey& survey, const Backend& backend) const {
     const DeviceInfo device = backend.device.info();
-    const ModelInfo& model = outline.info();
     const EngineOptions& options = flags_.engine;
-    const MemoryForecast forecast =
-        forecast_workspace(backend, outline, options, after_loading(device, model.weight_bytes));
-
+    const auto [model, forecast] = place_model(backend, survey, options, device);
+    if (const ExpertSizes& experts = model.experts; experts.split) {
+      line("experts", fmt::format("{} on the GPU, for {} of each layer's {}", format_bytes(experts.device_bytes()),
+                                  experts.split.kept, experts.count));
+      line("host memory", fmt::format("{} for the other experts and the embedding, of {} that can be spared",
+                                      format_bytes(model.pinned_bytes()), format_bytes(spare_host_bytes(device))));
+    }
     const LayerBytes& bytes = model.lane_bytes;
     const size_t pass_bytes = forecast.round_bytes + 2 * bytes.log_row * forecast.limits.draft_rows;
     const size_t lanes_bytes = bytes.slot * options.parallel;
@@ -62,7 +65,7 @@ class InfoCommand : public Command {
                               options.context > 0 ? options.context : model.max_positions));
     line("device", fmt::format("{}, with {} free{}", device.name, format_bytes(device.free_bytes),
                                device.is_integrated ? ", shared with the host" : ""));
-    if (model.weight_bytes + pass_bytes > device.free_bytes) {
+    if (!model.experts.split && model.weight_bytes + pass_bytes > device.free_bytes) {
       return line("fits", fmt::format("no: the weights, the passes, the lanes and one stream take {}",
                                       format_bytes(model.weight_bytes + pass_bytes + lanes_bytes + context_bytes)));
     }

@@ -19,13 +19,20 @@ class VerifyCommand : public Command {
   }
 
   int run() override {
-    const LoadedModel loaded(flags_);
+    LoadedModel loaded(flags_);
     const DeviceInfo device = loaded.backend->device.info();
     log_info("checking {} on {} ({})", loaded.checkpoint->name(), device.name, device.backend);
-    const VerifyOptions options{
-        .long_prompt = long_ ? kLongVerifyTokens : 0, .note = log_line, .show = [](const EqualityRow& row) {
-          fmt::print("{:<20}{:<12}{}\n", row.name, verdict_word(row.verdict), row.detail);
-        }};
+    const VerifyOptions options{.long_prompt = long_ ? kLongVerifyTokens : 0,
+                                .note = log_line,
+                                .show =
+                                    [](const EqualityRow& row) {
+                                      fmt::print("{:<25}{:<12}{}\n", row.name, verdict_word(row.verdict), row.detail);
+                                    },
+                                .reload = [&](const ExpertPlacer& place) -> Model& {
+                                  loaded.model.reset();
+                                  loaded.model = load_model(*loaded.checkpoint, *loaded.backend, place);
+                                  return *loaded.model;
+                                }};
     const auto rows = verify_equalities(*loaded.backend, *loaded.model, flags_.engine, options);
     return std::ranges::count(rows, Verdict::kDiffers, &EqualityRow::verdict) == 0 ? 0 : 1;
   }
@@ -35,7 +42,7 @@ class VerifyCommand : public Command {
   bool long_ = false;
 };
 
-const CommandEntry kVerifyEntry("verify", "Check the five equalities on a model, on this machine",
+const CommandEntry kVerifyEntry("verify", "Check the equalities on a model, on this machine",
                                 make_command<VerifyCommand>);
 
 }  // namespace

@@ -40,18 +40,21 @@ class HostExperts {
 
   [[nodiscard]] bool cancels() const { return router_[0].cancels() && gate_up_[0].cancels(); }
 
-  [[nodiscard]] Experts load(Backend& backend) const {
+  [[nodiscard]] Experts load(Backend& backend, ExpertCache* cache = nullptr) const {
     const auto load_mlp = [&](size_t first, size_t count, int experts) {
+      ExpertCache* own = experts > 0 ? cache : nullptr;
       return Mlp{load_parts(backend, std::span(gate_up_).subspan(2 * first, 2 * count),
-                            {.kind = MatrixLayout::Kind::kGated, .experts = experts}),
-                 load_parts(backend, std::span(down_).subspan(first, count), {.experts = experts})};
+                            {.kind = MatrixLayout::Kind::kGated, .experts = experts, .cache = own}),
+                 load_parts(backend, std::span(down_).subspan(first, count), {.experts = experts, .cache = own})};
     };
-    return {load_parts(backend, router_),
-            load_mlp(0, shape_.count, shape_.count),
-            shape_.shared_hidden > 0 ? load_mlp(shape_.count, 1, 0) : Mlp{},
-            shape_.count,
-            shape_.chosen,
-            shape_.normalize};
+    Experts experts{load_parts(backend, router_),
+                    load_mlp(0, shape_.count, shape_.count),
+                    shape_.shared_hidden > 0 ? load_mlp(shape_.count, 1, 0) : Mlp{},
+                    shape_.count,
+                    shape_.chosen,
+                    shape_.normalize};
+    if (cache != nullptr) cache->set_router(*experts.router);
+    return experts;
   }
 
   [[nodiscard]] Approxes reference(const Approxes& in) const {
@@ -120,6 +123,41 @@ void check_experts(Trial& trial, const ExpertsShape& shape) {
   }
 }
 
+// Two layers share a cache that keeps `kept` of each, and are fetched ahead from 40 rows on. They must give the bits
+// of the same layers on the device. A second layer that is larger than the first overflows the transit.
+void check_cached_experts(Trial& trial, const ExpertsShape& shape, Stored second_stored, int kept) {
+  const std::shared_ptr<ExpertCache> cache = trial.backend.weights.make_expert_cache({kept, shape.count - kept, 2, 40});
+  ExpertsShape second_shape = shape;
+  second_shape.routed = second_stored;
+  const HostExperts first(shape);
+  const HostExperts second(second_shape);
+  const Experts cached[] = {first.load(trial.backend, cache.get()), second.load(trial.backend, cache.get())};
+  const Experts resident[] = {first.load(trial.backend), second.load(trial.backend)};
+  const Field out{"out", shape.width, Field::Role::kOutput};
+  RowOp op{.fields = {{"in", shape.width}, out, out},
+           .distinct_rows = 48,
+           .referenced_rows = 4,
+           .most_rows = 1536,
+           .takes_batch = true};
+  const auto launcher = [&](const Experts* layers) {
+    return [&, layers](const RowPass& pass) {
+      for (const int layer : {0, 1})
+        trial.backend.ops.run(op::MixExperts{layers[layer], pass.batch, pass.views[0], pass.views[1 + layer]});
+    };
+  };
+  op.launch = launcher(cached);
+  op.variant = launcher(resident);
+  op.reference = [&](const RowInputs& in) {
+    return std::vector{Approxes{}, first.reference(in.fields[0]), second.reference(in.fields[0])};
+  };
+  check_row_op(trial, op);
+  if (!cache) return;
+  const ExpertTraffic traffic = cache->traffic();
+  if (traffic.hits == 0 || traffic.misses == 0 || (second_stored == shape.routed && traffic.foreseen == 0))
+    trial.breach(Gate::kReference, "the cache had {} hits and {} misses, {} of them foreseen", traffic.hits,
+                 traffic.misses, traffic.foreseen);
+}
+
 }  // namespace
 
 void add_experts_cases(Cases& cases) {
@@ -140,7 +178,14 @@ void add_experts_cases(Cases& cases) {
   add("fp8 by row 3 of 7", {96, 64, 7, 3, kFp8ByRow, 32, kFp8ByRow});
   add("mxfp4 3 of 9", {128, 64, 9, 3, kMxfp4, 32, kBf16});
   add("gptq and awq 2 of 5", {128, 128, 5, 2, kGptq4By128F16, 32, kAwqF16});
+  const auto add_cached = [&](const std::string& name, const ExpertsShape& shape, Stored second, int kept) {
+    cases.add("experts/cached " + name, [=](Trial& trial) { check_cached_experts(trial, shape, second, kept); });
+  };
+  add_cached("nvfp4 and bf16, 5 of 21", {128, 64, 21, 3, kCompressedNvfp4, 64, kMxfp8}, kBf16, 5);
+  add_cached("mxfp8, 4 of 19", {96, 32, 19, 4, kMxfp8}, kMxfp8, 4);
+  add_cached("block-fp8 and affine4, 2 of 7", {128, 64, 7, 3, kBlockFp8}, kAffine4, 2);
   if (!cases.published) return;
+  add_cached("published, 24 of 96", {2560, 640, 96, 10, kCompressedNvfp4, 640, kMxfp8}, kCompressedNvfp4, 24);
   add("published mxfp4", {2560, 640, 24, 10, kMxfp4, 640, kBf16});
   add("published fp8 by row", {2560, 640, 24, 10, kFp8ByRow, 640, kFp8ByRow});
   add("published block-fp8", {2560, 640, 24, 10, kBlockFp8, 640, kBf16});

@@ -9,8 +9,8 @@
 
 #include "backends/cpu/cpu.h"
 #include "backends/cuda/driver.h"
+#include "base/host_memory.h"
 #include "base/progress.h"
-#include "checkpoint/file_cache.h"
 
 namespace lockstep {
 namespace {
@@ -47,8 +47,8 @@ std::vector<MachineFact> machine_facts() {
       {"build", describe_build()},
       {"system", describe_system()},
       {"processor", make_cpu_backend(0)->device.info().name},
-      {"memory", fmt::format("{}, of which {} is available", format_bytes(total_host_bytes()),
-                             format_bytes(available_host_bytes()))}};
+      {"memory", fmt::format("{}, of which {} is available", format_bytes(host_memory().total_bytes),
+                             format_bytes(host_memory().available_bytes))}};
   const NvidiaSetup nvidia = find_nvidia_setup();
   for (const NvidiaGpu& gpu : nvidia.gpus)
     facts.push_back({"GPU", fmt::format("{} (sm_{})", gpu.name, gpu.capability)});

@@ -1,9 +1,13 @@
 #include "diagnostics/verify/comparisons.h"
 
 #include <algorithm>
+#include <cstdlib>
+#include <filesystem>
 #include <utility>
 
 #include "base/error.h"
+#include "base/progress.h"
+#include "engine/memory/memory_plan.h"
 
 namespace lockstep {
 namespace {
@@ -86,7 +90,8 @@ Finding compare_drafted(Engine& engine, const EngineOptions& options, std::span<
 }
 
 // Every specimen once, then the short ones again until all lanes are taken: plain, drafted and fed in turn.
-Finding compare_concurrent(Engine& engine, const EngineOptions& options, std::span<const Specimen> specimens) {
+Finding compare_together(Engine& engine, const EngineOptions& options, std::span<const Specimen> specimens,
+                         bool cache) {
   const size_t short_ones =
       std::ranges::count_if(specimens, [](const Specimen& one) { return prompt_size(one) <= kShortPrompt; });
   std::vector<size_t> chosen;
@@ -96,6 +101,7 @@ Finding compare_concurrent(Engine& engine, const EngineOptions& options, std::sp
     chosen.push_back(count < specimens.size() ? count : count % short_ones);
     const Specimen& specimen = specimens[chosen.back()];
     requests.push_back(count % 3 == 2 ? specimen.request : drafted_request(specimen, count % 3 == 0));
+    requests.back().cache = cache;
   }
   const std::vector<KeptReply> replies = run_together(engine, std::move(requests));
   Finding finding;
@@ -110,6 +116,36 @@ Finding compare_concurrent(Engine& engine, const EngineOptions& options, std::sp
   if (streams < 2) finding.shortfall = options.parallel == 1 ? "--parallel 1 has one lane" : "no round was shared";
   return finding;
 }
+
+Finding compare_concurrent(Engine& engine, const EngineOptions& options, std::span<const Specimen> specimens) {
+  return compare_together(engine, options, specimens, false);
+}
+
+void compare_alone(Finding& finding, Engine& engine, std::span<const Specimen> specimens, bool cache) {
+  for (size_t index = 0; index < specimens.size(); ++index) {
+    Request request = specimens[index].request;
+    request.cache = cache;
+    compare(finding, specimens, index, expect_success(run_alone(engine, std::move(request))).tokens);
+  }
+}
+
+class PassingFolder {
+ public:
+  explicit PassingFolder(const std::filesystem::path& parent) : path_(parent / "lockstep-verify-XXXXXX") {
+    if (mkdtemp(path_.data()) == nullptr) fail("cannot make a folder in {}", parent.string());
+  }
+  PassingFolder(const PassingFolder&) = delete;
+  PassingFolder& operator=(const PassingFolder&) = delete;
+  ~PassingFolder() {
+    std::error_code ignored;
+    std::filesystem::remove_all(path_, ignored);
+  }
+
+  [[nodiscard]] const std::string& path() const { return path_; }
+
+ private:
+  std::string path_;
+};
 
 // From a snapshot inside a pass, from the end of a prompt, and from the end of a drafted reply.
 Finding compare_resumed(Engine& engine, const EngineOptions& /*options*/, std::span<const Specimen> specimens) {
@@ -182,6 +218,47 @@ const std::array<Comparison, 5> kComparisons = {{{"drafted = plain", compare_dra
                                                  {"resumed = fresh", compare_resumed},
                                                  {"chunked = whole", compare_chunked},
                                                  {"scored = generated", compare_scored}}};
+
+// The device's cache holds the longest specimen and no more, so the others come back: alone from host memory, and then
+// together from a folder, after a restart.
+Finding compare_restored(Backend& backend, Model& model, EngineOptions options, std::span<const Specimen> specimens) {
+  if (options.prompt_cache_gib == 0) return {.shortfall = "the prompt cache is off"};
+  const LayerBytes& bytes = model.info().lane_bytes;
+  const size_t longest = bytes.slot + bytes.page * pages_for(prompt_size(specimens.back()) + kSpecimenReplyTokens);
+  const PassingFolder folder(options.prompt_cache_dir.empty() ? std::filesystem::temp_directory_path()
+                                                              : std::filesystem::path(options.prompt_cache_dir));
+  options.prompt_cache_gib = static_cast<double>(longest) / static_cast<double>(gibibytes(1));
+  options.prompt_cache_host_gib = 3 * static_cast<double>(specimens.size()) * *options.prompt_cache_gib;
+  options.prompt_cache_dir = folder.path();
+  options.weights_identity = "verified";
+  options.archives_all = true;
+  Finding finding;
+  uint64_t from_host = 0;
+  {
+    Engine engine(backend, model, options);
+    for (int turn = 0; turn < 2; ++turn) compare_alone(finding, engine, specimens, true);
+    from_host = engine.stats().restored_tokens;
+  }
+  Engine engine(backend, model, options);
+  if (const Finding together = compare_together(engine, options, specimens, true); !finding.difference)
+    finding.difference = together.difference;
+  const uint64_t from_disk = engine.stats().restored_tokens;
+  finding.exercised = fmt::format("{} tokens came back from host memory, and {} from a folder", from_host, from_disk);
+  if (from_host == 0 || from_disk == 0) finding.shortfall = "only " + finding.exercised;
+  return finding;
+}
+
+Finding compare_small_card(Backend& backend, Model& model, const EngineOptions& options,
+                           std::span<const Specimen> specimens) {
+  Engine engine(backend, model, options);
+  Finding finding{compare_concurrent(engine, options, specimens).difference};
+  compare_alone(finding, engine, specimens, false);
+  const ExpertTraffic traffic = engine.stats().experts;
+  finding.exercised = fmt::format("{} hits, {} misses and {} fetched", traffic.hits, traffic.misses,
+                                  format_bytes(traffic.fetched_bytes));
+  if (traffic.misses == 0) finding.shortfall = "no expert was missed";
+  return finding;
+}
 
 Specimen make_specimen(Engine& engine, std::vector<Token> prompt, const SamplingSettings& settings) {
   const Request request{.prompt = std::move(prompt),

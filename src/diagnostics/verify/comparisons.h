@@ -1,4 +1,4 @@
-// The runs behind each of the five equalities.
+// The runs behind each equality.
 #pragma once
 
 #include <array>
@@ -36,5 +36,11 @@ struct Comparison {
   Finding (*run)(Engine& engine, const EngineOptions& options, std::span<const Specimen> specimens);
 };
 extern const std::array<Comparison, 5> kComparisons;
+
+// These make engines of their own, so no other may be running.
+Finding compare_restored(Backend& backend, Model& model, EngineOptions options, std::span<const Specimen> specimens);
+// `model` has an expert cache, and the specimens were made with more of its experts on the device.
+Finding compare_small_card(Backend& backend, Model& model, const EngineOptions& options,
+                           std::span<const Specimen> specimens);
 
 }  // namespace lockstep

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "diagnostics/verify/comparisons.h"
 #include "diagnostics/verify/tracer.h"
+#include "engine/memory/model_place.h"
 
 namespace lockstep {
 namespace {
@@ -64,6 +65,30 @@ std::string trace_difference(Backend& backend, Model& model, EngineOptions optio
   return "it did not come back with ops run one at a time, which points to a race or to a recorded pass";
 }
 
+// So few that a round's rows choose more, unless the host has no room for the rest.
+ExpertSplit smaller_cache(const ModelSurvey& survey, const DeviceInfo& device, int kept_before) {
+  const ExpertSizes& experts = survey.info.experts;
+  const size_t spare = spare_host_bytes(device);
+  const auto most_away = static_cast<int>(std::min<size_t>(
+      (spare - std::min(spare, survey.info.embedding_bytes)) / (experts.bytes / experts.count), experts.count));
+  const int kept = std::max({std::min(experts.count / 16, kept_before / 2), experts.count - most_away, 1});
+  return {std::min(kept, kept_before), experts.count - std::min(kept, kept_before), survey.info.layers};
+}
+
+Finding check_small_card(Backend& backend, const ExpertSizes experts, const EngineOptions& served,
+                         const VerifyOptions& options, std::span<const Specimen> specimens) {
+  const int before = experts.count - experts.split.away;
+  Model& model = options.reload(
+      [&](const ModelSurvey& survey, const DeviceInfo& device) { return smaller_cache(survey, device, before); });
+  const int kept = model.info().experts.split.kept;
+  if (!model.info().experts.split || kept == before)
+    return {.shortfall = "the host has no room for more of the experts"};
+  Finding finding = compare_small_card(backend, model, served, specimens);
+  finding.exercised =
+      fmt::format("{} of each layer's experts on the GPU, against {}: {}", kept, before, finding.exercised);
+  return finding;
+}
+
 }  // namespace
 
 const char* verdict_word(Verdict verdict) {
@@ -74,8 +99,10 @@ const char* verdict_word(Verdict verdict) {
 std::vector<EqualityRow> verify_equalities(Backend& backend, Model& model, const EngineOptions& engine_options,
                                            const VerifyOptions& options) {
   const auto note = [&](const std::string& text) { options.note ? options.note(text) : void(); };
-  const ModelInfo& info = model.info();
+  ModelInfo info = model.info();
+  info.expert_cache.reset();  // it must go when the model does
   EngineOptions served = engine_options;
+  served.prompt_cache_dir.clear();
   // Left to itself, the engine may find that drafts do not pay on this machine, and make none.
   served.drafts = served.drafts.value_or(kVerifiedDrafts);
   auto engine = std::make_unique<Engine>(backend, model, served);
@@ -90,28 +117,38 @@ std::vector<EqualityRow> verify_equalities(Backend& backend, Model& model, const
   const std::vector<Specimen> specimens = make_specimens(*engine, prompts, info.vocabulary);
 
   std::vector<EqualityRow> rows;
-  for (const Comparison& comparison : kComparisons) {
-    if (!engine) engine = std::make_unique<Engine>(backend, model, served);
-    Finding finding = comparison.run(*engine, served, specimens);
+  const auto add_row = [&](const char* name, Finding finding, const Comparison* traced = nullptr) {
     if (finding.shortfall.empty() && prompts.back().tokens <= info.index_budget) {
       finding.shortfall =
           fmt::format("a context of {} holds no prompt past the indexer's budget of {}", context, info.index_budget);
     }
-    EqualityRow row{comparison.name, Verdict::kEqual, finding.exercised};
+    EqualityRow row{name, Verdict::kEqual, finding.exercised};
     if (const auto& difference = finding.difference) {
       const PromptChoice& prompt = prompts[difference->specimen];
-      const std::string where = fmt::format("token {} differs after a {} prompt of {}", difference->position,
-                                            prompt.settings.temperature > 0 ? "sampled" : "greedy", prompt.tokens);
-      note(fmt::format("{}: {}; tracing it", comparison.name, where));
-      engine.reset();
       row.verdict = Verdict::kDiffers;
-      row.detail = where + "; " + trace_difference(backend, model, served, comparison, prompts, *difference);
+      row.detail = fmt::format("token {} differs after a {} prompt of {}", difference->position,
+                               prompt.settings.temperature > 0 ? "sampled" : "greedy", prompt.tokens);
+      if (traced != nullptr) {
+        note(fmt::format("{}: {}; tracing it", name, row.detail));
+        engine.reset();
+        row.detail += "; " + trace_difference(backend, model, served, *traced, prompts, *difference);
+      }
     } else if (!finding.shortfall.empty()) {
-      row = {comparison.name, Verdict::kUnverified, finding.shortfall};
+      row = {name, Verdict::kUnverified, finding.shortfall};
     }
     if (options.show) options.show(row);
     rows.push_back(std::move(row));
+  };
+  for (const Comparison& comparison : kComparisons) {
+    if (!engine) engine = std::make_unique<Engine>(backend, model, served);
+    add_row(comparison.name, comparison.run(*engine, served, specimens), &comparison);
   }
+  engine.reset();
+  served.prompt_cache_dir = engine_options.prompt_cache_dir;
+  add_row("restored = fresh", compare_restored(backend, model, served, specimens));
+  served.prompt_cache_dir.clear();
+  if (options.reload && can_split_experts(info, backend.device.info()))
+    add_row("small card = large card", check_small_card(backend, info.experts, served, options, specimens));
   return rows;
 }
 

@@ -15,6 +15,7 @@ class PagePool {
 
   [[nodiscard]] int total() const { return static_cast<int>(lanes_.counts.size()); }
   [[nodiscard]] bool has_free() const { return !free_.empty(); }
+  [[nodiscard]] int free_pages() const { return static_cast<int>(free_.size()); }
   [[nodiscard]] int pages_of(PageHolder holder) const { return (holder == PageHolder::kLane ? lanes_ : cache_).pages; }
   [[nodiscard]] bool in_lane(int page) const { return lanes_.counts[page] > 0; }
 

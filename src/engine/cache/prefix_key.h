@@ -16,6 +16,7 @@ class PrefixKey {
   PrefixKey(std::vector<Token> tokens, std::string salt);
 
   [[nodiscard]] std::span<const Token> tokens() const { return tokens_; }
+  [[nodiscard]] const std::string& salt() const { return salt_; }
   [[nodiscard]] int size() const { return static_cast<int>(tokens_.size()); }
 
   // How many first tokens are equal, trusting the hashes; 0 under another salt.

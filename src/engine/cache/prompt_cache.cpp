@@ -10,8 +10,12 @@ constexpr size_t kMostCacheEntries = 2048;  // a look-up visits them all
 
 }  // namespace
 
-PromptCache::PromptCache(PagePool& pool, const LayerBytes& bytes, const MemoryPlan& plan)
-    : pool_(pool), bytes_(bytes), cap_bytes_(plan.cache_cap_bytes), free_slots_(plan.snapshots()) {
+PromptCache::PromptCache(PagePool& pool, const LayerBytes& bytes, const MemoryPlan& plan, Saver save)
+    : pool_(pool),
+      bytes_(bytes),
+      cap_bytes_(plan.cache_cap_bytes),
+      save_(std::move(save)),
+      free_slots_(plan.snapshots()) {
   std::iota(free_slots_.rbegin(), free_slots_.rend(), plan.store.lanes);
 }
 
@@ -62,7 +66,7 @@ void PromptCache::insert(PrefixKeyPtr key, int length, int slot, std::span<const
   // Without recurrent state, an entry serves all its own prefixes.
   for (auto entry = entries_.begin(); !recurrent() && entry != entries_.end();) {
     const bool covered = entry->length <= std::min(length, key->likely_common(*entry->key));
-    entry = covered ? evict(entry) : std::next(entry);
+    entry = covered ? drop(entry) : std::next(entry);
   }
   pages = pages.first(pages_for(length));
   pool_.hold(pages, PageHolder::kCache);
@@ -72,7 +76,7 @@ void PromptCache::insert(PrefixKeyPtr key, int length, int slot, std::span<const
 
 void PromptCache::forget(uint64_t origin) {
   for (auto entry = entries_.begin(); entry != entries_.end();) {
-    entry = entry->origin == origin ? evict(entry) : std::next(entry);
+    entry = entry->origin == origin ? drop(entry) : std::next(entry);
   }
 }
 
@@ -84,7 +88,21 @@ bool PromptCache::free_a_page() {
   return pool_.has_free();
 }
 
+bool PromptCache::has_unsaved() const { return !std::ranges::all_of(entries_, &Entry::is_saved); }
+
+void PromptCache::save_one(double least_seconds) {
+  const auto entry = std::find_if(entries_.rbegin(), entries_.rend(), [&](const Entry& one) {
+    return !one.is_saved && seconds_since(one.made) >= least_seconds;
+  });
+  if (entry != entries_.rend()) entry->is_saved = save_(*entry->key, entry->length, entry->slot, entry->pages);
+}
+
 PromptCache::Entries::iterator PromptCache::evict(Entries::iterator entry) {
+  if (save_) save_(*entry->key, entry->length, entry->slot, entry->pages);
+  return drop(entry);
+}
+
+PromptCache::Entries::iterator PromptCache::drop(Entries::iterator entry) {
   pool_.release(entry->pages, PageHolder::kCache);
   return_slot(entry->slot);
   return entries_.erase(entry);

@@ -6,6 +6,7 @@
 
 #include "engine/cache/page_pool.h"
 #include "engine/cache/prefix_key.h"
+#include "engine/clock.h"
 #include "engine/memory/memory_plan.h"
 
 namespace lockstep {
@@ -23,7 +24,11 @@ class PromptCache {
     int seen = 0;                // the longest prefix shared with any entry's tokens: where the prompt branches off
   };
 
-  PromptCache(PagePool& pool, const LayerBytes& bytes, const MemoryPlan& plan);
+  // Copies a prefix elsewhere, and says whether that is done.
+  using Saver = std::function<bool(const PrefixKey& key, int length, int slot, std::span<const int> pages)>;
+
+  // `save` gets each entry that is evicted for room.
+  PromptCache(PagePool& pool, const LayerBytes& bytes, const MemoryPlan& plan, Saver save = {});
 
   [[nodiscard]] bool recurrent() const { return bytes_.slot > 0; }
   [[nodiscard]] size_t size_bytes() const;
@@ -45,6 +50,10 @@ class PromptCache {
   // Evicts until the pool has a free page. False if lanes hold them all.
   bool free_a_page();
 
+  [[nodiscard]] bool has_unsaved() const;
+  // Saves one entry ahead of its eviction: the most recently used of those that are so old.
+  void save_one(double least_seconds);
+
  private:
   struct Entry {
     PrefixKeyPtr key;
@@ -52,15 +61,19 @@ class PromptCache {
     int slot = kNone;
     std::vector<int> pages;
     uint64_t origin = 0;
+    Instant made = now();
+    bool is_saved = false;
   };
   using Entries = std::list<Entry>;
 
   Match find_entry(const PrefixKey& key, int least, int most);
   Entries::iterator evict(Entries::iterator entry);
+  Entries::iterator drop(Entries::iterator entry);
 
   PagePool& pool_;
   LayerBytes bytes_;
   size_t cap_bytes_;
+  Saver save_;
   Entries entries_;  // the least recently used first
   std::vector<int> free_slots_;
 };

@@ -49,6 +49,9 @@ void score_guess(Guess& guess, Acceptance& acceptance, std::span<const Token> ga
   guess.count = 0;
 }
 
+// Where rows fetch experts, a few percent are all that there is to gain, and their price is well known.
+double least_gain(const RoundCost& cost) { return cost.fetches_experts() ? 1 : kLeastDraftGain; }
+
 }  // namespace
 
 void DraftPolicy::DepthRecord::add(float chance, float memory) {
@@ -119,10 +122,10 @@ void DraftPolicy::fill_windows(std::span<LaneDrafts* const> lanes, int other_lan
 // fill their tiles and, while the MTP layer runs, have room for a draft a lane.
 size_t DraftPolicy::offers_worth_taking(int drafting_lanes, int other_lanes) const {
   const int lanes = drafting_lanes + other_lanes;
-  const int least = depth_ > 0 ? drafting_lanes : 1;
+  const int least = depth_ > 0 && !cost_.fetches_experts() ? drafting_lanes : 1;
   const int most = std::min<int>(std::ssize(offers_), draft_rows_);
   double tokens = lanes;
-  double best_rate = kLeastDraftGain * tokens / seconds(lanes, lanes, depth_);
+  double best_rate = least_gain(cost_) * tokens / seconds(lanes, lanes, depth_);
   size_t best = 0;
   for (int count = 1; count <= most; ++count) {
     tokens += offers_[count - 1].chance;
@@ -150,13 +153,13 @@ int DraftPolicy::mtp_depth(int lanes, int other_lanes) {
 // Tries each depth with each of those widths, whose rows go to the likeliest drafts.
 int DraftPolicy::best_depth(int lanes, int other_lanes) const {
   const int all = lanes + other_lanes;
-  double best_rate = kLeastDraftGain * all / seconds(all, all, 0);
+  double best_rate = least_gain(cost_) * all / seconds(all, all, 0);
   int best = 0;
   std::array<double, kChanceBins> drafts{};
   std::array<double, kChanceBins> kept{};
   for (int depth = 1; depth <= kMostAutoDepth; ++depth) {
     const auto consider = [&](double rows, double tokens) {
-      if (rows < all + lanes) return;
+      if (rows < all + lanes && !cost_.fetches_experts()) return;
       const double rate = tokens / seconds(all, rows, depth) / (1 + kLonePassGain / lanes * (depth - 1));
       if (rate <= best_rate) return;
       best_rate = rate;
@@ -175,6 +178,7 @@ int DraftPolicy::best_depth(int lanes, int other_lanes) const {
       }
       rows += drafts[bin];
       tokens += kept[bin];
+      if (cost_.fetches_experts() && rows <= all + draft_rows_) consider(rows, tokens);
     }
     if (lanes * depth <= draft_rows_) consider(all + lanes * depth, tokens);
   }

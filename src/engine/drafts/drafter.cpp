@@ -102,8 +102,9 @@ void Drafter::learn(const Sequence& sequence, int gained, const LaneWork& work, 
   policy_.take_chain(drafts, work.max_drafts, report.drafts, report.draft_leads);
 }
 
-void Drafter::observe(const Plan& plan, double seconds) {
-  if (plan.prompt_rows == 0) policy_.cost().observe(plan.lanes_with_rows, plan.rows, plan.mtp_depth, seconds);
+void Drafter::observe(const Plan& plan, double seconds, double fetch_seconds) {
+  if (plan.prompt_rows == 0)
+    policy_.cost().observe(plan.lanes_with_rows, plan.rows, plan.mtp_depth, seconds, fetch_seconds);
 }
 
 }  // namespace lockstep

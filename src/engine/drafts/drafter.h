@@ -31,7 +31,7 @@ class Drafter {
   void start(const Sequence& sequence);
   // After a round in which the sequence gained so many tokens.
   void learn(const Sequence& sequence, int gained, const LaneWork& work, const LaneReport& report);
-  void observe(const Plan& plan, double seconds);
+  void observe(const Plan& plan, double seconds, double fetch_seconds);
 
  private:
   void let_watcher_edit(Sequence& sequence, int& spare_rows);

@@ -50,10 +50,15 @@ RoundCost RoundCost::measure(Workspace& workspace) {
   const int room = workspace.plan.context - kMaxDrafts - 1 - kPasses;
   if (room < 1) return {};
   Rehearsal rehearsal(workspace, limits.lanes, std::min(room, workspace.traits.timed_context), false);
+  double gross = 0;  // the time of the last size, with its fetches
   const auto time = [&](int lanes, int rows, int depth) {
     double least = HUGE_VAL;
-    for (int run = 0; run < (least < kLongRoundSeconds / 8 ? 3 : 2); ++run) {
-      least = std::min(least, rehearsal.time({lanes, rows, depth}));
+    double quickest = HUGE_VAL;
+    for (int run = 0; run < (quickest < kLongRoundSeconds / 8 ? 3 : 2); ++run) {
+      workspace.link.take_traffic();
+      const double seconds = rehearsal.time({lanes, rows, depth});
+      gross = quickest = std::min(quickest, seconds);
+      least = std::min(least, std::max(seconds - workspace.link.seconds(workspace.link.take_traffic()), seconds / 100));
     }
     return least;
   };
@@ -63,12 +68,14 @@ RoundCost RoundCost::measure(Workspace& workspace) {
   const int most_rows = limits.lanes + limits.draft_rows;
   for (int rows = 1; rows - lanes_at(rows) <= limits.draft_rows;) {
     timed.push_back({static_cast<double>(rows), time(lanes_at(rows), rows, 0)});
-    if (rows == most_rows || (rows > 1 && timed.back().seconds > kLongRoundSeconds)) break;
+    if (rows == most_rows || (rows > 1 && gross > kLongRoundSeconds)) break;
     rows = std::min(next_timed_rows(rows, workspace.traits.records_passes), most_rows);
   }
 
   // What lanes add shows in a round of the same rows with one row a lane.
   Parts parts{.rows = {}, .has_tiles = workspace.traits.records_passes};
+  const ModelInfo& model = workspace.model.info();
+  parts.misses = {workspace.link.seconds({.fetched_bytes = model.experts.host_bytes()}), model.layers};
   const CostCurve::Point widest = *std::ranges::prev(
       std::ranges::upper_bound(timed, static_cast<double>(limits.lanes), {}, &CostCurve::Point::count));
   const auto most_lanes = static_cast<int>(widest.count);
@@ -82,7 +89,7 @@ RoundCost RoundCost::measure(Workspace& workspace) {
     parts.rows.add({rows, least});
   }
 
-  for (int lanes = 1; workspace.model.info().has_mtp; lanes = std::min(4 * lanes, most_lanes)) {
+  for (int lanes = 1; model.has_mtp; lanes = std::min(4 * lanes, most_lanes)) {
     const double without = lanes == most_lanes ? plain : time(lanes, lanes, 0);
     const double pass = (time(lanes, lanes, kPasses) - without) / kPasses;
     parts.mtp_pass.add({static_cast<double>(lanes), std::max({pass, without / 100, parts.mtp_pass.at(lanes / 4.0)})});
@@ -98,22 +105,24 @@ RoundCost::Terms RoundCost::terms(int lanes, double rows, int mtp_passes) const 
 
 double RoundCost::seconds(int lanes, double rows, int mtp_passes) const {
   const Terms each = terms(lanes, rows, mtp_passes);
-  return std::accumulate(each.begin(), each.end(), 0.0);
+  return std::accumulate(each.begin(), each.end(), parts_.misses.seconds(rows, lanes * mtp_passes));
 }
 
 int RoundCost::tiled(int rows) const {
   constexpr int kLargestTile = 128;
-  if (!parts_.has_tiles || rows <= 8) return rows;
+  if (!parts_.has_tiles || fetches_experts() || rows <= 8) return rows;
   return round_up(rows, std::min(static_cast<int>(std::bit_ceil(static_cast<unsigned>(rows))), kLargestTile));
 }
 
 // A Kalman filter on the factors' logarithms. What slows all rounds alike may change quickly, and each part slowly. The
 // factors drift toward each other, so that a part that was made to look dear, and is then avoided, does not stay so.
-void RoundCost::observe(int lanes, int rows, int mtp_passes, double took_seconds) {
+void RoundCost::observe(int lanes, int rows, int mtp_passes, double took_seconds, double fetch_seconds) {
   constexpr double kNoise = 0.04 * 0.04;
   constexpr double kCommonChange = 0.01 * 0.01;
   constexpr double kReturnRate = 0.0002;
   constexpr double kLargestError = 0.25;
+  parts_.misses.observe(rows, lanes * mtp_passes, fetch_seconds);
+  took_seconds = std::max(took_seconds - fetch_seconds, took_seconds / 100);
   Terms shares = terms(lanes, rows, mtp_passes);
   const double expected = std::accumulate(shares.begin(), shares.end(), 0.0);
   for (double& share : shares) share /= expected;

@@ -3,6 +3,8 @@
 #include <array>
 #include <vector>
 
+#include "engine/drafts/miss_cost.h"
+
 namespace lockstep {
 
 struct Workspace;
@@ -38,6 +40,7 @@ class RoundCost {
     double lane = 0;
     CostCurve mtp_pass;  // by lanes
     bool has_tiles = false;
+    MissCost misses;  // the other parts are without the time that these take
   };
 
   RoundCost() : RoundCost(Parts{}) {}
@@ -46,9 +49,12 @@ class RoundCost {
   static RoundCost measure(Workspace& workspace);
 
   [[nodiscard]] double seconds(int lanes, double rows, int mtp_passes) const;
+  // A row then costs so much that only the likeliest drafts pay, and that tiles do not matter.
+  [[nodiscard]] bool fetches_experts() const { return static_cast<bool>(parts_.misses); }
   // The rows that fill the matrix kernels' tiles, from `rows` up.
   [[nodiscard]] int tiled(int rows) const;
-  void observe(int lanes, int rows, int mtp_passes, double took_seconds);
+  // `fetch_seconds` of the round went to missing experts.
+  void observe(int lanes, int rows, int mtp_passes, double took_seconds, double fetch_seconds = 0);
 
  private:
   static constexpr int kTerms = 4;  // the first row, the other rows, the lanes, the MTP layer

@@ -39,14 +39,25 @@ size_t host_reserve_bytes(const DeviceInfo& device, const ModelInfo& model) {
 // The table is only slower for being partly on the disk, so it gives way to one context and a small prompt cache.
 size_t table_share(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device, size_t spare) {
   if (!device.shares_host_memory()) return 0;
-  const size_t cache = options.prompt_cache_gib ? static_cast<size_t>(*options.prompt_cache_gib * kGibibyte)
-                                                : model.lane_bytes.slot * options.parallel;
+  const size_t cache =
+      options.prompt_cache_gib ? gibibytes(*options.prompt_cache_gib) : model.lane_bytes.slot * options.parallel;
   return std::min(model.host_table_bytes, spare - std::min(spare, cache));
 }
 
-size_t cache_cap(const EngineOptions& options, const DeviceInfo& device, size_t room) {
-  if (options.prompt_cache_gib) return std::min(room, static_cast<size_t>(*options.prompt_cache_gib * kGibibyte));
+size_t cache_cap(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device, size_t room) {
+  if (options.prompt_cache_gib) return std::min(room, gibibytes(*options.prompt_cache_gib));
+  if (model.experts.split) return room;  // which is small, and must hold a whole context
   return std::min(share_of(room, device.traits.cache_share), device.traits.most_cache_bytes);
+}
+
+// Where the device's memory is the host's, prefixes only pass through it on their way to a folder and back.
+size_t host_cache_cap(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device) {
+  const size_t least = options.prompt_cache_dir.empty() ? 0 : 2 * model.lane_bytes.slot + 64 * model.lane_bytes.page;
+  const size_t spare = device.shares_host_memory() ? 0 : spare_host_bytes(device);
+  if (!options.prompt_cache_host_gib)
+    return std::max(least, std::min((spare - std::min(spare / 2, model.host_table_bytes)) / 4, 16 * kGibibyte));
+  const size_t most = device.shares_host_memory() ? device.free_bytes / 4 : spare;
+  return std::max(least, std::min(gibibytes(*options.prompt_cache_host_gib), most));
 }
 
 // Snapshots have memory of their own; cached pages stay in the pool, where lanes can take them back. `spare` is the
@@ -68,6 +79,7 @@ std::vector<std::string> describe_plan(const MemoryPlan& plan, const ModelInfo& 
   const auto line = [](const char* name, size_t size, const std::string& note) {
     return fmt::format("{:<10}{:>10}  {}", name, bytes_text(size), note);
   };
+  const ExpertSizes& experts = model.experts;
   std::string weights = "on " + device.name;
   if (model.host_table_bytes > 0) weights += ", and a table of " + bytes_text(model.host_table_bytes) + " on the host";
   const std::string cache = plan.cache_cap_bytes == 0
@@ -75,12 +87,20 @@ std::vector<std::string> describe_plan(const MemoryPlan& plan, const ModelInfo& 
                                 : fmt::format("{}; with its pages, the prompt cache keeps up to {}", plan.snapshots(),
                                               bytes_text(plan.cache_cap_bytes));
   std::vector<std::string> lines = {
-      line("weights", model.weight_bytes, weights),
+      line("weights", model.device_bytes() - (experts.split ? experts.device_bytes() : 0), weights),
       line("passes", round_bytes + log, fmt::format("up to {} rows", limits.rows)),
       line("lanes", bytes.slot * store.lanes, fmt::format("{} of {}", store.lanes, bytes_text(bytes.slot))),
       line("pages", bytes.page * store.pages,
            fmt::format("{} tokens in all, and up to {} a stream", int64_t{store.pages} * kPageTokens, plan.context)),
       line("snapshots", bytes.slot * plan.snapshots(), cache)};
+  if (experts.split) {
+    lines.insert(lines.begin() + 1,
+                 line("experts", experts.device_bytes(),
+                      fmt::format("{} of each layer's {}; the others and the embedding take {} of host memory",
+                                  experts.split.kept, experts.count, bytes_text(model.pinned_bytes()))));
+  }
+  if (plan.host_cache_bytes > 0)
+    lines.push_back(line("prefixes", plan.host_cache_bytes, "of host memory at most, for those that the cache evicts"));
   if (model.host_table_bytes > 0 && device.shares_host_memory()) {
     const bool whole = plan.table_bytes == model.host_table_bytes;
     lines.push_back(line("table", plan.table_bytes, whole ? "all of it" : "the rest is read from the disk as needed"));
@@ -92,6 +112,11 @@ std::vector<std::string> describe_plan(const MemoryPlan& plan, const ModelInfo& 
 }
 
 }  // namespace
+
+size_t spare_host_bytes(const DeviceInfo& device) {
+  return device.host_free_bytes -
+         std::max(device.host_free_bytes / 16, std::min(3 * kGibibyte, device.host_free_bytes / 2));
+}
 
 int window_drafts(const EngineOptions& options) { return options.drafts.value_or(kAutoWindowDrafts); }
 
@@ -142,12 +167,14 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelInfo& model, con
 
   plan.table_bytes = table_share(options, model, device, room - std::min(room, context_bytes));
   room -= plan.table_bytes;
-  plan.cache_cap_bytes = cache_cap(options, device, room);
+  plan.room_bytes = room;
+  plan.cache_cap_bytes = cache_cap(options, model, device, room);
   const size_t spare = room - std::min(room, context_bytes);
   const int snapshots =
       count_snapshots(bytes, plan.cache_cap_bytes, room, spare, context_is_fixed || plan.table_bytes > 0);
   if (bytes.slot > 0 && snapshots == 0) plan.cache_cap_bytes = 0;
   plan.store.slots = limits.lanes + snapshots;
+  if (plan.cache_cap_bytes > 0) plan.host_cache_bytes = host_cache_cap(options, model, device);
 
   const size_t useful = static_cast<size_t>(limits.lanes) * limits.pages_per_lane + plan.cache_cap_bytes / page_bytes;
   const size_t fitting = std::min({useful, (room - bytes.slot * snapshots) / page_bytes, kMostPages});
@@ -159,9 +186,10 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelInfo& model, con
   return plan;
 }
 
-DeviceInfo after_loading(DeviceInfo device, size_t weight_bytes) {
-  const size_t overhead = device.traits.loading_bytes + share_of(weight_bytes, device.traits.loading_share);
-  device.free_bytes -= std::min(device.free_bytes, weight_bytes + overhead);
+DeviceInfo after_loading(DeviceInfo device, const ModelInfo& model) {
+  const size_t overhead = device.traits.loading_bytes + share_of(model.weight_bytes, device.traits.loading_share);
+  device.free_bytes -= std::min(device.free_bytes, model.device_bytes() + overhead);
+  device.host_free_bytes -= std::min(device.host_free_bytes, model.pinned_bytes());
   return device;
 }
 
@@ -170,6 +198,7 @@ MemoryForecast forecast_memory(const ModelInfo& model, const EngineOptions& opti
   RoundLimits limits = round_limits(options, model, device);
   const int least_rows =
       options.prompt_chunk > 0 ? limits.rows : std::max(kLeastPassRows, limits.lanes + limits.draft_rows + 1);
+  const size_t shared = device.free_bytes + (model.experts.split ? model.experts.device_bytes() : 0);
   for (;; limits.rows = std::max(limits.rows / 2, least_rows)) {
     MemoryForecast forecast{limits, round_bytes(limits)};
     DeviceInfo after = device;
@@ -179,7 +208,7 @@ MemoryForecast forecast_memory(const ModelInfo& model, const EngineOptions& opti
     } catch (const Error& refusal) {
       forecast.refusal = refusal.what();
     }
-    if (limits.rows <= least_rows || (forecast.plan && forecast.round_bytes <= device.free_bytes / 4)) return forecast;
+    if (limits.rows <= least_rows || (forecast.plan && forecast.round_bytes <= shared / 4)) return forecast;
   }
 }
 

@@ -13,13 +13,19 @@ namespace lockstep {
 
 struct MemoryPlan {
   int context = 0;
-  StoreSizes store;  // its slots are the lanes', then the snapshots'
+  StoreSizes store;       // its slots are the lanes', then the snapshots'
+  size_t room_bytes = 0;  // for pages and snapshots, of which they may not need all
   size_t cache_cap_bytes = 0;
+  size_t host_cache_bytes = 0;     // the most that prefixes take in host memory
   size_t table_bytes = 0;          // where the device's memory is the host's: what is left to the n-gram table
   std::vector<std::string> lines;  // for people
 
   [[nodiscard]] int snapshots() const { return store.slots - store.lanes; }
 };
+
+inline size_t gibibytes(double count) { return static_cast<size_t>(count * (size_t{1} << 30)); }
+// What may be pinned beside a GPU. The server's own heap and other programs keep some.
+size_t spare_host_bytes(const DeviceInfo& device);
 
 // The most drafts in a window.
 int window_drafts(const EngineOptions& options);
@@ -35,8 +41,8 @@ inline constexpr int kLeastPassRows = 512;
 MemoryPlan plan_memory(const EngineOptions& options, const ModelInfo& model, const DeviceInfo& device,
                        const RoundLimits& limits, size_t round_bytes);
 
-// `device` as loading a surveyed model's `weight_bytes` would leave it, or with a little less.
-DeviceInfo after_loading(DeviceInfo device, size_t weight_bytes);
+// `device` as loading a surveyed model would leave it, or with a little less.
+DeviceInfo after_loading(DeviceInfo device, const ModelInfo& model);
 
 // What a Workspace would come to.
 struct MemoryForecast {
@@ -47,7 +53,7 @@ struct MemoryForecast {
 };
 
 // `device` is as the weights leave it. Unless the user gave their size, passes are the widest that keep to a quarter of
-// the free memory and leave room for what else was asked.
+// the memory that is free or holds cached experts, and leave room for what else was asked.
 MemoryForecast forecast_memory(const ModelInfo& model, const EngineOptions& options, const DeviceInfo& device,
                                const std::function<size_t(const RoundLimits&)>& round_bytes);
 

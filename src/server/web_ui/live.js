@@ -11,6 +11,7 @@ function bytesText(bytes) {
 }
 
 const percent = (share) => `${Math.round(100 * share)}%`;
+const hasLink = (now) => now.link_rate > 0;
 
 // A counter's growth over another's. Where nothing happened there is no value, and the plot has a gap.
 function share(part, whole) {
@@ -43,6 +44,16 @@ const PLOTS = [
   },
   { id: "acceptance", title: "Acceptance", ...share("accepted", "drafted") },
   { id: "cache", title: "Cache hits", ...share("cached_tokens", "prompt_tokens") },
+  { id: "experts", title: "Expert hits", shown: hasLink, ...share("expert_hits", "experts_chosen") },
+  {
+    id: "link",
+    title: "Experts fetched",
+    shown: hasLink,
+    value: (now, before) => (now.fetched_bytes - before.fetched_bytes) / (now.seconds - before.seconds),
+    top: (now) => Math.max(now.link_rate, 1),
+    text: (now, first, values) => `${bytesText(values.at(-1) ?? 0)}/s`,
+    note: (now) => `${bytesText(now.fetched_bytes)} since start`,
+  },
   {
     id: "memory",
     title: "Memory",
@@ -70,7 +81,9 @@ const views = PLOTS.map((plot) => {
   const box = { viewBox: `0 0 ${SPAN_SECONDS} ${HEIGHT}`, preserveAspectRatio: "none", "aria-hidden": "true" };
   const caption = element("figcaption", {}, element("span", {}, plot.title), view.text);
   const picture = svg("svg", box, view.area, view.line);
-  byId("live").append(element("figure", { id: `plot-${plot.id}` }, caption, picture, view.note));
+  view.figure = element("figure", { id: `plot-${plot.id}` }, caption, picture, view.note);
+  view.figure.hidden = Boolean(plot.shown);
+  byId("live").append(view.figure);
   return view;
 });
 
@@ -84,7 +97,7 @@ export function plot(now) {
   states = [...states.filter((state) => now.seconds - state.seconds <= SPAN_SECONDS), now];
   const x = (state) => (SPAN_SECONDS - (now.seconds - state.seconds)).toFixed(2);
 
-  PLOTS.forEach(({ value, top, text, note }, index) => {
+  PLOTS.forEach(({ value, top, text, note, shown }, index) => {
     const values = states.slice(1).map((state, i) => value(state, states[i]));
     const highest = top?.(now) ?? Math.max(1, ...values) * 1.1;
     let line = "";
@@ -97,6 +110,7 @@ export function plot(now) {
       area += `M${left} ${HEIGHT}V${y}H${right}V${HEIGHT}Z`;
     });
     const view = views[index];
+    view.figure.hidden = shown ? !shown(now) : false;
     view.line.setAttribute("d", line);
     view.area.setAttribute("d", area);
     view.text.textContent = text(now, states[0], values);

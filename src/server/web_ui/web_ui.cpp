@@ -64,6 +64,10 @@ void report_web_ui_state(const Call& call, Responder& responder) {
        {"prompt_tokens", stats.prompt_tokens},
        {"cached_tokens", stats.cached_tokens},
        {"generated_tokens", stats.generated_tokens},
+       {"link_rate", stats.link_bytes_per_second},
+       {"expert_hits", stats.experts.hits},
+       {"experts_chosen", stats.experts.hits + stats.experts.misses},
+       {"fetched_bytes", stats.experts.fetched_bytes},
        {"drafted", stats.drafted},
        {"accepted", stats.accepted}});
   responder.respond(200, kJsonType, state.text());

@@ -121,6 +121,24 @@ TEST(DraftPolicy, KeepsItsPaceWhenDraftsGetALittleBetter) {
   }
 }
 
+TEST(DraftPolicy, VerifiesOnlyTheLikeliestDraftsWhereARowFetchesExperts) {
+  RoundCost cost({.rows = {{1, 2.9}, {4, 4.2}}, .mtp_pass = {{1, 0.25}}, .misses = {1200, 48}});
+  cost.observe(1, 1, 0, 7.9, 5);
+  EXPECT_NEAR(cost.seconds(1, 4, 0), 4.2 + 19.9, 0.2);
+  EXPECT_LT(serve(cost, 1, 1, 0.7, 32, 0.3).speedup, 1);
+  EXPECT_GT(serve(cost, {}, 1, 0.7, 32, 0.3).speedup, 1.01);
+}
+
+TEST(PromptPace, TakesTurnsWhereAPassFetchesAllExperts) {
+  PromptPace pace(512, true);
+  EXPECT_GE(pace.rows(1), 8192);
+  pace.observe(8192, 1.2);
+  EXPECT_GE(pace.rows(0), 8192) << "no one waits";
+  int rounds = 0;
+  for (; pace.rows(1) == 0; ++rounds) pace.observe(0, 0.011);
+  EXPECT_EQ(rounds, 37);
+}
+
 TEST(DraftPolicy, DraftsDeeperBesideAPromptChunk) {
   DraftPolicy policy({}, true, 256, expert_cost());
   const int alone = policy.mtp_depth(1, 0);

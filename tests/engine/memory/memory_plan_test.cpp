@@ -31,7 +31,8 @@ class FullSizePlan : public testing::Test {
   }
 
   static DeviceInfo gpu(double total_gib, double free_gib) {
-    return after_loading({.name = "the GPU", .total_bytes = gib(total_gib), .free_bytes = gib(free_gib)}, gib(71.3));
+    return after_loading({.name = "the GPU", .total_bytes = gib(total_gib), .free_bytes = gib(free_gib)},
+                         {.weight_bytes = gib(71.3)});
   }
 
   // What a DGX Spark's owners report: MemTotal, and MemAvailable when idle. The passes have taken 2.2 GiB.
@@ -141,7 +142,7 @@ TEST_F(DryRun, OfAnOutlineGivesTheBytesThatARoundTakes) {
     const EngineOptions options{.prompt_chunk = 4096, .prompt_cache_gib = 0, .draft_low_ids = 100};
     const ModelSurvey survey = survey_model(checkpoint, *backend_);
     const size_t forecast =
-        forecast_workspace(*backend_, *survey.outline, options, backend_->device.info()).round_bytes;
+        forecast_workspace(*backend_, *survey.outline, survey.info, options, backend_->device.info()).round_bytes;
     const std::unique_ptr<Model> model = load_model(checkpoint, *backend_);
     EXPECT_EQ(survey.info.weight_bytes, model->info().weight_bytes) << toy;
     const Workspace workspace(*backend_, *model, options);

@@ -44,7 +44,7 @@ struct DealtExperts : NarrowKernel {
       }
     };
     if (!kKnowsListEarly) copy_tokens();
-    narrow.start(uniform(own.expert), false);
+    narrow.start_expert(uniform(own.expert));
     const auto sink = own.sink<K>(product);
     if (kKnowsListEarly) {
       compute_now(row);
@@ -57,7 +57,9 @@ struct DealtExperts : NarrowKernel {
   }
 
   [[nodiscard]] Footprint footprint() const {
-    return {.early_reads = {kKnowsListEarly ? list : nullptr}, .writes = {dealt.product.written(dealt.pairs_per_row)}};
+    return {.early_reads = {kKnowsListEarly ? list : nullptr,
+                            kKnowsListEarly ? dealt.product.weights.bank_offsets : nullptr},
+            .writes = {dealt.product.written(dealt.pairs_per_row)}};
   }
 
   __device__ void run(Turn turn) const {

@@ -2,6 +2,7 @@
 // output is rounded to bf16; a row then adds its own in rank order, and the shared one last.
 #include "backends/cuda/experts/experts.h"
 
+#include "backends/cuda/experts/expert_cache.h"
 #include "backends/cuda/experts/route.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/ops/ops.h"
@@ -110,9 +111,15 @@ void run(Context& context, const op::MixExperts& call) {
     products.shared_down = {packed_of(*experts.shared.down), shared_hidden, Output::of(shared)};
   }
   multiply(context, first);
-  if (run_few_experts(context, routing, products)) return combine<uint32_t>(context, routing, routed, shared, out);
-  run_grouped_experts(context, routing, products);
-  combine<uint4>(context, routing, routed, shared, out);
+  const auto& bank = static_cast<const PackedMatrix&>(*experts.routed.gate_up);
+  if (bank.cache) {
+    bank.cache->fetch(bank.cached_layer, routing, in, stride);
+    products.between = [&] { bank.cache->end_product(); };
+  }
+  const bool few = run_few_experts(context, routing, products);
+  if (!few) run_grouped_experts(context, routing, products);
+  if (bank.cache) bank.cache->end_product();
+  (few ? combine<uint32_t> : combine<uint4>)(context, routing, routed, shared, out);
 }
 
 }  // namespace lockstep::cuda

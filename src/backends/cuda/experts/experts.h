@@ -12,6 +12,7 @@ struct ExpertProducts {
   Product up;
   Product down;
   Product shared_down;
+  std::function<void()> between = [] {};  // called once `up` is launched, and before `down` is
 };
 
 // False, with nothing launched, if the rows are too many or too wide.

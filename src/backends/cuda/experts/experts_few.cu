@@ -140,7 +140,7 @@ struct FewExpertsUp : NarrowKernel {
     Touched own = choices.of_pair(pair < kMostPairs ? pair : kNone);
     own.expert = uniform(own.expert);
     if (own.expert == kNone) return;
-    narrow.start(own.expert, false);
+    narrow.start_expert(own.expert);
     narrow.run(own.sink<Output::Kind::kGated>(product));
   }
 
@@ -186,6 +186,7 @@ bool run_few_experts(Context& context, const Routing& routing, const ExpertProdu
   launch(context, FewExpertsUp{{}, routing, products.up, up, up_blocks, list, shared},
          up_blocks + 1 + shared.plan.blocks(), std::max({up.shared_bytes, routing_end, shared.plan.shared_bytes}),
          32 * std::max({up.warps, shared.plan.warps, rows}));
+  products.between();
   multiply_dealt(context, down, list);
   return true;
 }

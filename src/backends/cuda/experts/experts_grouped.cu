@@ -143,7 +143,8 @@ struct GroupedExperts : NarrowKernel {
 
   [[nodiscard]] Footprint footprint() const {
     const Groups early = kKnowsGroupsEarly ? groups : Groups{};
-    return {.early_reads = {early.list, early.pairs}, .writes = {product.written(groups.pairs_per_row)}};
+    return {.early_reads = {early.list, early.pairs, kKnowsGroupsEarly ? product.weights.bank_offsets : nullptr},
+            .writes = {product.written(groups.pairs_per_row)}};
   }
 
   __device__ void run(Turn turn) const {
@@ -156,7 +157,7 @@ struct GroupedExperts : NarrowKernel {
       const SharedAddress base = shared_base();
       NarrowProduct<decltype(format)::value> narrow(base, product.weights, plan);
       narrow.take_share(static_cast<int>(blockIdx.x), plan.tile_blocks);
-      narrow.start(uniform(group.expert), false);
+      narrow.start_expert(uniform(group.expert));
       const NarrowInput input(base, product.weights, plan);
       const int source = __shfl_sync(kWholeWarp, pair, warp_index() % 8);
       if (kKnowsGroupsEarly) turn.wait();
@@ -221,6 +222,7 @@ bool run_dealt(Context& context, const Routing& routing, ExpertProducts& product
   auto* touched = context.scratch<Touched>(most);
   route_and_group(context, routing, products.shared_down, {.touched = touched, .tokens = kDealtTokens});
   multiply_dealt(context, up, touched);
+  products.between();
   multiply_dealt(context, down, touched);
   return true;
 }
@@ -238,6 +240,7 @@ bool run_piped(Context& context, const Routing& routing, ExpertProducts& product
   const GroupList down = list_for(products.down);
   const int32_t* pairs = route_and_group(context, routing, products.shared_down, up, down);
   multiply_piped(context, products.up, {up.groups, pairs, up.most, up.tokens, routing.chosen}, up.used);
+  products.between();
   multiply_piped(context, products.down, {down.groups, pairs, down.most, down.tokens, 1}, down.used);
   return true;
 }
@@ -251,6 +254,7 @@ void run_by_group(Context& context, const Routing& routing, ExpertProducts& prod
   const int32_t* pairs =
       route_and_group(context, routing, products.shared_down, {.groups = list, .most = most, .tokens = tokens});
   multiply_groups<Output::Kind::kGated>(context, products.up, {list, pairs, most, tokens, routing.chosen});
+  products.between();
   multiply_groups<Output::Kind::kBf16>(context, products.down, {list, pairs, most, tokens, 1});
 }
 

@@ -128,10 +128,22 @@ class NarrowProduct {
              units_ * unit_bytes(F), tile_step_ * tile_bytes - units_ * unit_bytes(F)};
   }
 
-  // Starts to fetch the share's weights. If that is `early`, before the kernel's wait, `prepare` must follow the wait.
-  __device__ void start(int bank, bool early = true) {
+  // Starts to fetch the share's weights, before the kernel's wait. `prepare` must follow the wait.
+  __device__ void start(int bank) {
     runs_.next += size_t{static_cast<uint32_t>(bank * weights_.tiles * weights_.units)} * unit_bytes(F);
-    ring_.start(runs_, early ? plan_.early_stages : plan_.stages, early);
+    ring_.start(runs_, plan_.early_stages, true);
+  }
+
+  // In place of `start` and `prepare`, for an expert, which may be a cached one.
+  __device__ void start_expert(int expert) {
+    int64_t offset = int64_t{expert * weights_.tiles * weights_.units} * unit_bytes(F);
+    if (weights_.bank_offsets != nullptr) {
+      const int64_t own = weights_.bank_offsets[expert];
+      offset =
+          int64_t{uniform(static_cast<int>(own >> 32))} << 32 | static_cast<uint32_t>(uniform(static_cast<int>(own)));
+    }
+    runs_.next += offset;
+    ring_.start(runs_, plan_.stages);
   }
 
   // Just before the kernel's wait. No product has used the loads yet, so fences keep the refills from overtaking them.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "backends/cuda/experts/expert_cache.h"
 #include "backends/cuda/probes.h"
 #include "backends/cuda/weights/packing_plan.h"
 #include "backends/cuda/weights/row_scales.h"
@@ -32,14 +33,14 @@ size_t expanded_bytes(const MatrixSource& part) {
   return part.compressed_scales ? staged_bytes(static_cast<size_t>(part.rows) * part.columns / 16) : 0;
 }
 
-// How many of the first parts one batch holds; at least one.
-size_t batch_parts(std::span<const MatrixSource> parts) {
+// How many of the first parts one batch holds: a multiple of `step`, and not none.
+size_t batch_parts(std::span<const MatrixSource> parts, size_t step) {
   size_t count = 0;
   for (size_t total = kListBytes; count < std::min(parts.size(), kMostBatchParts); ++count) {
     total += stored_bytes(parts[count]);
     if (total > kBatchBytes) break;
   }
-  return std::max<size_t>(count, 1);
+  return std::max(count / step * step, step);
 }
 
 // Hands out staging memory: what is uploaded from its start, and what the GPU makes from its end.
@@ -74,12 +75,12 @@ class StagingPlan {
   void start(Uploader& uploader) const { uploader.start(ranges_, memory_); }
   [[nodiscard]] const std::vector<RecipeFill>& fills() const { return fills_; }
 
- private:
   uint8_t* reserve(size_t size_bytes) {
     made_from_ -= staged_bytes(size_bytes);
     return reinterpret_cast<uint8_t*>(memory_ + made_from_);
   }
 
+ private:
   uint8_t* upload(std::span<const std::byte> bytes) {
     ranges_.push_back({bytes, uploaded_});
     uploaded_ += staged_bytes(bytes.size());
@@ -107,6 +108,15 @@ void allocate_zeros(Context& context, Band& band) {
   check(cudaMemsetAsync(band.packed.data, 0, band.data.size_bytes(), context.queue()), "clearing a matrix");
 }
 
+void move_to_host(Context& context, Band& band) {
+  Buffer pinned = allocate_pinned(band.data.size_bytes());
+  check(cudaMemcpyAsync(pinned.data(), band.data.data(), pinned.size_bytes(), cudaMemcpyDeviceToHost, context.queue()),
+        "moving a matrix to the host");
+  check(cudaStreamSynchronize(context.queue()), "moving a matrix to the host");
+  band.data = std::move(pinned);
+  band.packed.data = band.data.data();
+}
+
 void load_row_scales(Context& context, Band& band, std::span<const float> scales) {
   band.scales = load_values(context, scales);
   band.packed.scales = band.scales.data<float>();
@@ -127,7 +137,12 @@ Loader::Loader(Context& context) : context_(context), unfit_(allocate_device(kMo
 
 MatrixPtr Loader::load(std::span<const MatrixSource> parts, MatrixLayout layout) {
   MatrixPtr matrix;
-  load_together([&] { matrix = start_matrix(parts, layout); });
+  load_together([&] {
+    matrix = start_matrix(parts, layout);
+    if (!layout.on_host) return;
+    finish();
+    for (Band& band : static_cast<PackedMatrix&>(*matrix).bands) move_to_host(context_, band);
+  });
   return matrix;
 }
 
@@ -188,7 +203,11 @@ void Loader::pack_next() {
   uploader_->finish_oldest();
   if (batch.stored.empty()) return;
   fill_from_recipes(context_, batch.staged_fills);
-  repack(context_, batch.staged_parts, batch.packed, batch.unfit);
+  const Packed& packed = batch.packed;
+  if (batch.fill_cache)
+    check(cudaMemsetAsync(packed.data, 0, packed.bank_bytes() * packed.banks, context_.queue()), "clearing a matrix");
+  repack(context_, batch.staged_parts, packed, batch.unfit);
+  if (batch.fill_cache) batch.fill_cache(packed.data, batch.first_bank, packed.banks);
   check(cudaEventRecord(batch.done.get(), context_.queue()), "packing weights");
 }
 
@@ -224,8 +243,19 @@ void Loader::start_batch(std::span<const MatrixSource> parts, std::span<const Pl
   }
   size_t needed = staged_bytes(kListBytes);
   for (const MatrixSource& part : parts) needed += stored_bytes(part) + expanded_bytes(part);
-  StagingPlan plan(make_room(batch, needed));
-  for (size_t i = 0; i < parts.size(); ++i) batch.stored.push_back(plan.place(parts[i], placements[i]));
+  if (const ExpertCache* cache = placements.front().layout.cache) {
+    batch.fill_cache = static_cast<const GpuExpertCache*>(cache)->filler();
+    batch.first_bank = placements.front().bank;
+    batch.packed.banks = placements.back().bank + 1 - batch.first_bank;
+    batch.packed.bank_offsets = nullptr;
+  }
+  const size_t packed_bytes = batch.fill_cache ? packed.bank_bytes() * batch.packed.banks : 0;
+  StagingPlan plan(make_room(batch, needed + staged_bytes(packed_bytes)));
+  if (batch.fill_cache) batch.packed.data = reinterpret_cast<std::byte*>(plan.reserve(packed_bytes));
+  for (size_t i = 0; i < parts.size(); ++i) {
+    batch.stored.push_back(plan.place(parts[i], placements[i]));
+    batch.stored.back().placement.bank -= batch.first_bank;
+  }
   if (batch.early_codes) batch.stored.front().codes = batch.early_codes.data<uint8_t>();
   batch.fills = plan.fills();
   batch.staged_parts = plan.place(batch.stored);
@@ -244,7 +274,7 @@ void Loader::start_band(Band& band, std::span<const MatrixSource> parts, MatrixL
     placements.push_back({layout, static_cast<int>(i / parts_per_bank), first_row});
   }
   if (band.packed.scales != nullptr) load_row_scales(context_, band, gather_row_scales(band.packed, parts, placements));
-  allocate_zeros(context_, band);
+  if (layout.cache == nullptr) allocate_zeros(context_, band);
 
   if (complaints_.size() == kMostOpenBands) finish();
   if (complaints_.empty()) {
@@ -252,7 +282,7 @@ void Loader::start_band(Band& band, std::span<const MatrixSource> parts, MatrixL
   }
   complaints_.push_back(unfit_complaint(parts));
   for (size_t first = 0; first < parts.size();) {
-    const size_t count = batch_parts(parts.subspan(first));
+    const size_t count = batch_parts(parts.subspan(first), layout.cache != nullptr ? parts_per_bank : 1);
     start_batch(parts.subspan(first, count), std::span(placements).subspan(first, count), band.packed);
     first += count;
   }
@@ -260,6 +290,7 @@ void Loader::start_band(Band& band, std::span<const MatrixSource> parts, MatrixL
 
 MatrixPtr Loader::start_matrix(std::span<const MatrixSource> parts, MatrixLayout layout) {
   std::unique_ptr<PackedMatrix> matrix = plan_matrix(parts, layout);
+  if (layout.cache != nullptr) static_cast<GpuExpertCache*>(layout.cache)->add(*matrix);
   for (Band& band : matrix->bands) {
     start_band(band, parts.first(band.parts), layout);
     parts = parts.subspan(band.parts);

@@ -36,6 +36,9 @@ class Loader {
     StagedParts staged_parts;
     StagedList<RecipeFill> staged_fills;
     Packed packed;
+    // Cached experts are packed in the ring, as a bank of their own, and then copied out.
+    std::function<void(const std::byte*, int, int)> fill_cache;
+    int first_bank = 0;
     int32_t* unfit = nullptr;
     Event done = create_event();
   };

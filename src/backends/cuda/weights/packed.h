@@ -54,7 +54,8 @@ inline constexpr int kLargestMxfp4Scale = 136;
 // added in order, and the total is multiplied by the row's scale. Slices follow from the shape alone.
 struct Packed {
   std::byte* data = nullptr;
-  const float* scales = nullptr;  // null: every row has `scale`
+  const int64_t* bank_offsets = nullptr;  // of cached experts: where each lies now. Null: one after the other
+  const float* scales = nullptr;          // null: every row has `scale`
   float scale = 1;
   bool tiles_share_scales = false;  // kTileRows scales a bank; else one a packed row of each
   ScaledLayout layout;
@@ -82,6 +83,8 @@ struct Packed {
     return static_cast<size_t>(tiles) * units * unit_stride;
   }
   [[nodiscard]] LOCKSTEP_HOST_DEVICE std::byte* unit_at(int bank, int tile, int unit) const {
+    if (bank_offsets != nullptr)
+      return data + (bank_offsets[bank] + static_cast<int64_t>(tile * units + unit) * unit_stride);
     return data + static_cast<size_t>((bank * tiles + tile) * units + unit) * unit_stride;
   }
   [[nodiscard]] LOCKSTEP_HOST_DEVICE float row_scale(int bank, int row) const {
@@ -103,6 +106,8 @@ struct Band {
   Buffer scales;
 };
 
+class GpuExpertCache;
+
 class PackedMatrix final : public Matrix {
  public:
   using Matrix::Matrix;
@@ -114,6 +119,8 @@ class PackedMatrix final : public Matrix {
   }
 
   std::vector<Band> bands;
+  std::shared_ptr<GpuExpertCache> cache;  // owns the memory of a bank of cached experts
+  int cached_layer = 0;
 };
 
 inline const std::vector<Band>& bands_of(const Matrix& matrix) {

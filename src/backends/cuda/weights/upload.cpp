@@ -29,9 +29,6 @@ void without(std::unique_lock<std::mutex>& lock, double& seconds, const Work& wo
 }  // namespace
 
 Uploader::Uploader(Context& context) : context_(context) {
-  cudaStream_t created = nullptr;
-  check(cudaStreamCreateWithFlags(&created, cudaStreamNonBlocking), "creating a stream");
-  queue_.reset(created);
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, 0), "reading the GPU's properties");
   if (properties.integrated != 0) sweeper_.emplace();

@@ -67,7 +67,7 @@ class Uploader {
   void send(const Chunk& chunk, Lock& lock);
 
   Context& context_;
-  Queue queue_;
+  Queue queue_ = create_queue();
   Event sent_ = create_event();
   Buffer pinned_;
   std::vector<Staging> buffers_;
