@@ -24,4 +24,4 @@ USER 10001
 ENV HF_HOME=/var/lib/lockstep NVIDIA_DRIVER_CAPABILITIES=compute,utility
 EXPOSE 8080
 # As process 1, the server would not get SIGTERM while it loads.
-ENTRYPOINT ["tini", "--", "lockstep", "serve", "--host", "0.0.0.0", "--port", "8080"]
+ENTRYPOINT ["tini", "--", "lockstep", "serve", "--host", "0.0.0.0"]

@@ -130,4 +130,9 @@ const std::string& Checkpoint::chat_template() const { return contents_->chat_te
 const std::string& Checkpoint::tool_template() const { return contents_->tool_template; }
 TensorStore& Checkpoint::tensors() { return contents_->tensors; }
 
+void Checkpoint::replace_template(std::string text) {
+  contents_->chat_template = std::move(text);
+  contents_->tool_template.clear();
+}
+
 }  // namespace lockstep

@@ -40,6 +40,9 @@ class Checkpoint {
   [[nodiscard]] const std::string& chat_template() const;
   [[nodiscard]] const std::string& tool_template() const;
 
+  // In place of both.
+  void replace_template(std::string text);
+
   [[nodiscard]] const GenerationDefaults& generation() const { return generation_; }
   // Those of generation_config.json (without it, of config.json), and tokenizer_config.json's eos_token.
   [[nodiscard]] const std::vector<Token>& stop_ids() const { return stop_ids_; }

@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "base/error.h"
+#include "checkpoint/hub/hub_cache.h"
 #include "text/utf8.h"
 
 namespace lockstep {
@@ -26,11 +27,14 @@ const CommandEntry*& newest_entry() noexcept {
 }  // namespace
 
 int parse_integer(std::string_view option, const std::string& text, int least, int most) {
+  const int shift = text.ends_with('k') || text.ends_with('K')   ? 10
+                    : text.ends_with('m') || text.ends_with('M') ? 20
+                                                                 : 0;
   int value = 0;
-  if (!parse_within(text, least, most, value)) {
+  if (!parse_within(text.substr(0, text.size() - (shift > 0 ? 1 : 0)), shift > 0 ? 1 : least, most >> shift, value)) {
     fail("{} takes a whole number from {} to {}, not '{}'", option, least, most, text);
   }
-  return value;
+  return shift > 0 ? value << shift : value;
 }
 
 double parse_real(std::string_view option, const std::string& text, double least, double most) {
@@ -54,6 +58,15 @@ std::vector<std::string> split_list(std::string_view list) {
 
 void Options::required(const std::string& name, std::string& target, const std::string& help) {
   add({name, "TEXT", help, [&target](const std::string& text) { target = text; }, true});
+}
+
+void Options::model(std::string& target, const std::string& help, bool is_required) {
+  add({"MODEL", "TEXT", help,
+       [&target](const std::string& text) {
+         std::error_code ignored;
+         target = std::filesystem::exists(text, ignored) ? text : hub_name_of_address(text);
+       },
+       is_required});
 }
 
 void Options::flag(const std::string& name, bool& target, const std::string& help) {
@@ -83,6 +96,7 @@ std::map<std::string, DeclaredCommand> declare_commands() {
   for (const CommandEntry* entry = newest_entry(); entry != nullptr; entry = entry->next) {
     DeclaredCommand& declared = commands[entry->name] = {entry->summary, entry->make()};
     declared.command->declare(declared.options);
+    declared.options.add({kConfigFlag, "PATH", "Read flags from this TOML file; those given here come first", {}});
   }
   return commands;
 }

@@ -1,4 +1,4 @@
-// What a subcommand is, and how it declares its options. Only main.cpp sees the parsing library.
+// What a subcommand is, and how it declares its options. Only command_line.cpp sees the parsing library.
 #pragma once
 
 #include <functional>
@@ -14,13 +14,18 @@
 
 namespace lockstep {
 
+inline constexpr int kUsageStatus = 2;
+// Every subcommand has it, and the parser serves it.
+inline constexpr const char* kConfigFlag = "--config";
+
 // A fault of the flags or the environment that shows only once they have all been read.
 class UsageError : public Error {
  public:
   using Error::Error;
 };
 
-// Each throws an Error that names `option`, what it takes and what was given.
+// A whole number may end in k or m, for 1,024 or its square. Each throws an Error that names `option`, what it takes
+// and what was given.
 int parse_integer(std::string_view option, const std::string& text, int least, int most);
 double parse_real(std::string_view option, const std::string& text, double least, double most);
 
@@ -34,6 +39,7 @@ class Options {
   struct Entry {
     std::string name;
     // Shown in the help; empty for a flag, which takes no value. Shells complete PATH with files, and a|b with words.
+    // A LIST may be given more than once, and `take` gets all of it, with commas.
     std::string placeholder;
     std::string help;
     std::function<void(const std::string&)> take;  // may throw an Error
@@ -42,6 +48,8 @@ class Options {
 
   void add(Entry entry) { entries_.push_back(std::move(entry)); }
   void required(const std::string& name, std::string& target, const std::string& help);
+  // MODEL, for which a pasted address of the hub will do.
+  void model(std::string& target, const std::string& help, bool is_required = true);
   void flag(const std::string& name, bool& target, const std::string& help);
   void text(const std::string& name, std::string& target, const std::string& help);
   void choice(const std::string& name, std::string& target, const std::vector<std::string>& choices,
@@ -59,6 +67,10 @@ class Options {
     add({name, "X", help, [=, &target](const std::string& text) { target = parse_real(name, text, least, most); }});
   }
 
+  // Takes the words that follow "--", which else are positional arguments.
+  void rest(std::vector<std::string>& target) { rest_ = &target; }
+  [[nodiscard]] std::vector<std::string>* rest() const { return rest_; }
+
   // A whole command line, shown at the end of --help. Every subcommand has one or more.
   void example(std::string line) { examples_.push_back(std::move(line)); }
 
@@ -68,6 +80,7 @@ class Options {
  private:
   std::vector<Entry> entries_;
   std::vector<std::string> examples_;
+  std::vector<std::string>* rest_ = nullptr;
 };
 
 class Command {

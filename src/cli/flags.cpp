@@ -4,6 +4,7 @@
 #include <cstdlib>
 
 #include "base/error.h"
+#include "base/text_file.h"
 #include "diagnostics/bench/ablations.h"
 
 namespace lockstep {
@@ -72,7 +73,7 @@ void BackendFlags::declare(Options& options) {
 }
 
 void ServeFlags::declare(Options& options) {
-  options.required("MODEL", model, "A folder, a Hugging Face name, or synthetic:flash-next-fp4");
+  options.model(model, "A folder, a Hugging Face name, or synthetic:flash-next-fp4");
   options.text("--host", host, "Address to listen on (default 127.0.0.1)");
   options.integer("--port", port, "Port to listen on; 0 picks a free one (default 8080)", 0, 65535);
   options.text("--name", service.name, "The model's name in /v1/models (default: MODEL's)");
@@ -88,6 +89,17 @@ void ServeFlags::declare(Options& options) {
   options.real("--top-p", service.top_p, "Default top_p", 0, 1);
   options.integer("--top-k", service.top_k, "Default top_k; 0 keeps every token", -1);
   options.real("--min-p", service.min_p, "Default min_p", 0, 1);
+  options.real("--repetition-penalty", service.repetition_penalty, "Default repetition_penalty", 0.01, 100);
+  options.real("--frequency-penalty", service.frequency_penalty, "Default frequency_penalty", -2, 2);
+  options.real("--presence-penalty", service.presence_penalty, "Default presence_penalty", -2, 2);
+  options.integer("--max-tokens-cap", service.max_tokens_cap, "Limit on a reply, whatever a request asks for", 1);
+  options.add({"--chat-template", "PATH", "A Jinja template in place of the model's", [this](const std::string& path) {
+                 chat_template = read_text_file(path);
+                 if (trim(*chat_template).empty()) fail("--chat-template {} is empty", path);
+               }});
+  options.choice("--reasoning-effort", service.reasoning_effort,
+                 {"none", "minimal", "low", "medium", "high", "xhigh", "max"},
+                 "Default effort (default: the template's)");
   options.add({"--thinking", "", "Reason before answering, unless a request says otherwise",
                [this](const std::string&) { service.thinking = true; }});
   options.add({"--no-thinking", "", "Answer at once, unless a request says otherwise",

@@ -30,6 +30,7 @@ struct ServeFlags {
 
   std::string host = "127.0.0.1";
   int port = 8080;
+  std::optional<std::string> chat_template;
   std::string kv_cache = "bf16";
   std::optional<std::string> api_key;  // as given: only `serve` asks for one
   ServiceOptions service;

@@ -30,6 +30,7 @@ LoadedModel::LoadedModel(const ServeFlags& flags) : backend(open_backend(flags.d
   // After the backend: a missing GPU should not be found out at the end of a long download.
   fetch_fitting(flags.model, *backend, flags.engine);
   checkpoint = std::make_unique<Checkpoint>(flags.model);
+  if (flags.chat_template) checkpoint->replace_template(*flags.chat_template);
   model = load_for_engine(*checkpoint, *backend, flags.engine);
 }
 

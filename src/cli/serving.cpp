@@ -5,7 +5,9 @@
 namespace lockstep {
 
 ServedModel::ServedModel(const ServeFlags& flags)
-    : loaded(flags), service(*loaded.checkpoint, *loaded.backend, *loaded.model, flags.engine, flags.service) {}
+    : loaded(flags), service(*loaded.checkpoint, *loaded.backend, *loaded.model, flags.engine, flags.service) {
+  if (flags.chat_template && !service.chat.problem().empty()) fail("--chat-template: {}", service.chat.problem());
+}
 
 const Bell& stop_signal() {
   static const Bell bell;

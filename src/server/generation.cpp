@@ -32,7 +32,8 @@ void check_against_schemas(const Grammar& grammar, const Choice& choice) {
     if (part.kind == Part::Kind::kContent) answer += part.text;
     if (part.kind == Part::Kind::kCall && !part.cut) calls.push_back({.name = part.name, .arguments = part.text});
   }
-  if (const std::optional<std::string> fault = misfit(grammar, answer, calls)) throw ApiError(500, *fault);
+  if (const std::optional<std::string> fault = misfit(grammar, answer, calls))
+    throw ApiError(500, *fault).logged_as("a reply did not fit its schema");
 }
 
 // A job from its submission to its end.
@@ -242,7 +243,7 @@ void generate(const Call& call, Dialect& dialect, Responder& responder) {
     if (!streaming) throw;
     dialect.abort(error);
     responder.write(dialect.take_events());
-    generation.log(error.status(), loggable(error));
+    generation.log(error.status(), error.reason());
   }
 }
 

@@ -91,6 +91,30 @@ constexpr std::array kRoutes = std::to_array<Route>({
     {"GET", "/page/*", reporting<send_web_ui_file>, true},
 });
 
+// Other servers' routes, and what does their job here.
+constexpr std::array kForeignRoutes = std::to_array<std::pair<std::string_view, std::string_view>>({
+    {"/api/tags", "Ollama's API is not served; /v1/models lists the model"},
+    {"/api/", "Ollama's API is not served; use the client's OpenAI setting, with /v1 as the base URL"},
+    {"/props", "/v1/models gives the model and its context, and /tokenizer_info its template"},
+    {"/slots", "/health and /metrics tell of the lanes"},
+    {"/completion", "/v1/completions completes a prompt"},
+    {"/v1/embeddings",
+     "embeddings are not served; text is, at /v1/chat/completions, /v1/completions, /v1/responses and /v1/messages"},
+});
+
+std::string advice_for(std::string_view path) {
+  const auto is_route = [](std::string_view asked) {
+    return std::ranges::any_of(kRoutes, [&](const Route& route) { return route.matches(asked); });
+  };
+  if (is_route(fmt::format("/v1{}", path))) return ": the base URL lacks /v1, so add that to it";
+  if (path.starts_with("/v1/") && path.size() > 4 && is_route(path.substr(3)))
+    return ": the base URL has one /v1 too many, so take that off";
+  for (const auto& [foreign, advice] : kForeignRoutes) {
+    if (path.starts_with(foreign)) return fmt::format(": {}", advice);
+  }
+  return {};
+}
+
 const Route& find_route(const HttpRequest& request) {
   std::string_view path = request.path;
   if (path.size() > 1 && path.ends_with('/')) path.remove_suffix(1);
@@ -99,11 +123,12 @@ const Route& find_route(const HttpRequest& request) {
     if (route.method != request.method) throw ApiError(405, fmt::format("{} takes {}", route.path, route.method));
     return route;
   }
-  throw ApiError(404, fmt::format("there is no route {} {}", request.method.substr(0, 20), path.substr(0, 200)));
+  throw ApiError(404, fmt::format("there is no route {} {}{}", request.method.substr(0, 20), path.substr(0, 200),
+                                  advice_for(path)));
 }
 
 void refuse_request(const Service& service, const HttpRequest& request, const ApiError& error, Responder& responder) {
-  log_request(service.options.log, request, error.status(), {}, loggable(error));
+  log_request(service.options.log, request, error.status(), {}, error.reason());
   if (error.status() == 429) responder.add_header("Retry-After", "1");
   const bool anthropic = request.anthropic || request.path.starts_with("/v1/messages");
   responder.respond(error.status(), kJsonType, (anthropic ? anthropic_error(error) : openai_error(error)).text());

@@ -30,18 +30,26 @@ SamplingSettings default_sampling(const GenerationDefaults& recommended, const S
           .top_p = flags.top_p.value_or(recommended.top_p.value_or(1)),
           .min_p = flags.min_p.value_or(recommended.min_p.value_or(0)),
           .top_k = flags.top_k.value_or(recommended.top_k.value_or(0)),
-          .repetition_penalty = static_cast<float>(recommended.repetition_penalty.value_or(1)),
-          .frequency_penalty = static_cast<float>(recommended.frequency_penalty.value_or(0)),
-          .presence_penalty = static_cast<float>(recommended.presence_penalty.value_or(0))};
+          .repetition_penalty =
+              static_cast<float>(flags.repetition_penalty.value_or(recommended.repetition_penalty.value_or(1))),
+          .frequency_penalty =
+              static_cast<float>(flags.frequency_penalty.value_or(recommended.frequency_penalty.value_or(0))),
+          .presence_penalty =
+              static_cast<float>(flags.presence_penalty.value_or(recommended.presence_penalty.value_or(0)))};
 }
 
 // Every flag that stands in for a field of a request belongs here. The identity covers the checkpoint's own defaults.
 std::string system_fingerprint(const Checkpoint& checkpoint, const ServiceOptions& flags, const DeviceInfo& device) {
   constexpr size_t kDigits = 16;
   const SamplingSettings sampling = default_sampling(checkpoint.generation(), flags);
-  const std::string settings = fmt::format("{} {} {} {} {} {} {}", checkpoint.identity(), sampling.temperature,
-                                           sampling.top_p, sampling.min_p, std::max(sampling.top_k, 0),
-                                           flags.max_tokens.value_or(0), flags.thinking ? int{*flags.thinking} : -1);
+  std::string settings = fmt::format("{} {} {} {} {} {} {}", checkpoint.identity(), sampling.temperature,
+                                     sampling.top_p, sampling.min_p, std::max(sampling.top_k, 0),
+                                     flags.max_tokens.value_or(0), flags.thinking ? int{*flags.thinking} : -1);
+  if (flags.repetition_penalty || flags.frequency_penalty || flags.presence_penalty || flags.max_tokens_cap ||
+      !flags.reasoning_effort.empty()) {
+    settings += fmt::format(" {} {} {} {} {}", sampling.repetition_penalty, sampling.frequency_penalty,
+                            sampling.presence_penalty, flags.max_tokens_cap.value_or(0), flags.reasoning_effort);
+  }
   return fmt::format("fp-{}-{}-{}-v{}", sha256_hex(settings).substr(0, kDigits), device.backend, device.generation,
                      kArithmeticVersion);
 }

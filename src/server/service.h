@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
+#include <climits>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -34,7 +36,12 @@ struct ServiceOptions {
   std::optional<double> top_p;
   std::optional<int> top_k;
   std::optional<double> min_p;
+  std::optional<double> repetition_penalty;
+  std::optional<double> frequency_penalty;
+  std::optional<double> presence_penalty;
   std::optional<bool> thinking;
+  std::string reasoning_effort;
+  std::optional<int> max_tokens_cap;  // which no request overrides
 };
 
 // A model that is ready for requests, and what every route needs to know of it. Any thread may use it.
@@ -45,6 +52,9 @@ struct Service {
 
   // The engine's, with the replies that it has yet to be given counted as waiting.
   [[nodiscard]] EngineStats stats() const;
+  [[nodiscard]] int longest_reply() const {
+    return std::min(options.max_tokens_cap.value_or(INT_MAX), engine.context());
+  }
 
   const GenerationDefaults& recommended;
   const ServiceOptions options;  // its max_tokens may be the recommended one

@@ -44,7 +44,9 @@ def token_id(text):
 
 
 def command(subcommand, model, *flags, binary=BINARY):
-    return [str(binary), subcommand, str(model), "--backend", BACKEND, "--threads", "1", *map(str, flags)]
+    usual = {"--backend": BACKEND, "--threads": 1, **({"--port": 0} if subcommand == "serve" else {})}
+    added = [word for name, value in usual.items() if name not in flags for word in (name, value)]
+    return [str(binary), subcommand, str(model), *map(str, (*added, *flags))]
 
 
 def environment(**more):
@@ -145,7 +147,7 @@ class Server(Client):
         self.expected_status = 0
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
         self.process = subprocess.Popen(
-            command("serve", model, "--port", 0, *flags, binary=binary),
+            command("serve", model, *flags, binary=binary),
             cwd=cwd,
             stdout=subprocess.PIPE,
             stderr=self._log,

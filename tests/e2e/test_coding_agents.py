@@ -10,34 +10,26 @@ from pathlib import Path
 import pytest
 from dialects import call_text
 from scripted_relay import LEAD, ScriptedRelay
-from served import PATIENCE_SECONDS, Server
+from served import BINARY, PATIENCE_SECONDS, Server
 
 pytestmark = pytest.mark.skipif(os.environ.get("LOCKSTEP_FULL") != "1", reason="needs LOCKSTEP_FULL=1")
 
 NOTE = "The key is under the golden drum."
-CLAUDE_SETTINGS = {
-    "ANTHROPIC_AUTH_TOKEN": "none",
-    "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1",
-    "DISABLE_AUTOUPDATER": "1",
-    "DISABLE_ERROR_REPORTING": "1",
-    "DISABLE_TELEMETRY": "1",
-    "ENABLE_TOOL_SEARCH": "true",
-}
+CLAUDE_SETTINGS = dict.fromkeys(("DISABLE_AUTOUPDATER", "DISABLE_ERROR_REPORTING", "DISABLE_TELEMETRY"), "1")
 CODEX_CONFIG = """
-model = "{model}"
-model_provider = "lockstep"
-model_reasoning_summary = "auto"
 check_for_update_on_startup = false
 analytics.enabled = false
 feedback.enabled = false
 otel.metrics_exporter = "none"
 features.apps = false
 features.plugins = false
-
-[model_providers.lockstep]
-name = "Lockstep"
-base_url = "{url}/v1"
-wire_api = "responses"
+"""
+# Codex searches for tools only with a model that it knows by name, which `launch` does not give it.
+CODEX_AS_KNOWN_MODEL = """
+model = "gpt-5.5"
+model_provider = "lockstep"
+model_reasoning_summary = "auto"
+model_providers.lockstep = {{name = "Lockstep", base_url = "{url}/v1", wire_api = "responses"}}
 """
 
 
@@ -54,12 +46,17 @@ def home(tmp_path):
     return tmp_path
 
 
-def run_agent(package, program, arguments, relay, home, **settings):
+def run_agent(package, program, arguments, relay, home, launched=True, **settings):
     path = Path(importlib.util.find_spec(package).origin).parent / program
     proxies = dict.fromkeys(("HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"), relay.url)
-    variables = {"HOME": str(home), "TMPDIR": str(home), "PATH": "/usr/bin:/bin", "NO_PROXY": "127.0.0.1"}
+    variables = {
+        "HOME": str(home),
+        "TMPDIR": str(home),
+        "PATH": f"{path.parent}:/usr/bin:/bin",
+        "NO_PROXY": "127.0.0.1",
+    }
     done = subprocess.run(
-        [path, *arguments],
+        [BINARY, "launch", path.name, relay.url, "--", *arguments] if launched else [path, *arguments],
         env={**variables, **proxies, **settings},
         cwd=home / "project",
         stdin=subprocess.DEVNULL,
@@ -71,6 +68,7 @@ def run_agent(package, program, arguments, relay, home, **settings):
     # An agent hides a refusal by asking again for less.
     assert [turn.text for turn in relay.turns if turn.status != 200] == []
     assert (done.returncode, relay.strays) == (0, []), done.stdout + done.stderr
+    assert "metadata" not in done.stdout + done.stderr
     return done.stdout
 
 
@@ -89,10 +87,11 @@ def test_claude_code(roomy_server, home):
         "Found it.",
     ]
     with ScriptedRelay(roomy_server, replies) as relay:
-        arguments = ["--print", "Where is the key?"]
-        settings = {**CLAUDE_SETTINGS, "ANTHROPIC_BASE_URL": relay.url}
-        output = run_agent("claude_agent_sdk", "_bundled/claude", arguments, relay, home, **settings)
-    assert (output.strip(), len(relay.turns)) == (f"{LEAD}Found it.", len(replies))
+        arguments = ["--print", "--output-format", "json", "Where is the key?"]
+        output = json.loads(run_agent("claude_agent_sdk", "_bundled/claude", arguments, relay, home, **CLAUDE_SETTINGS))
+    assert (output["result"], len(relay.turns)) == (f"{LEAD}Found it.", len(replies))
+    assert output["modelUsage"]["flash-next"]["contextWindow"] == 32768
+    assert relay.turns[0].body["max_tokens"] == 8192
     last = relay.turns[-1].body
     history = json.dumps(last["messages"])
     assert NOTE in history
@@ -102,16 +101,17 @@ def test_claude_code(roomy_server, home):
     assert_each_turn_resumes_the_last(relay.turns)
 
 
-# Codex searches for tools only with a model that it knows by name.
-@pytest.mark.parametrize(("model", "searches"), [("lockstep", False), ("gpt-5.5", True)])
-def test_codex(roomy_server, home, model, searches):
+@pytest.mark.parametrize("searches", [False, True])
+def test_codex(roomy_server, home, searches):
     search = [call_text("tool_search", query="close an agent", limit=1)] if searches else []
     replies = [*search, call_text("exec_command", cmd="cat note.txt"), "Found it."]
     with ScriptedRelay(roomy_server, replies) as relay:
         (home / ".codex").mkdir()
-        (home / ".codex/config.toml").write_text(CODEX_CONFIG.format(model=model, url=relay.url))
+        config = CODEX_CONFIG + (CODEX_AS_KNOWN_MODEL.format(url=relay.url) if searches else "")
+        (home / ".codex/config.toml").write_text(config)
         arguments = ["exec", "--json", "--skip-git-repo-check", "Where is the key?"]
-        output = run_agent("codex_cli_bin", "bin/codex", arguments, relay, home)
+        output = run_agent("codex_cli_bin", "bin/codex", arguments, relay, home, launched=not searches)
+    assert (home / ".codex/config.toml").read_text().startswith(config)
     shown = {event["item"]["type"]: event["item"] for event in map(json.loads, output.splitlines()) if "item" in event}
     assert (shown["agent_message"]["text"], len(relay.turns)) == (f"{LEAD}Found it.", len(replies))
     assert shown["reasoning"]["text"]

@@ -32,9 +32,9 @@ def test_every_subcommand_has_examples_that_parse(helps):
         for example in examples:
             words = shlex.split(re.split(r" [<>|] ", example[example.index("lockstep ") :])[0])
             assert words[:2] == ["lockstep", name]
-            # Unknown flags are reported after every other fault, and nothing is run.
-            error = run([BINARY, *words[1:], "--stop-here"]).stderr
-            assert error.endswith("argument was not expected: --stop-here\n"), example
+            # Words too many are reported after every other fault, and nothing is run.
+            own = words[1 : words.index("--")] if "--" in words else words[1:]
+            assert "not expected" in run([BINARY, *own, "one", "word", "too", "many"]).stderr, example
 
 
 def in_bash(script, lines, folder):

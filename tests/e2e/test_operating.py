@@ -105,7 +105,11 @@ def test_logs_and_metrics_count_what_was_done():
         lines = [json.loads(line) for line in server.log().splitlines() if line.startswith("{")]
         done, refused = sorted(lines, key=lambda line: line["status"])
         assert (done["prompt_tokens"], done["generated_tokens"]) == (reply["usage"]["prompt_tokens"], 5)
-        assert (refused["status"], refused["path"], refused["cause"]) == (400, CHAT, "top_p")
+        assert (refused["status"], refused["path"], refused["cause"]) == (
+            400,
+            CHAT,
+            "top_p must be a number from 0 to 1",
+        )
         assert server.metric("lockstep_first_token_seconds_sum") == reply["tensorfold"]["time_to_first_token"]
         assert server.metric("lockstep_token_gap_seconds_count") == 4
         assert server.metric("vllm:inter_token_latency_seconds_count") == 4

@@ -21,7 +21,7 @@ def assert_one_line(arguments, cause):
 
 
 def serve(model, *flags):
-    return command("serve", model, "--port", 0, *flags)
+    return command("serve", model, *flags)
 
 
 def edit_config(model, **changes):

@@ -235,7 +235,7 @@ def test_generate_prints_the_answer_alone(target, server):
 
 
 def test_generate_gives_the_model_both_the_piped_text_and_the_prompt(server):
-    words = arguments("generate", server.url, SUM, "--json", *GREEDY, "--max-tokens", 8)
+    words = arguments("generate", server.url, SUM, "--json", "--temperature", 0, "--max-tokens", 8)
     expected = server.chat(f"Red fox.\n\n{SUM}", max_tokens=8)
     late = ["sh", "-c", '(sleep 0.3; echo Red fox.) | "$@"', "sh", *words]
     for result in (pipe(words, b"Red fox.\r\n"), pipe(late), pipe([*late, "--wait-for-input"])):

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cctype>
 #include <fstream>
+#include <set>
 
 #include "base/error.h"
 #include "checkpoint/files.h"
@@ -52,6 +53,27 @@ std::optional<HubName> parse_hub_name(std::string_view text) {
   return HubName{std::string(repository), std::string(revision)};
 }
 
+std::string hub_name_of_address(const std::string& text) {
+  std::string_view rest = std::string_view(text).substr(0, text.find_first_of("?#"));
+  const auto skip = [&](std::string_view start) {
+    return rest.starts_with(start) && (rest.remove_prefix(start.size()), true);
+  };
+  const auto next_part = [&] {
+    const std::string_view part = rest.substr(0, rest.find('/'));
+    rest.remove_prefix(std::min(part.size() + 1, rest.size()));
+    return std::string(part);
+  };
+  if (!skip("https://")) skip("http://");
+  skip("www.");
+  if (!skip("huggingface.co/") && !skip("hf.co/")) return text;
+  std::string name = next_part();
+  name += "/" + next_part();
+  const bool has_revision = skip("tree/") || skip("blob/") || skip("resolve/");
+  if (const std::string revision = has_revision ? next_part() : ""; !revision.empty() && revision != "main")
+    name += "@" + revision;
+  return parse_hub_name(name) ? name : text;
+}
+
 bool is_hexadecimal(std::string_view text, size_t digits) {
   return text.size() == digits && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
 }
@@ -87,6 +109,28 @@ void CachedRepository::link(const std::string& commit, const std::string& file, 
   replace_file(path, [&](const std::filesystem::path& temporary) {
     std::filesystem::create_symlink(blob(hash).lexically_relative(path.parent_path()), temporary);
   });
+}
+
+std::vector<std::filesystem::path> CachedRepository::files_of(const std::optional<std::string>& commit) const {
+  namespace fs = std::filesystem;
+  std::error_code absent;
+  std::set<fs::path> own;
+  std::set<fs::path> others;
+  bool is_last = true;
+  for (const auto& entry : fs::directory_iterator(folder_ / "snapshots", absent)) {
+    const bool is_own = entry.path().filename() == commit;
+    is_last = is_last && is_own;
+    for (const auto& file : fs::recursive_directory_iterator(entry, absent)) {
+      if (file.is_symlink()) (is_own ? own : others).insert(blob(fs::read_symlink(file).filename()));
+    }
+  }
+  if (!commit || is_last) return {folder_};
+  std::vector<fs::path> files = {snapshot(*commit), folder_ / ".no_exist" / *commit};
+  for (const auto& name : fs::recursive_directory_iterator(folder_ / "refs", absent)) {
+    if (name.is_regular_file() && trim_space(read_text(name)) == *commit) files.push_back(name);
+  }
+  std::ranges::set_difference(own, others, std::back_inserter(files));
+  return files;
 }
 
 std::vector<CachedModel> cached_models() {

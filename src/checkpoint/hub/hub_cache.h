@@ -20,6 +20,9 @@ struct HubName {
 // Nothing unless `text` has the form OWNER/NAME[@REVISION].
 std::optional<HubName> parse_hub_name(std::string_view text);
 
+// That form of an address as a browser shows it. Any other text comes back as it is.
+std::string hub_name_of_address(const std::string& text);
+
 bool is_hexadecimal(std::string_view text, size_t digits);
 inline constexpr size_t kSha1Digits = 40;
 inline constexpr size_t kSha256Digits = 64;
@@ -43,6 +46,9 @@ class CachedRepository {
   [[nodiscard]] bool is_known_absent(const std::string& commit, const std::string& file) const;
   void remember_absent(const std::string& commit, const std::string& file) const;
   void link(const std::string& commit, const std::string& file, const std::string& hash) const;
+  // What goes with that snapshot: itself, the names that stand for it, and the blobs that no other snapshot has. With
+  // no commit, or for the last snapshot, the whole folder.
+  [[nodiscard]] std::vector<std::filesystem::path> files_of(const std::optional<std::string>& commit) const;
 
  private:
   std::filesystem::path folder_;

@@ -72,7 +72,7 @@ void read_reply_chunk(const Field& chunk, const ChatClient::TextSink& sink, Repl
 }  // namespace
 
 void ChatFlags::declare(Options& options) {
-  options.required("MODEL", local.model, "A folder, a Hugging Face name, or the URL of a running server");
+  options.model(local.model, "A folder, a Hugging Face name, or the URL of a running server");
   options.add({"--system", "TEXT", "The system prompt", [this](const std::string& text) {
                  if (valid_utf8(text) != text) fail("--system is not UTF-8");
                  system = text;
@@ -90,8 +90,8 @@ void ChatFlags::declare(Options& options) {
   options.text("--api-key", api_key, "For a URL: the server's key (default: LOCKSTEP_API_KEY)");
 
   Options engine;
-  local.declare_some(engine,
-                     {"--backend", "--threads", "--context", "--prompt-chunk", "--drafts", "--prompt-cache-gib"});
+  local.declare_some(engine, {"--backend", "--threads", "--context", "--prompt-chunk", "--drafts", "--prompt-cache-gib",
+                              "--gpu-memory-gib", "--chat-template"});
   for (Options::Entry entry : engine.entries()) {
     entry.take = [this, name = entry.name, take = entry.take](const std::string& text) {
       engine_flag = name;

@@ -28,6 +28,7 @@ class ChatEndpoint {
 
 std::unique_ptr<ChatEndpoint> load_endpoint(const ServeFlags& flags);
 // `url` is the server's root, or its /v1.
+std::string server_root(std::string_view url);
 std::unique_ptr<ChatEndpoint> remote_endpoint(std::string_view url, const std::string& api_key);
 
 }  // namespace lockstep

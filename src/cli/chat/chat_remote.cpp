@@ -22,10 +22,7 @@ size_t append_received(char* data, size_t size, size_t count, void* received) {
 // It follows no redirect, so the key goes only where the user said.
 class RemoteEndpoint final : public ChatEndpoint {
  public:
-  RemoteEndpoint(std::string_view url, const std::string& api_key) {
-    while (url.ends_with('/')) url.remove_suffix(1);
-    if (url.ends_with("/v1")) url.remove_suffix(3);
-    root_ = url;
+  RemoteEndpoint(std::string_view url, const std::string& api_key) : root_(server_root(url)) {
     if (std::ranges::any_of(api_key, [](unsigned char byte) { return byte < ' '; })) {
       fail("the API key holds a line break or another control character");
     }
@@ -80,6 +77,12 @@ class RemoteEndpoint final : public ChatEndpoint {
 };
 
 }  // namespace
+
+std::string server_root(std::string_view url) {
+  while (url.ends_with('/')) url.remove_suffix(1);
+  if (url.ends_with("/v1")) url.remove_suffix(3);
+  return std::string(url);
+}
 
 std::unique_ptr<ChatEndpoint> remote_endpoint(std::string_view url, const std::string& api_key) {
   return std::make_unique<RemoteEndpoint>(url, api_key);

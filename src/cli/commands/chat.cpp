@@ -1,5 +1,7 @@
 #include <unistd.h>
 
+#include <algorithm>
+#include <cctype>
 #include <csignal>
 #include <iostream>
 
@@ -16,7 +18,7 @@ namespace {
 
 constexpr std::string_view kChatHelp =
     "Enter sends, and Alt-Enter breaks the line. Up and Ctrl-R find earlier messages.\n"
-    "Ctrl-C stops a reply, or drops the line. /new starts a new chat. /quit or Ctrl-D leaves.\n";
+    "Ctrl-C stops a reply, or drops the line. /new or /clear starts a new chat. /quit, /bye or Ctrl-D leaves.\n";
 
 const Bell& chat_interrupt() {
   static const Bell bell;
@@ -38,6 +40,14 @@ std::optional<std::string> read_piped_message() {
   return std::string(without_byte_order_mark(line));
 }
 
+// A slash and a word on one line. A path such as /etc/hosts is none, and neither is a comment of code.
+bool is_command(std::string_view line) {
+  const std::string_view word = line.substr(0, line.find(' '));
+  return word.size() > 1 && word.starts_with('/') && line.find('\n') == std::string_view::npos &&
+         std::ranges::all_of(word.substr(1),
+                             [](unsigned char c) { return std::isalpha(c) != 0 || c == '?' || c == '_'; });
+}
+
 // Answers go to standard output; reasoning and all else, to standard error.
 class TerminalChat {
  public:
@@ -48,14 +58,17 @@ class TerminalChat {
   // Returns whether to go on. A message that got no reply is left out of the chat.
   bool take(const std::string& message) {
     const std::string_view command = trim(message);
-    if (command == "/quit" || command == "/exit") return false;
-    if (command == "/help") {
+    if (command == "/quit" || command == "/exit" || command == "/bye") return false;
+    if (command == "/help" || command == "/?") {
       notes_.write(kChatHelp);
-    } else if (command == "/new") {
+    } else if (command == "/new" || command == "/clear") {
       turns_.clear();
       notes_.write("This is a new chat.\n");
+    } else if (is_command(command)) {
+      fail("there is no command {}; /help lists them. To send it as a message, start it with //",
+           command.substr(0, command.find(' ')));
     } else if (!command.empty()) {
-      converse(message);
+      converse(command.starts_with("//") && is_command(command.substr(1)) ? std::string(command.substr(1)) : message);
     }
     return true;
   }

@@ -41,7 +41,7 @@ std::string without_private_paths(std::string text, const std::string& model) {
 class DoctorCommand final : public Command {
  public:
   void declare(Options& options) override {
-    options.text("MODEL", model_, "A model to verify and time (default on a GPU: a small synthetic one)");
+    options.model(model_, "A model to verify and time (default on a GPU: a small synthetic one)", false);
     device_.declare(options);
     options.example("lockstep doctor");
     options.example("lockstep doctor Qwen/Qwen3.5-0.8B");

@@ -1,25 +1,56 @@
-// `lockstep info` and `lockstep models`: what is there, without loading it.
+// `lockstep info`: what a model takes, without loading it.
 #include <algorithm>
-#include <filesystem>
 
 #include "base/error.h"
-#include "base/log.h"
 #include "base/progress.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/formats/matrices.h"
 #include "checkpoint/hub/hub.h"
-#include "checkpoint/hub/hub_cache.h"
 #include "cli/loading.h"
 #include "engine/round/workspace.h"
+#include "server/json/json_writer.h"
+#include "text/utf8.h"
 
 namespace lockstep {
 namespace {
+
+Json facts_json(const std::string& name, const ModelSurvey& survey, const ModelPlace& place, const DeviceInfo& device) {
+  const auto& [model, forecast] = place;
+  Json formats = Json::object();
+  for (const auto& [format, size_bytes] : survey.matrix_bytes) formats.set(format_name(format), size_bytes);
+  Json plan;
+  if (forecast.plan) {
+    plan = Json::object({{"context", forecast.plan->context},
+                         {"lanes", forecast.limits.lanes},
+                         {"tokens", int64_t{forecast.plan->store.pages} * kPageTokens},
+                         {"snapshots", forecast.plan->snapshots()},
+                         {"pass_rows", forecast.limits.rows},
+                         {"pass_bytes", forecast.round_bytes},
+                         {"device_weight_bytes", model.device_bytes()},
+                         {"host_weight_bytes", model.pinned_bytes()}});
+  }
+  return Json::object({{"model", valid_utf8(name)},
+                       {"architecture", model.architecture},
+                       {"layers", model.layers},
+                       {"mtp", model.has_mtp},
+                       {"vocabulary", model.vocabulary},
+                       {"positions", model.max_positions},
+                       {"weight_bytes", model.weight_bytes},
+                       {"format_bytes", formats},
+                       {"table_bytes", model.host_table_bytes},
+                       {"device", valid_utf8(device.name)},
+                       {"free_bytes", device.free_bytes},
+                       {"fits", forecast.plan.has_value()},
+                       {"refusal", Json::text_or_null(valid_utf8(forecast.refusal))},
+                       {"plan", plan}});
+}
 
 class InfoCommand : public Command {
  public:
   void declare(Options& options) override {
     flags_.declare_some(options, {"MODEL", "--backend", "--context", "--parallel", "--prompt-chunk", "--drafts",
                                   "--prompt-cache-gib", "--gpu-memory-gib"});
+    options.flag("--json", json_, "Print one JSON object, with sizes in bytes");
     options.example("lockstep info Qwen/Qwen3.5-0.8B --context 32768 --parallel 16");
   }
 
@@ -29,6 +60,12 @@ class InfoCommand : public Command {
         needs_download(flags_.model) ? Checkpoint(preview_model(flags_.model)) : Checkpoint(flags_.model);
     const ModelSurvey survey = survey_model(checkpoint, *backend);
     const ModelInfo& model = survey.info;
+    const DeviceInfo device = backend->device.info();
+    const ModelPlace place = place_model(*backend, survey, flags_.engine, device);
+    if (json_) {
+      fmt::print("{}\n", facts_json(checkpoint.name(), survey, place, device).text());
+      return 0;
+    }
     line("model", checkpoint.name());
     line("architecture", fmt::format("{}, {} layers, {}", model.architecture, model.layers,
                                      model.has_mtp ? "with an MTP head" : "no MTP head"));
@@ -38,17 +75,16 @@ class InfoCommand : public Command {
     for (const auto& [format, size_bytes] : survey.matrix_bytes)
       line(fmt::format("  {}", format_name(format)), format_bytes(size_bytes));
     if (model.host_table_bytes > 0) line("n-gram table", format_bytes(model.host_table_bytes) + ", on the host");
-    print_fit(survey, *backend);
+    print_fit(place, device);
     return 0;
   }
 
  private:
   static void line(const std::string& name, const std::string& value) { fmt::print("{:<14}{}\n", name, value); }
 
-  void print_fit(const ModelSurvey& survey, const Backend& backend) const {
-    const DeviceInfo device = backend.device.info();
+  void print_fit(const ModelPlace& place, const DeviceInfo& device) const {
     const EngineOptions& options = flags_.engine;
-    const auto [model, forecast] = place_model(backend, survey, options, device);
+    const auto& [model, forecast] = place;
     if (const ExpertSizes& experts = model.experts; experts.split) {
       line("experts", fmt::format("{} on the GPU, for {} of each layer's {}", format_bytes(experts.device_bytes()),
                                   experts.split.kept, experts.count));
@@ -79,31 +115,11 @@ class InfoCommand : public Command {
   }
 
   ServeFlags flags_;
-};
-
-class ModelsCommand : public Command {
- public:
-  void declare(Options& options) override { options.example("lockstep models"); }
-
-  int run() override {
-    const std::vector<CachedModel> models = cached_models();
-    if (models.empty())
-      log_info("No models in {}. `lockstep pull OWNER/NAME` downloads one.", hub_cache_folder().string());
-    for (const CachedModel& model : models) {
-      uint64_t size_bytes = 0;
-      for (const auto& file : std::filesystem::recursive_directory_iterator(model.snapshot)) {
-        if (file.is_regular_file()) size_bytes += file.file_size();
-      }
-      fmt::print("{:>10}  {}{}\n", format_bytes(size_bytes), model.name,
-                 is_whole_snapshot(model.snapshot) ? "" : "  (files missing)");
-    }
-    return 0;
-  }
+  bool json_ = false;
 };
 
 const CommandEntry kInfoEntry("info", "Check a model, and say what it takes, without loading it",
                               make_command<InfoCommand>);
-const CommandEntry kModelsEntry("models", "List the models in the Hugging Face cache", make_command<ModelsCommand>);
 
 }  // namespace
 }  // namespace lockstep

@@ -9,7 +9,7 @@ namespace {
 class PullCommand final : public Command {
  public:
   void declare(Options& options) override {
-    options.required("MODEL", model_, "OWNER/NAME[@REVISION] on the hub");
+    options.model(model_, "OWNER/NAME[@REVISION] on the hub");
     options.example("lockstep pull Qwen/Qwen3.5-0.8B");
   }
 

@@ -66,7 +66,7 @@ std::vector<KeptToken> score_tokens(Checkpoint& checkpoint, Backend& backend, st
 class QuantizeCommand : public Command {
  public:
   void declare(Options& options) override {
-    options.required("MODEL", model_, "A folder or a Hugging Face name, with BF16, F16 or F32 weights");
+    options.model(model_, "A folder or a Hugging Face name, with BF16, F16 or F32 weights");
     options.required("OUT", out_, "The folder to write: a new or empty one");
     options.add({"--format", "nvfp4|mxfp8|affine4|affine8", "ModelOpt's NVFP4 or MXFP8, or MLX's affine 4 or 8 bits",
                  [this](const std::string& text) { choose_format(text); }, true});

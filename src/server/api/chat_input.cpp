@@ -12,7 +12,9 @@ namespace lockstep {
 namespace {
 
 void default_thinking(const Service& service, Conversation& conversation) {
-  if (!conversation.thinking && conversation.effort.empty()) conversation.thinking = service.options.thinking;
+  if (!conversation.effort.empty()) return;
+  if (!conversation.thinking) conversation.thinking = service.options.thinking;
+  conversation.effort = service.options.reasoning_effort;
 }
 
 // With thinking off, templates write an empty reasoning block for the model, which then cannot open another.
@@ -102,7 +104,7 @@ ChatPrompt render_chat(const Service& service, ChatInput& chat) {
   try {
     return service.chat.prompt(chat.conversation);
   } catch (const Error& error) {
-    throw ApiError(400, fmt::format("{}: {}", chat.field, error.what()), chat.field);
+    throw refusal_by("the chat template", chat.field, error);
   }
 }
 

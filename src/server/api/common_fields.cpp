@@ -102,7 +102,7 @@ void read_limits(const Call& call, Request& settings) {
       min_tokens.expected(fmt::format("at most {}, which is {}", max_tokens->path(), settings.max_tokens));
     }
   }
-  settings.max_tokens = std::min(settings.max_tokens, call.service.engine.context());
+  settings.max_tokens = std::min(settings.max_tokens, call.service.longest_reply());
   if (const Field ids = call.body["stop_token_ids"]) {
     settings.stop_tokens = ids.integers(0, call.service.vocabulary - 1);
     if (settings.stop_tokens.size() > kMaxStopTokens) ids.refuse(fmt::format("holds more than {} ids", kMaxStopTokens));
@@ -263,7 +263,7 @@ std::shared_ptr<const Grammar> compile_grammar(const Call& call, const GrammarSp
   } catch (const ApiError&) {
     throw;
   } catch (const Error& error) {
-    throw ApiError(400, fmt::format("{}: {}", field, error.what()), field);
+    throw refusal_by("the grammar compiler", field, error);
   }
 }
 

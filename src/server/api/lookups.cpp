@@ -87,7 +87,8 @@ Json describe_model(const Call& call) {
                        {"display_name", service.name},
                        {"created_at", iso_time(service.started_at)},
                        {"lifecycle", "active"},
-                       {"max_input_tokens", service.engine.context()}});
+                       {"max_input_tokens", service.engine.context()},
+                       {"max_tokens", service.longest_reply()}});
 }
 
 Json list_models(const Call& call) {

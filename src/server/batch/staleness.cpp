@@ -71,7 +71,7 @@ std::string difference_of_settings(const EarlierReply& reply, const Field& now) 
     const Field earlier = before["defaults"][name];
     const bool same = earlier.is_number() && value.is_number() ? std::stod(earlier.json()) == std::stod(value.json())
                                                                : earlier.json() == value.json();
-    if (same || LineBody(reply.line).overrides(name)) continue;
+    if (same || (!earlier && !value) || LineBody(reply.line).overrides(name)) continue;
     std::string flag = "--" + name;
     std::ranges::replace(flag, '_', '-');
     return fmt::format("{} was {}, and is now {}", flag, shown_setting(earlier), shown_setting(value));
@@ -144,6 +144,11 @@ Json batch_settings(const Service& service) {
                                                   {"top_p", json_or_null(flags.top_p)},
                                                   {"top_k", json_or_null(flags.top_k)},
                                                   {"min_p", json_or_null(flags.min_p)},
+                                                  {"repetition_penalty", json_or_null(flags.repetition_penalty)},
+                                                  {"frequency_penalty", json_or_null(flags.frequency_penalty)},
+                                                  {"presence_penalty", json_or_null(flags.presence_penalty)},
+                                                  {"reasoning_effort", Json::text_or_null(flags.reasoning_effort)},
+                                                  {"max_tokens_cap", json_or_null(flags.max_tokens_cap)},
                                                   {"thinking", json_or_null(flags.thinking)}})}});
 }
 

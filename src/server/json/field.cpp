@@ -144,15 +144,21 @@ std::string Field::path() const {
 }
 
 void Field::refuse(std::string_view problem) const {
+  const size_t quoted = std::min(problem.find(" '"), problem.size());
+  refuse(problem.substr(0, quoted), problem.substr(quoted));
+}
+
+void Field::refuse(std::string_view problem, std::string_view quotation) const {
   const std::string name = path();
-  throw ApiError(400, fmt::format("{} {}", name.empty() ? "the request" : name, problem), name);
+  const std::string reason = fmt::format("{} {}", name.empty() ? "the request" : name, problem);
+  throw ApiError(400, reason + std::string(quotation), name).logged_as(reason);
 }
 
 void Field::expected(std::string_view what) const {
   if (!missing_key_.empty()) refuse(fmt::format("is missing: it must be {}", what));
   const std::string_view found = spelling();
-  refuse(fmt::format("must be {}, not {}{}", what, valid_utf8(found.substr(0, kMaxQuotedBytes)),
-                     found.size() > kMaxQuotedBytes ? "..." : ""));
+  refuse(fmt::format("must be {}", what), fmt::format(", not {}{}", valid_utf8(found.substr(0, kMaxQuotedBytes)),
+                                                      found.size() > kMaxQuotedBytes ? "..." : ""));
 }
 
 }  // namespace lockstep

@@ -62,7 +62,9 @@ class Field {
 
   [[nodiscard]] std::string path() const;
   // "PATH PROBLEM"
+  // What `problem` quotes of the request stands in single quotes. The log leaves out all from there on.
   [[noreturn]] void refuse(std::string_view problem) const;
+  [[noreturn]] void refuse(std::string_view problem, std::string_view quotation) const;
   // "PATH must be WHAT, not VALUE"
   [[noreturn]] void expected(std::string_view what) const;
 

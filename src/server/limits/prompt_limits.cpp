@@ -91,7 +91,7 @@ std::optional<ApiError> refusal_of_long_chat(const Service& service, const Conve
   try {
     return refusal_of_long_text(service, service.chat.text(conversation), field);
   } catch (const Error& error) {
-    return ApiError(400, fmt::format("{}: {}", field, error.what()), field);
+    return refusal_by("the chat template", field, error);
   }
 }
 
