@@ -16,7 +16,8 @@ def stories(count):
 
 
 def batch(folder, *flags, output="out.jsonl", model=TOY):
-    return command("batch", model, "--context", 512, *flags, folder / "in.jsonl", folder / output)
+    context = () if "--context" in flags else ("--context", 512)
+    return command("batch", model, *context, *flags, folder / "in.jsonl", folder / output)
 
 
 def records(path):

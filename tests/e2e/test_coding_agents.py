@@ -35,7 +35,7 @@ model_providers.lockstep = {{name = "Lockstep", base_url = "{url}/v1", wire_api 
 
 @pytest.fixture(scope="module")
 def roomy_server():
-    with Server("--context", 32768, "--parallel", 2, "--prompt-cache-gib", 1) as running:
+    with Server("--context", 65536, "--parallel", 2, "--prompt-cache-gib", 1) as running:
         yield running
 
 
@@ -90,8 +90,8 @@ def test_claude_code(roomy_server, home):
         arguments = ["--print", "--output-format", "json", "Where is the key?"]
         output = json.loads(run_agent("claude_agent_sdk", "_bundled/claude", arguments, relay, home, **CLAUDE_SETTINGS))
     assert (output["result"], len(relay.turns)) == (f"{LEAD}Found it.", len(replies))
-    assert output["modelUsage"]["flash-next"]["contextWindow"] == 32768
-    assert relay.turns[0].body["max_tokens"] == 8192
+    assert output["modelUsage"]["flash-next"]["contextWindow"] == 65536
+    assert relay.turns[0].body["max_tokens"] == 16384
     last = relay.turns[-1].body
     history = json.dumps(last["messages"])
     assert NOTE in history

@@ -30,7 +30,7 @@ def variables(tmp_path):
 @pytest.fixture(scope="module")
 def keyed():
     with Server(
-        "--context", "32k", "--api-key", "sesame", "--max-tokens-cap", 5000, "--name", "it's {env:HOME}"
+        "--context", "64k", "--api-key", "sesame", "--max-tokens-cap", 5000, "--name", "it's {env:HOME}"
     ) as server:
         yield server
 
@@ -50,7 +50,7 @@ def test_it_serves_for_as_long_as_the_agent_runs(variables, ending):
         seen = json.loads(launch.stdout.readline())
         settings = seen["variables"]
         assert seen["arguments"] == ["--print", "a b"]
-        assert (settings["ANTHROPIC_MODEL"], settings["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == ("flash-next", "32768")
+        assert (settings["ANTHROPIC_MODEL"], settings["CLAUDE_CODE_MAX_CONTEXT_TOKENS"]) == ("flash-next", "65536")
         assert "ANTHROPIC_API_KEY" not in settings
         client = Client(urlsplit(settings["ANTHROPIC_BASE_URL"]).port)
         assert client.fetch("/v1/models")[0] == 401
@@ -70,11 +70,11 @@ def test_codex_and_opencode_get_a_running_servers_limits(keyed, variables):
 
     codex = settings_of("codex")
     options = {key: json.loads(value) for key, value in (word.split("=", 1) for word in codex["arguments"][1::2])}
-    assert (options["model_context_window"], codex["variables"]["LOCKSTEP_API_KEY"]) == (32768, "sesame")
+    assert (options["model_context_window"], codex["variables"]["LOCKSTEP_API_KEY"]) == (65536, "sesame")
     assert json.loads(Path(options["model_catalog_json"]).read_text())["models"][0]["slug"] == options["model"]
     config = settings_of("opencode")["variables"]["OPENCODE_CONFIG_CONTENT"]
     (model,) = json.loads(config)["provider"]["lockstep"]["models"].values()
-    assert (model["limit"], "{env:HOME}" in config) == ({"context": 32768, "output": 5000}, False)
+    assert (model["limit"], "{env:HOME}" in config) == ({"context": 65536, "output": 5000}, False)
 
 
 def test_what_it_prints_is_a_command_without_the_key(keyed, variables):
@@ -91,7 +91,7 @@ def test_refusals(keyed, variables):
         assert (result.returncode > 0, result.stdout) == (True, ""), result
         return result.stderr
 
-    assert "needs a context of 32768" in error("claude", TOY, "--context", "8k")
+    assert "needs a context of 65536" in error("claude", TOY, "--context", "8k")
     with Server("--context", 4096) as small:
         assert "--context 16k" in error("codex", small.url)
     assert "API key" in error("claude", keyed.url)

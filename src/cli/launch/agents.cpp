@@ -103,7 +103,7 @@ AgentSetup opencode_setup(const AgentServer& server) {
   return {.variables = {{"OPENCODE_CONFIG_CONTENT", config.text()}}};
 }
 
-constexpr std::array kAgents = std::to_array<Agent>({{"claude", "Claude Code", 32768, claude_setup},
+constexpr std::array kAgents = std::to_array<Agent>({{"claude", "Claude Code", 65536, claude_setup},
                                                      {"codex", "Codex", 16384, codex_setup},
                                                      {"opencode", "OpenCode", 16384, opencode_setup}});
 
