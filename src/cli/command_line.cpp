@@ -52,9 +52,9 @@ class FlagFile final : public CLI::ConfigTOML {
   std::vector<CLI::ConfigItem> from_config(std::istream& file) const override {
     const std::string bytes(std::istreambuf_iterator<char>(file), {});
     std::istringstream text(std::string(checked_text(bytes, kConfigFlag)));
-    std::vector<CLI::ConfigItem> items = CLI::ConfigTOML::from_config(text);
+    std::vector<CLI::ConfigItem> entries = CLI::ConfigTOML::from_config(text);
     const std::vector<std::string> known = flag_names(options_);
-    for (CLI::ConfigItem& item : items) {
+    for (CLI::ConfigItem& item : entries) {
       if (!item.parents.empty())
         throw UsageError(fmt::format("{} takes no section, such as [{}]", kConfigFlag, item.parents[0]));
       std::ranges::replace(item.name, '_', '-');
@@ -65,7 +65,7 @@ class FlagFile final : public CLI::ConfigTOML {
                     app_.get_name());
       }
     }
-    return items;
+    return entries;
   }
 
  private:
