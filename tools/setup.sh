@@ -4,8 +4,8 @@
 # Of names that are joined by |, any one will do.
 build_packages=(
   g++ cmake ninja-build ca-certificates 'libboost1.81-dev|libboost-dev' libcli11-dev
-  'libcurl4-openssl-dev|libcurl4-gnutls-dev' libedit-dev libfmt-dev libhwy-dev libjs-marked libpcre2-dev
-  libsimdjson-dev libssl-dev libutf8proc-dev nlohmann-json3-dev
+  'libcurl4-openssl-dev|libcurl4-gnutls-dev' libedit-dev libfmt-dev libgif-dev libhwy-dev libjpeg-dev libjs-marked
+  libpcre2-dev libpng-dev libsimdjson-dev libssl-dev libutf8proc-dev libwebp-dev nlohmann-json3-dev
 )
 build=$(realpath -m "${LOCKSTEP_BUILD:-$root/build}")
 jobs=${LOCKSTEP_JOBS:-$(nproc)}

@@ -7,7 +7,6 @@
 #include <fstream>
 #include <system_error>
 
-#include "base/byte_order_mark.h"
 #include "base/error.h"
 
 namespace lockstep {

@@ -1,5 +1,5 @@
 find_package(CURL REQUIRED)
 find_package(OpenSSL REQUIRED)
 find_package(simdjson REQUIRED)
-lockstep_layer(checkpoint OPTIMIZE -O2 LINK lockstep_base nlohmann_json::nlohmann_json CURL::libcurl OpenSSL::Crypto)
+lockstep_layer(checkpoint OPTIMIZE -O2 LINK lockstep_media nlohmann_json::nlohmann_json CURL::libcurl OpenSSL::Crypto)
 target_link_libraries(lockstep_checkpoint PRIVATE simdjson::simdjson)

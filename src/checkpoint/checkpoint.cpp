@@ -38,6 +38,7 @@ CheckpointContents read_folder(const std::filesystem::path& folder, std::string 
   contents.config = read_text(folder / "config.json");
   contents.generation_config = read_text_if_present(folder / "generation_config.json");
   read_tokenizer_files(folder, contents);
+  if (Config(contents.config, "config.json").has("vision_config")) contents.processors = read_processor_files(folder);
   contents.tensors = open_safetensors(folder, stand_ins);
   undo_mlx_names(contents.tensors);
   // It says which shard a tensor is taken from, so it counts towards the identity.
@@ -120,7 +121,18 @@ std::string Checkpoint::identity() const {
        {&all.config, &generation, &all.tokenizer, &all.tokenizer_config, &all.chat_template, &all.tool_template}) {
     parts += sha256_hex(*text);
   }
+  if (picture_rows() > 0) parts += fmt::format("{} {}", picture_rows(), all.processors);
   return sha256_hex(parts);
+}
+
+int Checkpoint::picture_rows() const {
+  if (most_picture_rows_ == 0 || !config_->has("vision_config") || config_->flag("language_model_only", false))
+    return 0;
+  return static_cast<int>(size_rules().image.most / kRowPixels);
+}
+
+SizeRules Checkpoint::size_rules() const {
+  return read_size_rules(Config(contents_->processors, "preprocessor_config.json"), most_picture_rows_);
 }
 
 const std::string& Checkpoint::name() const { return contents_->name; }

@@ -6,6 +6,7 @@
 
 #include "base/numbers.h"
 #include "checkpoint/settings/generation_defaults.h"
+#include "checkpoint/settings/picture_settings.h"
 
 namespace lockstep {
 
@@ -43,6 +44,12 @@ class Checkpoint {
   // In place of both.
   void replace_template(std::string text);
 
+  // Before the model is surveyed. 0 leaves its tower out.
+  void limit_picture_rows(int most) { most_picture_rows_ = most; }
+  // The most that a picture gets. 0 if the config has no tower, or that is left out.
+  [[nodiscard]] int picture_rows() const;
+  [[nodiscard]] SizeRules size_rules() const;
+
   [[nodiscard]] const GenerationDefaults& generation() const { return generation_; }
   // Those of generation_config.json (without it, of config.json), and tokenizer_config.json's eos_token.
   [[nodiscard]] const std::vector<Token>& stop_ids() const { return stop_ids_; }
@@ -57,6 +64,7 @@ class Checkpoint {
   std::unique_ptr<Config> config_;
   GenerationDefaults generation_;
   std::vector<Token> stop_ids_;
+  int most_picture_rows_ = kUsualPictureRows;
 };
 
 }  // namespace lockstep

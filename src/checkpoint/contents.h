@@ -16,6 +16,7 @@ struct CheckpointContents {
   std::string tokenizer_config = "{}";
   std::string chat_template;
   std::string tool_template;
+  std::string processors = "{}";  // see read_processor_files
   TensorStore tensors;
 };
 

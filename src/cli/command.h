@@ -44,6 +44,7 @@ class Options {
     std::string help;
     std::function<void(const std::string&)> take;  // may throw an Error
     bool required = false;
+    bool repeats = false;  // `take` is called each time that it is given
   };
 
   void add(Entry entry) { entries_.push_back(std::move(entry)); }

@@ -87,6 +87,7 @@ void declare_to(CLI::App& app, const Options::Entry& entry) {
     return;
   }
   const auto take = [&entry](const CLI::results_t& values) {
+    if (entry.repeats) return std::ranges::for_each(values, entry.take), true;
     const bool is_list = entry.placeholder == "LIST" || entry.placeholder.ends_with(",...");
     if (values.size() > 1 && !is_list) fail("{} is given twice", entry.name);
     entry.take(fmt::format("{}", fmt::join(values, ",")));

@@ -23,6 +23,7 @@ std::filesystem::path pull_checked(const std::string& name) {
   return pull_model(name, [](const ModelPreview& preview) {
     const std::unique_ptr<Backend> backend = make_cpu_backend(1);
     Checkpoint checkpoint(preview);
+    checkpoint.limit_picture_rows(0);  // a tower that is not served still leaves a model that is
     survey_with_tokenizer(checkpoint, *backend);
   });
 }
@@ -35,6 +36,7 @@ void fetch_fitting(const std::string& model, const Backend& backend, const Engin
   if (!needs_download(model)) return;
   pull_model(model, [&](const ModelPreview& preview) {
     Checkpoint checkpoint(preview);
+    checkpoint.limit_picture_rows(options.picture_rows);
     const ModelSurvey survey = survey_with_tokenizer(checkpoint, backend);
     const std::string reason = place_model(backend, survey, options, backend.device.info()).forecast.refusal;
     if (reason.empty()) return;

@@ -52,6 +52,14 @@ void declare_engine(Options& options, EngineOptions& engine) {
   options.text("--prompt-cache-dir", engine.prompt_cache_dir, "Keep prefixes in this folder, across restarts");
   options.real("--prompt-cache-dir-gib", engine.prompt_cache_dir_gib,
                fmt::format("Cap on that folder (default {})", engine.prompt_cache_dir_gib), 0, 1e6);
+  options.add({"--no-vision", "", "Leave the vision tower unloaded",
+               [&engine](const std::string&) { engine.picture_rows = 0; }});
+  options.add({"--picture-tokens", "N",
+               fmt::format("Most tokens of an image; a larger one is shrunk (default {})", engine.picture_rows),
+               [&engine](const std::string& text) {
+                 const int rows = parse_integer("--picture-tokens", text, 4, 16384);
+                 if (engine.picture_rows > 0) engine.picture_rows = rows;
+               }});
   options.add({"--ablate", "LIST", "Split by lane, to measure: sampled-heads,batch-heads,deltanet-lanes",
                [&engine, ablate](const std::string& text) {
                  engine.make_round = ablated_rounds(add_ablations(text, ablate));
@@ -82,6 +90,15 @@ void ServeFlags::declare(Options& options) {
 
   device.declare(options);
   declare_engine(options, engine);
+  options.add({"--media-hosts", "LIST",
+               "Fetch images and videos from these hosts, each NAME or NAME:PORT (default: none)",
+               [this](const std::string& text) {
+                 for (const std::string& name : split_list(text)) {
+                   if (name.find_first_of("/*@") != std::string::npos)
+                     fail("--media-hosts takes NAME or NAME:PORT, not '{}'", name);
+                   service.media_hosts.push_back(name);
+                 }
+               }});
   options.choice("--kv-cache", kv_cache, {"bf16"}, "Type of the cached keys and values");
 
   options.integer("--max-tokens", service.max_tokens, "Default limit on a reply (default: the room left)", 1);

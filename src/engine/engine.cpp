@@ -13,7 +13,7 @@ namespace lockstep {
 class Engine::Loop {
  public:
   Loop(Backend& backend, Model& model, const EngineOptions& options)
-      : vocabulary_(model.info().vocabulary),
+      : model_(model.info()),
         scheduler_(backend, model, options),
         stats_(scheduler_.stats()),
         thread_([this] { run(); }) {}
@@ -36,7 +36,7 @@ class Engine::Loop {
     std::vector<SequencePtr> sequences;
     sequences.reserve(requests.size());
     for (Request& request : requests) {
-      sequences.push_back(std::make_shared<Sequence>(std::move(request), vocabulary_, plan().context));
+      sequences.push_back(std::make_shared<Sequence>(std::move(request), model_, plan().context));
     }
     {
       const std::lock_guard lock(mutex_);
@@ -128,7 +128,7 @@ class Engine::Loop {
     ended_.clear();
   }
 
-  const int vocabulary_;
+  const ModelInfo& model_;
   Scheduler scheduler_;
   std::vector<SequencePtr> ended_;
   std::string fatal_error_;

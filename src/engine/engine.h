@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/settings/picture_settings.h"
 #include "engine/request.h"
 #include "models/model.h"
 
@@ -23,6 +24,7 @@ struct EngineOptions {
   int prompt_chunk = 0;       // the most prompt rows in a pass; 0 suits the backend
   std::optional<int> drafts;  // the most that a window takes, whatever they cost; empty follows what is measured
   std::optional<float> confidence;
+  int picture_rows = kUsualPictureRows;  // the most of one; 0 leaves the tower unloaded
   std::optional<double> prompt_cache_gib;
   std::optional<double> prompt_cache_host_gib;  // for prefixes that leave the device
   std::string prompt_cache_dir;                 // where they also last across restarts; empty for nowhere
@@ -53,6 +55,7 @@ struct EngineStats {
   uint64_t prompt_tokens = 0;
   uint64_t cached_tokens = 0;
   uint64_t generated_tokens = 0;
+  uint64_t pictures = 0;  // that went through the tower
   uint64_t drafted = 0;
   uint64_t accepted = 0;
   uint64_t set_aside = 0;   // times that a request gave up its lane for want of room

@@ -11,6 +11,7 @@ namespace lockstep {
 struct Plan {
   std::vector<LaneWork> work;
   std::vector<Sequence*> sequences;
+  Instant start;
   int rows = 0;
   int prompt_rows = 0;
   int lanes_with_rows = 0;

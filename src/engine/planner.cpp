@@ -5,11 +5,6 @@
 namespace lockstep {
 namespace {
 
-int unread_rows(const Sequence& sequence) {
-  const int unread = sequence.size() - sequence.seat.position;
-  return sequence.request.prompt_chunk > 0 ? std::min(unread, sequence.request.prompt_chunk) : unread;
-}
-
 // Until it draws, or until it reaches the prefix that a queued request waits for.
 int rows_until_useful(const Sequence* sequence) {
   const Seat& seat = sequence->seat;
@@ -23,13 +18,16 @@ Planner::Planner(Workspace& workspace, Seating& seating, Drafter& drafter, const
       seating_(seating),
       drafter_(drafter),
       prompt_chunk_(options.prompt_chunk > 0 ? options.prompt_chunk : workspace.round->limits().rows),
-      pace_(workspace.traits.least_paced_rows, static_cast<bool>(workspace.link)) {}
+      pace_(workspace.traits.least_paced_rows, static_cast<bool>(workspace.link)),
+      shelf_(workspace) {}
 
 const Plan& Planner::plan() {
   plan_.work.clear();
   plan_.sequences.clear();
   plan_.rows = plan_.prompt_rows = plan_.lanes_with_rows = 0;
   sort_lanes();
+  run_tower();
+  plan_.start = now();
   drafter_.choose_windows(decoding_, paced_prompt_rows());
   for (Sequence* sequence : decoding_) add_window(*sequence);
   share_prompt_rows(prompt_budget());
@@ -67,6 +65,16 @@ void Planner::sort_lanes() {
   turn_ = crowded ? turn_ + 1 : 0;
 }
 
+// Beside live sequences the tower and the prompts take turns, so that a gap holds only one of them.
+void Planner::run_tower() {
+  const auto waits = [&](const Sequence* sequence) { return shelf_.readable_rows(*sequence) == 0; };
+  const bool is_live = !decoding_.empty();
+  const bool yields = is_live && ran_tower_ && !std::ranges::all_of(reading_, waits);
+  ran_tower_ = !yields && shelf_.work(reading_, PromptPace::kGapSeconds / 2);
+  if (is_live && ran_tower_) reading_.clear();
+  std::erase_if(reading_, waits);
+}
+
 void Planner::add_window(Sequence& sequence) {
   const std::span<const Token> drafts = drafter_.window_of(sequence);
   sequence.adjustments.expect(drafts);
@@ -93,6 +101,10 @@ int Planner::paced_prompt_rows() const {
 // The shortest prompts go first, so none waits behind a long one; the oldest always gets a share, so none starves.
 void Planner::share_prompt_rows(int budget) {
   if (reading_.empty()) return;
+  const auto unread_rows = [&](const Sequence& sequence) {
+    const int rows = shelf_.readable_rows(sequence);
+    return sequence.request.prompt_chunk > 0 ? std::min(rows, sequence.request.prompt_chunk) : rows;
+  };
   const Sequence* oldest = *std::ranges::min_element(reading_, {}, &Sequence::id);
   const int reserved = std::min(ceil_div(budget, 4), unread_rows(*oldest));
   budget -= reserved;
@@ -112,6 +124,7 @@ void Planner::add_chunk(Sequence& sequence, int rows) {
   if (end < sequence.size()) work.next_token = sequence.tokens[end];
   if (sequence.is_scoring()) work.scored_rows = std::min(end, sequence.prompt_size - 1) - seat.position;
   work.snapshots = seating_.snapshots().take_snapshots(sequence, end);
+  work.shelf_rows = shelf_.places(sequence, rows);
   plan_.prompt_rows += rows;
 }
 
@@ -125,6 +138,7 @@ LaneWork& Planner::add_work(Sequence& sequence, int rows, std::span<const Token>
                 .rows = rows + static_cast<int>(drafts.size()),
                 .pending_rows = seat.pending_rows,
                 .draws = rows > 0 && end == sequence.size() && sequence.final_size > sequence.prompt_size,
+                .pictures = sequence.request.pictures,
                 .settings = sequence.request.sampling,
                 .logprobs = sequence.request.logprobs,
                 .top_logprobs = sequence.request.top_logprobs};

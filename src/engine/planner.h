@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "engine/drafts/drafter.h"
+#include "engine/pictures/picture_shelf.h"
 #include "engine/prompt_pace.h"
 #include "engine/seating.h"
 
@@ -15,10 +16,14 @@ class Planner {
 
   // Empty if no lane has anything to do. The snapshots' slots are taken from the cache.
   const Plan& plan();
+  // Whether the tower worked while the last plan was made.
+  [[nodiscard]] bool ran_tower() const { return ran_tower_; }
+  [[nodiscard]] const PictureShelf& shelf() const { return shelf_; }
   void observe(const Plan& plan, double seconds, double fetch_seconds);
 
  private:
   void sort_lanes();
+  void run_tower();
   void add_window(Sequence& sequence);
   [[nodiscard]] int prompt_budget() const;
   [[nodiscard]] int paced_prompt_rows() const;
@@ -31,6 +36,8 @@ class Planner {
   Drafter& drafter_;
   int prompt_chunk_;
   PromptPace pace_;
+  PictureShelf shelf_;
+  bool ran_tower_ = false;
   size_t turn_ = 0;  // the seat that gets the first claim on the adjustment table
 
   Plan plan_;

@@ -8,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "media/picture.h"
 #include "ops/sampling.h"
 
 namespace lockstep {
@@ -75,9 +76,10 @@ class Watcher {
 };
 
 struct Request {
-  std::vector<Token> prompt;  // not empty, within the vocabulary, and no longer than the context
-  int max_tokens = 0;         // the engine clamps it to the room left; 0 only reads the prompt
-  int min_tokens = 0;         // stop tokens are forbidden until the reply has this many
+  std::vector<Token> prompt;            // not empty, within the vocabulary, and no longer than the context
+  std::vector<PlacedPicture> pictures;  // whose rows stand in for those of the prompt's tokens
+  int max_tokens = 0;                   // the engine clamps it to the room left; 0 only reads the prompt
+  int min_tokens = 0;                   // stop tokens are forbidden until the reply has this many
   std::vector<Token> stop_tokens;
   SamplingSettings sampling;
   std::vector<std::pair<Token, float>> logit_bias;

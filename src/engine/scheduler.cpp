@@ -54,9 +54,8 @@ bool Scheduler::step(std::vector<SequencePtr>& ended) {
   seating_.tend_archive();
   seating_.grow(drafter_.lookahead());
 
-  const Instant start = now();
   const Plan& plan = planner_.plan();
-  if (plan.work.empty()) return false;
+  if (plan.work.empty()) return planner_.ran_tower();
   Round& round = *workspace_.round;
   round.start_trunk(plan.work);
   fill_masks(plan);
@@ -66,7 +65,7 @@ bool Scheduler::step(std::vector<SequencePtr>& ended) {
   const ExpertTraffic fetched = workspace_.link.take_traffic();
   totals_.experts += fetched;
   collect(plan);
-  const double seconds = seconds_since(start);
+  const double seconds = seconds_since(plan.start);
   planner_.observe(plan, seconds, workspace_.link.seconds(fetched));
   seating_.archive().note_pass(plan.prompt_rows, seconds);
 
@@ -79,6 +78,7 @@ EngineStats Scheduler::stats() const {
   EngineStats stats = totals_;
   stats.lanes = workspace_.plan.store.lanes;
   stats.page_bytes = workspace_.model.info().lane_bytes.page;
+  stats.pictures = planner_.shelf().encoded();
   seating_.describe(stats);
   return stats;
 }

@@ -57,9 +57,7 @@ void Seating::retire(std::vector<SequencePtr>& ended) {
     if (sequence->failed()) {
       cache_.forget(sequence->id);
     } else if (sequence->key && cache_.can_keep(sequence->seat.position)) {
-      if (sequence->key->size() < sequence->size()) {
-        sequence->key = std::make_shared<PrefixKey>(sequence->tokens, sequence->request.cache_salt);
-      }
+      if (sequence->key->size() < sequence->size()) sequence->renew_key();
       if (sequence->seat.pending_rows > 0) return false;
       keep_in_cache(*sequence);
     }
@@ -291,7 +289,7 @@ void Seating::set_aside_paused() {
 // Its tokens are all that it needs: reading them again, from whatever is cached by then, gives the same bits.
 void Seating::set_aside(SequencePtr sequence) {
   if (sequence->key && !sequence->ended) {
-    sequence->key = std::make_shared<PrefixKey>(sequence->tokens, sequence->request.cache_salt);
+    sequence->renew_key();
     if (sequence->seat.pending_rows == 0 && cache_.can_keep(sequence->seat.position)) keep_in_cache(*sequence);
   }
   if (sequence->failed()) cache_.forget(sequence->id);

@@ -8,10 +8,17 @@ namespace lockstep {
 namespace {
 
 // Empty if there is none.
-std::string request_fault(const Request& request, int vocabulary, int context) {
+std::string request_fault(const Request& request, const ModelInfo& model, int context) {
+  const int vocabulary = model.vocabulary;
   if (request.prompt.empty()) return "the prompt is empty";
   if (std::ssize(request.prompt) > context) {
     return fmt::format("the prompt has {} tokens, but the context holds {}", request.prompt.size(), context);
+  }
+  for (int end = 0; const PlacedPicture& placed : request.pictures) {
+    if (placed.picture->rows() > model.picture_rows || placed.picture->frames.empty())
+      return fmt::format("the model takes pictures of up to {} rows", model.picture_rows);
+    if (placed.first < std::exchange(end, placed.end()) || end > std::ssize(request.prompt))
+      return "the pictures overlap, or lie outside the prompt";
   }
   std::string fault;
   const auto check = [&](const char* field, Token token) {
@@ -25,15 +32,16 @@ std::string request_fault(const Request& request, int vocabulary, int context) {
 
 }  // namespace
 
-Sequence::Sequence(Request given, int vocabulary, int context) : request(std::move(given)), adjustments(request) {
-  if (std::string fault = request_fault(request, vocabulary, context); !fault.empty()) {
+Sequence::Sequence(Request given, const ModelInfo& model, int context)
+    : request(std::move(given)), adjustments(request) {
+  if (std::string fault = request_fault(request, model, context); !fault.empty()) {
     end(Finish::kError, std::move(fault));
     return;
   }
-  std::erase_if(request.stop_tokens, [&](Token token) { return token < 0 || token >= vocabulary; });
+  std::erase_if(request.stop_tokens, [&](Token token) { return token < 0 || token >= model.vocabulary; });
   request.top_logprobs = std::clamp(request.top_logprobs, 0, kMaxTopLogprobs);
-  tokens = request.prompt;
-  if (request.cache) key = std::make_shared<PrefixKey>(std::move(request.prompt), request.cache_salt);
+  tokens = std::move(request.prompt);
+  if (request.cache) renew_key();
   prompt_size = size();
   final_size = prompt_size + std::clamp(request.max_tokens, 0, context - prompt_size);
   // A constrained sequence's masks do this instead, since its grammar may allow nothing else.

@@ -8,6 +8,7 @@
 #include "engine/cache/prefix_key.h"
 #include "engine/clock.h"
 #include "engine/request.h"
+#include "models/model.h"
 
 namespace lockstep {
 
@@ -30,13 +31,15 @@ struct Seat {
 // A request on its way through the engine.
 struct Sequence {
   // A request that cannot be served ends at once, with an error.
-  Sequence(Request given, int vocabulary, int context);
+  Sequence(Request given, const ModelInfo& model, int context);
 
   [[nodiscard]] int size() const { return static_cast<int>(tokens.size()); }
   [[nodiscard]] int reply_size() const { return size() - prompt_size; }
   [[nodiscard]] bool is_scoring() const { return request.score_prompt && scored < prompt_size - 1; }
   [[nodiscard]] bool failed() const { return ended && outcome.finish == Finish::kError; }
 
+  // Makes `key` of the tokens that it has now.
+  void renew_key() { key = std::make_shared<PrefixKey>(tokens, request.cache_salt, request.pictures); }
   // The first call decides.
   void end(Finish finish, std::string error = {});
   // Notices a cancelled request and a reader that has fallen behind.

@@ -119,7 +119,7 @@ class FlashNext : public LayeredModel {
     hyper_connection_mixer_ = load_connection(loader, loader.trunk() + "hyper_connection_mixer", false);
     if (loader.tensors().has_prefix("mtp.")) mtp_ = std::make_unique<FlashNextMtp>(loader, width_, scratch_);
     scratch_.projected.fit(streams_ * width_);
-    info_ = loader.finish(mtp_ != nullptr);
+    finish(loader, mtp_ != nullptr);
   }
 
   void reserve(Allocator& allocator, int rows, int segments) override {
@@ -151,7 +151,7 @@ class FlashNext : public LayeredModel {
 
   void open_forward(Ops& ops, const Batch& batch) override {
     ops.enter_layer(0);
-    ops.run(op::Embed{vocabulary_.embedding(), batch, TokenField::kToken, trunk_residuals_.first(batch.row_count)});
+    embed_tokens(ops, batch, trunk_residuals_.first(batch.row_count));
     run_layers(ops, batch, 0, opening_layers());
   }
 

@@ -143,6 +143,7 @@ Mixer Mixer::attention(WeightLoader& loader, const std::string& layer, MixerScra
   core.rotary_width = 2 * static_cast<int>(rotary.frequencies.size());
   core.frequencies = loader.load(rotary.frequencies);
   core.rotary_scale = rotary.scale;
+  core.spatial = rotary.spatial;
   if (kind.normed) {
     core.query_norm = loader.norm(prefix + "q_norm", core.head_width);
     core.key_norm = loader.norm(prefix + "k_norm", core.head_width);
@@ -201,11 +202,21 @@ Vocabulary::Vocabulary(WeightLoader& loader) {
   if (!is_tied) lm_head_ = loader.matrix("lm_head", tokens, width);
 }
 
+void LayeredModel::finish(WeightLoader& loader, bool has_mtp) {
+  tower_ = Tower::load(loader);
+  info_ = loader.finish(has_mtp, tower_ != nullptr);
+}
+
+void LayeredModel::embed_tokens(Ops& ops, const Batch& batch, RowsView out) const {
+  ops.run(op::Embed{vocabulary_.embedding(), batch, TokenField::kToken, out, tower_ ? tower_->shelf() : RowsView{}});
+}
+
 void LayeredModel::reserve_blocks(Allocator& allocator, int rows) {
   memory_ = {};
   for (RowsView* view : {&input_, &output_}) *view = memory_.rows(allocator, rows, width_);
   scratch_.projected.reserve(allocator, memory_, rows);
   scratch_.heads.reserve(allocator, memory_, rows);
+  if (tower_) tower_->reserve(allocator, memory_, rows);
 }
 
 std::vector<bool> attention_layers(const Config& config) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "models/activations.h"
+#include "models/tower.h"
 #include "models/weight_loader.h"
 
 namespace lockstep {
@@ -70,16 +71,21 @@ class LayeredModel : public Model {
  public:
   [[nodiscard]] const ModelInfo& info() const final { return info_; }
   [[nodiscard]] const Matrix& lm_head() const final { return vocabulary_.lm_head(); }
+  [[nodiscard]] const Tower* tower() const final { return tower_.get(); }
 
  protected:
   explicit LayeredModel(WeightLoader& loader) : width_(loader.config().size("hidden_size")), vocabulary_(loader) {}
 
+  // Loads the tower. Call it last.
+  void finish(WeightLoader& loader, bool has_mtp);
+  void embed_tokens(Ops& ops, const Batch& batch, RowsView out) const;
   // Gives up all earlier activations, and makes those that every block uses.
   void reserve_blocks(Allocator& allocator, int rows);
 
   int width_;
   MixerScratch scratch_;
   Vocabulary vocabulary_;
+  std::unique_ptr<Tower> tower_;
   ModelInfo info_;
   ActivationMemory memory_;
   RowsView input_;   // of a block

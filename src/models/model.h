@@ -13,6 +13,7 @@
 namespace lockstep {
 
 class Checkpoint;
+class Tower;
 
 // The routed experts of all layers, the MTP layer's too.
 struct ExpertSizes {
@@ -36,6 +37,8 @@ struct ModelInfo {
   int max_positions = 0;
   int layers = 0;
   int index_budget = 0;  // the positions that a query sees under an indexer; 0 for dense attention
+  int index_block = 1;
+  int picture_rows = 0;  // the most of one; 0 without a tower
   bool has_mtp = false;
   LayerBytes
       lane_bytes;  // of a slot, a log row and a page, over all layers and the MTP layer; slot 0 if none is recurrent
@@ -63,6 +66,7 @@ class Model {
 
   [[nodiscard]] virtual const ModelInfo& info() const = 0;
   [[nodiscard]] virtual const Matrix& lm_head() const = 0;
+  [[nodiscard]] virtual const Tower* tower() const = 0;  // null if it has none
 
   // Allocates activations for passes of up to `rows` rows and `segments` segments.
   virtual void reserve(Allocator& allocator, int rows, int segments) = 0;

@@ -58,7 +58,7 @@ class PlainDecoder : public LayeredModel {
     }
     norm_ = loader.norm(loader.trunk() + "norm", width_);
     if (has_mtp) mtp_ = std::make_unique<DecoderMtp>(loader, width_, scratch_, kind);
-    info_ = loader.finish(has_mtp);
+    finish(loader, has_mtp);
   }
 
   void reserve(Allocator& allocator, int rows, int segments) override {
@@ -78,7 +78,7 @@ class PlainDecoder : public LayeredModel {
     const RowsView residual = residual_.first(rows);
     const RowsView output = output_.first(rows);
     ops.enter_layer(0);
-    ops.run(op::Embed{vocabulary_.embedding(), batch, TokenField::kToken, residual});
+    embed_tokens(ops, batch, residual);
     for (int index = 0; index < info_.layers; ++index) {
       ops.enter_layer(index);
       layers_[index].forward(ops, batch, residual, index > 0 ? output : RowsView{}, input_.first(rows), output);

@@ -59,7 +59,9 @@ Rotary read_rotary(const Config& config, int head_width) {
   }
   const double factor = type == "default" ? 1 : rope.positive("factor");
 
-  Rotary rotary;
+  std::vector<int> sections = holder("mrope_section").integers("mrope_section");
+  if (sections.size() != 3) sections = {11, 11, 10};
+  Rotary rotary{.spatial = {3 * std::min(sections[1], width), 3 * std::min(sections[2], width)}};
   for (int pair = 0; pair < width / 2; ++pair) {
     const double frequency = std::pow(theta, -2.0 * pair / width);
     double share = 0;

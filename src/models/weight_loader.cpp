@@ -16,6 +16,7 @@ WeightLoader::WeightLoader(Checkpoint& checkpoint, const Backend& backend, Progr
       backend_(backend),
       progress_(progress),
       trunk_(trunk_prefix(tensors_)),
+      picture_rows_(checkpoint.picture_rows()),
       ties_embeddings_(checkpoint.config().flag("tie_word_embeddings", false) ||
                        config_.flag("tie_word_embeddings", false)) {
   survey_.info.architecture = checkpoint.config().text("model_type");
@@ -75,12 +76,13 @@ Norm WeightLoader::norm(const std::string& module, int width, float offset) {
   return {load(weight), static_cast<float>(config_.positive("rms_norm_eps", 1e-6))};
 }
 
-ModelInfo WeightLoader::finish(bool has_mtp) {
+ModelInfo WeightLoader::finish(bool has_mtp, bool has_tower) {
   tensors_.expect_all_used();
   survey_.info.vocabulary = config_.size("vocab_size");
   survey_.info.max_positions = config_.size("max_position_embeddings");
   survey_.info.layers = config_.size("num_hidden_layers");
   survey_.info.has_mtp = has_mtp;
+  survey_.info.picture_rows = has_tower ? picture_rows_ : 0;
   return survey_.info;
 }
 

@@ -34,6 +34,7 @@ class WeightLoader {
   [[nodiscard]] TensorStore& tensors() const { return tensors_; }
   [[nodiscard]] bool is_loading() const { return progress_ != nullptr; }
   [[nodiscard]] const std::string& trunk() const { return trunk_; }
+  [[nodiscard]] int picture_rows() const { return picture_rows_; }
   [[nodiscard]] bool ties_embeddings() const { return ties_embeddings_; }
 
   // Norms multiply by 1 + w unless this is called.
@@ -55,7 +56,10 @@ class WeightLoader {
   template <typename Layer>
   void give_lane_memory(Layer& layer) {
     const LayerBytes needed = backend_.ops.layer_bytes(layer);
-    if constexpr (requires { layer.index_budget; }) survey_.info.index_budget = layer.index_budget;
+    if constexpr (requires { layer.index_budget; }) {
+      survey_.info.index_budget = layer.index_budget;
+      survey_.info.index_block = std::max(layer.index_block, 1);
+    }
     layer.offset = survey_.info.lane_bytes;
     survey_.info.lane_bytes = {layer.offset.slot + needed.slot, layer.offset.log_row + needed.log_row,
                                layer.offset.page + needed.page};
@@ -63,7 +67,7 @@ class WeightLoader {
   void count_host_table(size_t size_bytes) { survey_.info.host_table_bytes += size_bytes; }
 
   // Call it last. Throws an Error if a tensor was passed over.
-  ModelInfo finish(bool has_mtp);
+  ModelInfo finish(bool has_mtp, bool has_tower);
   [[nodiscard]] const ModelSurvey& survey() const { return survey_; }
 
  private:
@@ -75,6 +79,7 @@ class WeightLoader {
   const Backend& backend_;
   ProgressBar* progress_;
   std::string trunk_;
+  int picture_rows_;
   bool ties_embeddings_;
   float norm_offset_ = 1;
   ModelSurvey survey_;

@@ -29,12 +29,33 @@ struct Segment {
   int32_t pending_log_row = 0;  // never in the part of the log that this pass writes
 };
 
+// From a row's position to where the rotation sees it. Only pictures make these other than zero.
+struct Shift {
+  int32_t lag = 0;   // its time is its position less this
+  int16_t down = 0;  // its row and its column are its time plus these
+  int16_t across = 0;
+};
+
+// Of the rotated pairs under each of these, every third turns by the row (from pair 1) or the column (from pair 2).
+struct SpatialPairs {
+  int32_t rows = 0;
+  int32_t columns = 0;
+
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE int place(int pair, int position, Shift shift) const {
+    const int further = pair % 3 == 1 && pair < rows ? shift.down : pair % 3 == 2 && pair < columns ? shift.across : 0;
+    return position - shift.lag + further;
+  }
+};
+
 struct RowInfo {
   int32_t segment = kNone;  // kNone: a dead row. It touches no cache or expert, and its outputs are arbitrary
   int32_t position = 0;
   Token token = 0;
   Token next_token = 0;           // the MTP layer's input; `accept` fills it in for rows that draw
   int32_t snapshot_slot = kNone;  // a committed row: the state after it is also written to this slot
+  int32_t picture_row = kNone;    // that stands in for its token's embedding
+  Shift shift;
+  Shift block_shift;  // of the first row in its block of the indexer
 };
 
 // Each lane's state slots, log rows and pages hold every layer's part, at offsets that the model hands out.

@@ -65,7 +65,8 @@ LOCKSTEP_HOST_DEVICE inline void accept_segment(const Batch& batch, const Drawn*
   const int position = batch.rows[window + kept - 1].position;
   chain.source_rows[index] = window + kept - 1;
   chain.batch.segments[index].position = position;
-  chain.batch.rows[index] = RowInfo{index, position};
+  const Shift shift = batch.rows[window + kept - 1].shift;
+  chain.batch.rows[index] = RowInfo{.segment = index, .position = position, .shift = shift, .block_shift = shift};
   chain.draws[index] = Draw{index, position + 2, index};
   if (chain.rivals != nullptr && !is_greedy(rule.settings)) chain.draws[index].top_logprobs = kDraftRivals;
 }

@@ -13,7 +13,7 @@
 
 #include "ops/batch.h"
 #include "ops/sampling.h"
-#include "ops/tensor.h"
+#include "ops/tower_ops.h"
 #include "ops/weights.h"
 
 namespace lockstep {
@@ -22,20 +22,19 @@ enum class TokenField : int32_t { kToken, kNextToken };
 
 namespace op {
 
-// Both return the view's rows.
-int expect_rows(std::string_view what, RowsView view, int count, int width);
-int expect_vectors(std::string_view what, RowsView view, int count, int width);  // and a width of whole vectors
-
-// The table's row for each row's token, repeated to fill the width of `out`.
+// The table's row for each row's token, repeated to fill the width of `out`. With `pictures`, a row that names one of
+// those takes that instead.
 struct Embed {
   static constexpr const char* kName = "embed";
   const Matrix& table;
   const Batch& batch;
   TokenField field;
   RowsView out;
+  RowsView pictures = {};
 
   [[nodiscard]] int check() const {
     expect_vectors("embed table", out.columns(0, table.inputs()), out.count, table.inputs());
+    if (!pictures.empty()) expect_rows("embed pictures", pictures, pictures.count, table.inputs());
     return expect_rows("embed output", out, batch.row_count, round_up(out.width, table.inputs()));
   }
 };
@@ -226,9 +225,9 @@ struct Extend {
 
 }  // namespace op
 
-using Op =
-    std::variant<op::Embed, op::Gather, op::Normalize, op::Linear, op::ApplyMlp, op::MixExperts, op::HcWrite,
-                 op::HcRead, op::AddNgram, op::Recur, op::Attend, op::ScreenLogits, op::Sample, op::Accept, op::Extend>;
+using Op = std::variant<op::Embed, op::Gather, op::Normalize, op::Linear, op::ApplyMlp, op::MixExperts, op::HcWrite,
+                        op::HcRead, op::AddNgram, op::Recur, op::Attend, op::ScreenLogits, op::Sample, op::Accept,
+                        op::Extend, op::CutPatches, op::AddAndCentre, op::Activate, op::TurnPatches, op::AttendPatches>;
 
 const char* name_of(const Op& call);
 

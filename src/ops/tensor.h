@@ -45,6 +45,7 @@ struct RowsView {
   [[nodiscard]] LOCKSTEP_HOST_DEVICE Bf16* row(int index) const { return data + int64_t{index} * stride; }
   [[nodiscard]] LOCKSTEP_HOST_DEVICE bool empty() const { return data == nullptr; }
   [[nodiscard]] RowsView first(int rows) const { return {data, rows, width, stride}; }
+  [[nodiscard]] RowsView run(int start, int rows) const { return {row(start), rows, width, stride}; }
   [[nodiscard]] RowsView columns(int start, int columns) const { return {data + start, count, columns, stride}; }
 };
 

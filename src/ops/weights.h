@@ -117,7 +117,8 @@ struct Attention {
   int rotary_width = 0;
   Buffer frequencies;      // [rotary_width / 2]; the angle is the fp32 product with the position
   float rotary_scale = 1;  // multiplies the cosine and the sine
-  int index_heads = 0;     // 0: dense attention
+  SpatialPairs spatial;
+  int index_heads = 0;  // 0: dense attention
   int index_width = 0;
   int index_block = 0;   // positions in a block; divides kPageTokens
   int index_budget = 0;  // positions
@@ -136,6 +137,17 @@ struct Ngram {
   Norm convolution_norm;
   Buffer convolution;  // [streams * width][kConvolutionTaps]
   LayerBytes offset;
+};
+
+struct LayerNorm {
+  Buffer weight;
+  Buffer bias;
+};
+
+struct TowerHeads {
+  int count = 0;
+  int width = 0;
+  Buffer frequencies;  // [width / 4]
 };
 
 }  // namespace lockstep

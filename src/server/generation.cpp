@@ -101,6 +101,7 @@ class Generation {
     auto watcher = std::make_shared<ReplyWatcher>(call_.service, job_, choice.index, call_.request.arrival, mailbox_);
     Request request = job_.settings;
     request.prompt = job_.prompts[choice.prompt].tokens;
+    request.pictures = job_.prompts[choice.prompt].pictures;
     request.boundaries = job_.prompts[choice.prompt].boundaries;
     request.sampling.seed = choice.seed;
     request.cache_salt = cache_salt_;

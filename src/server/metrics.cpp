@@ -94,6 +94,10 @@ std::string metrics_text(const Service& service) {
       "Tokens of prompts.", stats.prompt_tokens);
   add({"lockstep_cached_tokens_total", "vllm:prefix_cache_hits_total"},
       "Tokens of prompts that were found in the cache.", stats.cached_tokens);
+  if (service.sights) {
+    add({"lockstep_decoded_files_total"}, "Images and videos decoded.", service.sights->decoded.load());
+    add({"lockstep_encoded_pictures_total"}, "Pictures that went through the tower.", stats.pictures);
+  }
   add({"lockstep_rounds_total"}, "Rounds run.", stats.rounds);
   add({"lockstep_generated_tokens_total", "vllm:generation_tokens_total"}, "Tokens of replies.",
       stats.generated_tokens);

@@ -84,7 +84,9 @@ Service::Service(const Checkpoint& checkpoint, Backend& ops, Model& model, Engin
       grammars(tokenizer, vocabulary, end_tokens),
       held_memory(static_cast<size_t>(options.request_memory_mib.value_or(std::numeric_limits<int>::max())) << 20),
       reading_memory(kReadingMemoryBytes),
-      engine(ops, model, for_model(std::move(engine_options), checkpoint, tokenizer, vocabulary)) {}
+      engine(ops, model, for_model(std::move(engine_options), checkpoint, tokenizer, vocabulary)),
+      sights(model.tower() != nullptr ? std::make_unique<SightStore>(checkpoint.size_rules(), engine.context())
+                                      : nullptr) {}
 
 EngineStats Service::stats() const {
   EngineStats all = engine.stats();

@@ -15,6 +15,7 @@
 #include "server/http/memory_budget.h"
 #include "server/metrics.h"
 #include "server/request_log.h"
+#include "server/sights/sight_store.h"
 #include "text/chat/chat_format.h"
 #include "text/grammar/grammar.h"
 #include "text/tokenizer/tokenizer.h"
@@ -28,6 +29,7 @@ struct GenerationDefaults;
 struct ServiceOptions {
   std::string name;  // in /v1/models; empty for the checkpoint's own
   AccessRules access;
+  std::vector<std::string> media_hosts;  // from which images and videos may be fetched
   RequestLog log = RequestLog::kNothing;
   std::optional<int> max_queue;           // replies that may wait for a lane
   std::optional<int> request_memory_mib;  // that the open requests may hold together
@@ -79,7 +81,8 @@ struct Service {
   std::atomic<int> held_back_replies = 0;
   std::atomic<uint64_t> families = 0;  // the last Request::family that was given out
   BellRinger ringer;
-  Engine engine;  // last, since the requests that it cancels as it stops still use the others
+  Engine engine;  // after all those, which the requests that it cancels as it stops still use
+  const std::unique_ptr<SightStore> sights;  // null if the model has no tower
 };
 
 int64_t unix_seconds();

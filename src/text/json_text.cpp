@@ -4,7 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
-#include "base/byte_order_mark.h"
+#include "base/text_file.h"
 #include "text/utf8.h"
 
 namespace lockstep {

@@ -2,6 +2,7 @@ import os
 import shutil
 
 import pytest
+from pictures import SEEING_TOY
 from served import BACKEND, BINARY, Server
 
 # The client packages must reach the test's own server, and nothing else.
@@ -39,3 +40,9 @@ def anthropic_client(server):
         base_url=server.url, api_key="unused", max_retries=0, _strict_response_validation=True
     ) as client:
         yield client
+
+
+@pytest.fixture(scope="session")
+def seeing():
+    with Server("--context", 2048, "--drafts", 4, model=SEEING_TOY) as running:
+        yield running

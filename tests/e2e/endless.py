@@ -1,4 +1,4 @@
-"""A model whose replies last long enough to be stopped."""
+"""Copies of the toy that go on for longer."""
 
 import json
 import shutil
@@ -12,4 +12,11 @@ def endless_toy(folder):
     for name, change in (("generation_config", {"eos_token_id": [99999]}), ("tokenizer_config", {"eos_token": None})):
         path = model / f"{name}.json"
         path.write_text(json.dumps({**json.loads(path.read_text()), **change}))
+    return model
+
+
+def roomy_toy(folder):
+    """A copy of the toy with a context of 65,536 tokens."""
+    model = shutil.copytree(TOY, folder / "flash-next")
+    (model / "config.json").write_text((TOY / "config.json").read_text().replace("32768", "65536"))
     return model

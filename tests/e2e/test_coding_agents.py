@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from dialects import call_text
+from endless import roomy_toy
 from scripted_relay import LEAD, ScriptedRelay
 from served import BINARY, PATIENCE_SECONDS, Server
 
@@ -34,8 +35,10 @@ model_providers.lockstep = {{name = "Lockstep", base_url = "{url}/v1", wire_api 
 
 
 @pytest.fixture(scope="module")
-def roomy_server():
-    with Server("--context", 65536, "--parallel", 2, "--prompt-cache-gib", 1) as running:
+def roomy_server(tmp_path_factory):
+    with Server(
+        "--context", 65536, "--parallel", 2, "--prompt-cache-gib", 1, model=roomy_toy(tmp_path_factory.mktemp("model"))
+    ) as running:
         yield running
 
 

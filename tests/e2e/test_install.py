@@ -107,4 +107,4 @@ def test_the_shipped_command_lines_parse():
         ["serve", settings["LOCKSTEP_MODEL"], *settings["LOCKSTEP_FLAGS"].split()],
         entry[entry.index("lockstep") + 1 :] + container["args"],
     ):
-        assert run([BINARY, *words, "--stop-here"]).stderr.endswith("argument was not expected: --stop-here\n")
+        assert run([BINARY, *words, "--stop-here"]).stderr.startswith("error: lockstep serve has no flag --stop-here.")

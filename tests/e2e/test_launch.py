@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from endless import roomy_toy
 from served import BACKEND, BINARY, TOY, Client, Server, environment, run, wait_until
 
 AGENT = f"""#!{sys.executable}
@@ -28,9 +29,14 @@ def variables(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def keyed():
+def roomy(tmp_path_factory):
+    return roomy_toy(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def keyed(roomy):
     with Server(
-        "--context", "64k", "--api-key", "sesame", "--max-tokens-cap", 5000, "--name", "it's {env:HOME}"
+        "--context", "64k", "--api-key", "sesame", "--max-tokens-cap", 5000, "--name", "it's {env:HOME}", model=roomy
     ) as server:
         yield server
 
@@ -44,8 +50,8 @@ def is_closed(client):
 
 
 @pytest.mark.parametrize("ending", [None, signal.SIGTERM, signal.SIGKILL])
-def test_it_serves_for_as_long_as_the_agent_runs(variables, ending):
-    words = [BINARY, "launch", "claude", TOY, *FLAGS, "--", "--print", "a b"]
+def test_it_serves_for_as_long_as_the_agent_runs(variables, roomy, ending):
+    words = [BINARY, "launch", "claude", roomy, *FLAGS, "--", "--print", "a b"]
     with subprocess.Popen(words, env=environment(**variables), stdin=subprocess.PIPE, stdout=subprocess.PIPE) as launch:
         seen = json.loads(launch.stdout.readline())
         settings = seen["variables"]

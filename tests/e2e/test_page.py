@@ -6,12 +6,19 @@ import shutil
 
 import pytest
 from endless import endless_toy
+from pictures import QUESTION, image_part, noise, saved
 from playwright.sync_api import expect, sync_playwright
 from served import PATIENCE_SECONDS, STORY, SUM, Server, message, parse_events, user, wait_until
 
 CHAT = "**/v1/chat/completions"
 DRAFTING = ("--drafts", 4, "--confidence", 0)
 PHONE = {"width": 360, "height": 700}
+HAND_OVER = """([way, bytes]) => {
+  const data = new DataTransfer();
+  data.items.add(new File([new Uint8Array(bytes)], "a.png", { type: "image/png" }));
+  const Kind = way === "drop" ? DragEvent : ClipboardEvent;
+  dispatchEvent(new Kind(way, { dataTransfer: data, clipboardData: data }));
+}"""
 
 expect.set_options(timeout=60_000)
 
@@ -362,3 +369,32 @@ def test_on_a_phone_in_light_and_dark(visit, server):
     assert brightness() < 50
     page.emulate_media(color_scheme="light")
     assert brightness() > 200
+
+
+@pytest.mark.parametrize("way", ["paste", "drop", "choose"])
+def test_an_image_goes_with_a_message(visit, seeing, way):
+    page = visit(seeing)
+    expect(page.get_by_role("button", name="Add image")).to_be_visible()
+    file = saved(noise(96, 64))
+    for count in (1, 2):
+        if way == "choose":
+            page.locator("#chooser").set_input_files({"name": "a.png", "mimeType": "image/png", "buffer": file})
+        else:
+            page.evaluate(HAND_OVER, [way, list(file)])
+        expect(page.locator("#tray img")).to_have_count(count)
+    page.get_by_label("Remove image 1").click()
+    with page.expect_response(CHAT) as answer:
+        page.get_by_label("Max tokens").fill("5")
+        send(page, QUESTION["text"])
+    assert answer.value.status == 200
+    assert answer.value.request.post_data_json["messages"] == [user([image_part(file), QUESTION])]
+    expect(page.locator("#tray img")).to_have_count(0)
+    expect(page.get_by_role("button", name="Send")).to_be_visible()
+    page.reload()
+    expect(page.locator(".user img")).to_have_js_property("naturalWidth", 96)
+
+
+def test_a_model_without_a_tower_takes_no_image(visit, server):
+    page = visit(server)
+    page.evaluate(HAND_OVER, ["drop", [0]])
+    expect(page.locator("#refusal")).to_have_text("This model does not see images.")

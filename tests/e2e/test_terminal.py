@@ -244,7 +244,7 @@ def test_generate_gives_the_model_both_the_piped_text_and_the_prompt(server):
             expected["usage"]["prompt_tokens"],
             message(expected),
         )
-    result = pipe(arguments("generate", server.url, " 3,", "--raw", *GREEDY, "--max-tokens", 3), b"1, 2,")
+    result = pipe(arguments("generate", server.url, " 3,", "--raw", "--temperature", 0, "--max-tokens", 3), b"1, 2,")
     assert result.stdout.decode() == server.complete("1, 2, 3,", max_tokens=3)["choices"][0]["text"] + "\n"
 
 

@@ -1,1 +1,1 @@
-lockstep_tests(engine LINK lockstep_diagnostics GTest::gmock)
+lockstep_tests(engine LINK lockstep_diagnostics lockstep_text GTest::gmock)

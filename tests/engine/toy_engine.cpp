@@ -64,7 +64,7 @@ Request toy_request(std::vector<Token> prompt, int max_tokens, uint64_t seed) {
 std::shared_ptr<Probe> Stepper::add(Request request) {
   if (!request.watcher) request.watcher = std::make_shared<Probe>();
   auto probe = std::static_pointer_cast<Probe>(request.watcher);
-  scheduler_.add(std::make_shared<Sequence>(std::move(request), vocabulary_, plan().context));
+  scheduler_.add(std::make_shared<Sequence>(std::move(request), model_, plan().context));
   return probe;
 }
 

@@ -58,7 +58,7 @@ class Probe : public ReplyKeeper {
 class Stepper {
  public:
   Stepper(Backend& backend, Model& model, const EngineOptions& options)
-      : vocabulary_(model.info().vocabulary), scheduler_(backend, model, options) {}
+      : model_(model.info()), scheduler_(backend, model, options) {}
 
   // The request's watcher is a Probe, or it is given one.
   std::shared_ptr<Probe> add(Request request);
@@ -75,7 +75,7 @@ class Stepper {
   [[nodiscard]] const MemoryPlan& plan() const { return scheduler_.memory_plan(); }
 
  private:
-  int vocabulary_;
+  const ModelInfo& model_;
   Scheduler scheduler_;
 };
 

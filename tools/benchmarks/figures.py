@@ -92,6 +92,12 @@ GROUPS: dict[str, list[Figure]] = {
         Figure("cold-32k", "tok/s", _value(lambda run: prompt_rate(run.cold(32000, 1)))),
         Figure("restored-32k", "x", _value(lambda run: run.restored_share(32768))),
     ],
+    "pictures": [
+        Figure("screenshot", "ms", _value(lambda run: run.screenshot_first_token_ms())),
+        Figure("next-turn-10", "ms", _value(lambda run: run.next_turn_first_token_ms(10))),
+        Figure("after-screenshot", "x", _value(lambda run: run.decoding_after_screenshot())),
+        Figure("screenshot-gap", "ms", _value(lambda run: run.gap_beside_screenshots_ms(10))),
+    ],
     "rollouts": [Figure("rollouts-256", "tok/s", _value(lambda run: run.rollout_rate(256, 128, 768)))],
 }
 
@@ -100,7 +106,7 @@ def declare(parser: argparse.ArgumentParser) -> None:
     parser.epilog = " ".join(f"{group}: {', '.join(f.name for f in figures)}." for group, figures in GROUPS.items())
     parser.add_argument(
         "--only",
-        default=",".join(name for name in GROUPS if name != "small-card"),
+        default=",".join(name for name in GROUPS if name not in ("small-card", "pictures")),
         help="groups and figures, in the order to measure them",
     )
     parser.add_argument("--reps", type=count, default=1, help="runs of each rate; the median one is kept")

@@ -6,6 +6,7 @@ import statistics
 
 from benchmarks.client import BenchError, Json, Reply
 from benchmarks.measures import Ledger, Rates, longest_gap, middle, prompt_rate, rates_of
+from benchmarks.screenshots import screenshot
 from benchmarks.server import Server
 from benchmarks.workloads import GREEDY, PROMPT_TOKENS, SAMPLED, Decoder, exactly, random_ids
 
@@ -112,8 +113,10 @@ class Scenarios:
 
     def longest_gap_ms(self, prompts: int, prompt_tokens: int) -> float:
         """In a live stream, from the sending of the long prompts to the last one's first token."""
-        bodies = [self._fresh(prompt_tokens, 1) for _ in range(prompts)]
-        (live,) = self._client.launch([self._fresh(PROMPT_TOKENS, prompt_tokens)])
+        return self._gap_beside_ms([self._fresh(prompt_tokens, 1) for _ in range(prompts)], prompt_tokens)
+
+    def _gap_beside_ms(self, bodies: list[Json], live_tokens: int) -> float:
+        (live,) = self._client.launch([self._fresh(PROMPT_TOKENS, live_tokens)])
         try:
             live.begun.wait()
             replies = self._checked(self._client.together(bodies))
@@ -132,3 +135,36 @@ class Scenarios:
     def after_short_prompt(self) -> Rates:
         self.decode(1, "greedy")
         return _middle_in_rounds(self._runs["greedy", 1])
+
+    def _showing(self, images: int, tokens: int) -> Json:
+        parts = [screenshot(max(1920 // self._shrink, 64), max(1080 // self._shrink, 64)) for _ in range(images)]
+        content = [*parts, {"type": "text", "text": "What is on the screen?"}]
+        return {"messages": [{"role": "user", "content": content}]} | GREEDY | exactly(self._size(tokens))
+
+    def screenshot_first_token_ms(self) -> float:
+        replies = self._checked([self._client.alone(self._showing(1, 1)) for _ in range(QUICK_REPEATS)])
+        return 1000 * statistics.median(reply.first_token_seconds for reply in replies)
+
+    def next_turn_first_token_ms(self, images: int) -> float:
+        body = self._showing(images, 1)
+        replies = [self._client.alone(body)]
+        for turn in range(QUICK_REPEATS):
+            body["messages"] += [
+                {"role": "assistant", "content": "Text."},
+                {"role": "user", "content": f"Line {turn}?"},
+            ]
+            replies.append(self._client.alone(body))
+        return 1000 * statistics.median(reply.first_token_seconds for reply in self._checked(replies)[1:])
+
+    def decoding_after_screenshot(self) -> float:
+        """Over decoding after as much text. Both are plain, so that the drafts' luck has no part in it."""
+        ratios = []
+        for _ in range(self._reps):
+            seen = self._client.alone(self._showing(1, REPLY_TOKENS) | {"draft": False})
+            read = self._client.alone(self._fresh(seen.prompt_tokens, REPLY_TOKENS) | {"draft": False})
+            after_image, after_text = (one.arrivals[-1] - one.arrivals[0] for one in self._checked([seen, read]))
+            ratios.append(after_text / after_image)
+        return statistics.median(ratios)
+
+    def gap_beside_screenshots_ms(self, images: int) -> float:
+        return self._gap_beside_ms([self._showing(images, 1)], 16384)

@@ -16,6 +16,7 @@ LAYERS = (
     ("ops",),
     ("text",),
     ("checkpoint",),
+    ("media",),
     ("base",),
 )
 DEPTH = {layer: depth for depth, peers in enumerate(LAYERS) for layer in peers}

@@ -203,6 +203,20 @@ MatrixSource take_matrix(TensorStore& tensors, const std::string& module, int ro
   return matrix;
 }
 
+std::vector<float> take_table(TensorStore& tensors, const std::string& module, int rows, int columns) {
+  const MatrixSource source = take_matrix(tensors, module, rows, columns);
+  if (source.format != WeightFormat::kAffine || source.packing != AffinePacking::kMlx)
+    return tensors.take_floats(module + ".weight", {rows, columns});
+  const std::vector<const std::byte*> stored = tensors.on_host(std::array{source.codes, source.scales, source.biases});
+  std::vector<float> values(static_cast<size_t>(rows) * columns);
+  for (size_t at = 0; at < values.size(); ++at) {
+    const auto of_group = [&](const std::byte* part) { return scale_at(part, source.scale_type, at / source.group); };
+    values[at] =
+        of_group(stored[1]) * static_cast<float>(affine_code(stored[0], source.bits, at)) + of_group(stored[2]);
+  }
+  return values;
+}
+
 std::vector<MatrixSource> take_fused_matrices(TensorStore& tensors, const std::string& name, int experts, int parts,
                                               int rows, int columns) {
   MatrixSource whole{.name = name, .rows = parts * rows, .columns = columns};

@@ -18,6 +18,9 @@ inline constexpr int kCompressedSlabRows = 16;
 bool has_matrix(const TensorStore& tensors, const std::string& module);
 MatrixSource take_matrix(TensorStore& tensors, const std::string& module, int rows, int columns);
 
+// The values of a small matrix that is only looked up. MLX's converter may have quantized it.
+std::vector<float> take_table(TensorStore& tensors, const std::string& module, int rows, int columns);
+
 // A tensor [experts, parts * rows, columns] cut into its matrices, in order.
 std::vector<MatrixSource> take_fused_matrices(TensorStore& tensors, const std::string& name, int experts, int parts,
                                               int rows, int columns);

@@ -8,8 +8,8 @@
 #include <mutex>
 #include <unordered_map>
 
-#include "base/byte_order_mark.h"
 #include "base/error.h"
+#include "base/text_file.h"
 #include "base/workers.h"
 
 namespace lockstep {

@@ -95,7 +95,12 @@ HttpReply HttpClient::get(const std::string& url, ByteRange range, const Sink& s
   return exchange(url, range, &sink);
 }
 
-HttpReply HttpClient::exchange(const std::string& url, ByteRange range, const Sink* sink) {
+HttpReply HttpClient::get_here(const std::string& url, std::chrono::seconds patience, const Sink& sink) {
+  return exchange(url, {}, &sink, patience);
+}
+
+HttpReply HttpClient::exchange(const std::string& url, ByteRange range, const Sink* sink,
+                               std::chrono::seconds patience) {
   CURL* handle = handle_.get();
   Transfer transfer{handle, sink};
   std::array<char, CURL_ERROR_SIZE> message{};
@@ -108,7 +113,8 @@ HttpReply HttpClient::exchange(const std::string& url, ByteRange range, const Si
   set(CURLOPT_LOW_SPEED_LIMIT, 1L);
   set(CURLOPT_LOW_SPEED_TIME, kStallSeconds);
   set(CURLOPT_NOBODY, sink == nullptr ? 1L : 0L);
-  set(CURLOPT_FOLLOWLOCATION, sink == nullptr ? 0L : 1L);
+  set(CURLOPT_TIMEOUT, static_cast<long>(patience.count()));
+  set(CURLOPT_FOLLOWLOCATION, sink == nullptr || patience.count() > 0 ? 0L : 1L);
   set(CURLOPT_MAXREDIRS, 10L);
   set(CURLOPT_HEADERFUNCTION, take_header_line);
   set(CURLOPT_HEADERDATA, &transfer);

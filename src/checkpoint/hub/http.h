@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <map>
@@ -39,9 +40,11 @@ class HttpClient {
   HttpReply head(const std::string& url);
   // Follows redirects. A server may send the whole body in place of the range.
   HttpReply get(const std::string& url, ByteRange range, const Sink& sink);
+  // Follows no redirect, and gives up after `patience`.
+  HttpReply get_here(const std::string& url, std::chrono::seconds patience, const Sink& sink);
 
  private:
-  HttpReply exchange(const std::string& url, ByteRange range, const Sink* sink);
+  HttpReply exchange(const std::string& url, ByteRange range, const Sink* sink, std::chrono::seconds patience = {});
 
   std::string token_;
   std::unique_ptr<void, void (*)(void*)> handle_;

@@ -17,9 +17,11 @@ namespace lockstep {
 namespace {
 
 constexpr std::array kRequiredFiles = {"config.json", "tokenizer.json"};
-constexpr std::array kOptionalFiles = {"generation_config.json", "tokenizer_config.json", "special_tokens_map.json",
-                                       "chat_template.jinja",    "chat_template.json",    kDefaultTemplateFile,
-                                       kToolTemplateFile};
+constexpr std::array kOptionalFiles = {
+    "generation_config.json", "tokenizer_config.json",    "special_tokens_map.json",
+    "chat_template.jinja",    "chat_template.json",       kDefaultTemplateFile,
+    kToolTemplateFile,        "preprocessor_config.json", "video_preprocessor_config.json",
+    "processor_config.json"};
 
 HubName expect_hub_name(const std::string& text) {
   std::optional<HubName> name = parse_hub_name(text);

@@ -40,6 +40,10 @@ constexpr int kExpertWidth = 640;
 constexpr int kNgramLayer = 1;
 constexpr int kNgramHeads = 16;
 constexpr int kTableShards = 128;
+constexpr int kTowerWidth = 1152;
+constexpr int kTowerBlocks = 27;
+constexpr int kTowerInner = 4304;
+constexpr int kTowerPlaces = 2304;
 
 // The table is cut to 3.9 GiB at full depth, still far beyond any cache, and shrinks with the depth.
 constexpr int kShardRowsPerLayer = 7560;
@@ -59,6 +63,8 @@ struct SyntheticOptions {
   int layers = kLayers;
   int experts = kExperts;
   bool skews_routing = false;
+
+  [[nodiscard]] int tower_blocks() const { return ceil_div(kTowerBlocks * layers, kLayers); }
 };
 
 template <typename Number>
@@ -140,7 +146,9 @@ std::string synthetic_config(const SyntheticOptions& options) {
                                                                     {"ple_embed_dim", kWidth}};
   if (options.skews_routing) text += R"(, "synthetic_routing": "real")";
   for (const auto& [key, value] : sizes) text += fmt::format(R"(, "{}": {})", key, value);
-  return fmt::format(R"({{"model_type": "qwen4_exp", "tie_word_embeddings": false, "text_config": {{{}}}}})", text);
+  return fmt::format(R"({{"model_type": "qwen4_exp", "tie_word_embeddings": false, "text_config": {{{}}},
+    "vision_config": {{"depth": {}, "hidden_size": {}, "num_heads": 16, "intermediate_size": {}}}}})",
+                     text, options.tower_blocks(), kTowerWidth, kTowerInner);
 }
 
 class FlashNextRecipes {
@@ -171,6 +179,37 @@ class FlashNextRecipes {
     add_norm("mtp.pre_fc_norm_hidden", kStreamsWidth);
     add_layer("mtp.layers.0.", true);
     add_mix("mtp.hyper_connection_mixer.", "final mixer");
+  }
+
+  // Its rows are about as large as the embedding's. Only FP4-Local quantizes it.
+  void add_tower() {
+    const std::string tower = "model.visual.";
+    const auto add_linear = [&](const std::string& part, int rows, int columns) {
+      const std::string module = tower + part;
+      out_.normal(module + ".bias", kBf16, {rows}, kNormDeviation);
+      if (options_.format != SyntheticFormat::kFp4Local || part.starts_with("patch"))
+        return add_bf16(module, rows, columns);
+      if (part.find(".attn.") != std::string::npos) return out_.mxfp8(module, rows, columns, 1 / std::sqrt(columns));
+      out_.nvfp4(module, rows, columns, false);
+      out_.nvfp4_global_scale(module, 1 / std::sqrt(columns));
+    };
+    const auto add_layer_norm = [&](const std::string& part) {
+      out_.normal(tower + part + ".weight", kBf16, {kTowerWidth}, kNormDeviation, 1);
+      out_.normal(tower + part + ".bias", kBf16, {kTowerWidth}, kNormDeviation);
+    };
+    add_linear("patch_embed.proj", kTowerWidth, 1536);
+    out_.normal(tower + "pos_embed.weight", kBf16, {kTowerPlaces, kTowerWidth}, 0.5);
+    for (int index = 0; index < options_.tower_blocks(); ++index) {
+      const std::string block = fmt::format("blocks.{}.", index);
+      for (const char* norm : {"norm1", "norm2"}) add_layer_norm(block + norm);
+      add_linear(block + "attn.qkv", 3 * kTowerWidth, kTowerWidth);
+      add_linear(block + "attn.proj", kTowerWidth, kTowerWidth);
+      add_linear(block + "mlp.linear_fc1", kTowerInner, kTowerWidth);
+      add_linear(block + "mlp.linear_fc2", kTowerWidth, kTowerInner);
+    }
+    add_layer_norm("merger.norm");
+    add_linear("merger.linear_fc1", 4 * kTowerWidth, 4 * kTowerWidth);
+    add_linear("merger.linear_fc2", kWidth, 4 * kTowerWidth);
   }
 
  private:
@@ -317,6 +356,7 @@ CheckpointContents make_synthetic(const std::string& name) {
   FlashNextRecipes recipes(contents.tensors, options);
   recipes.add_trunk();
   recipes.add_head();
+  recipes.add_tower();
   return contents;
 }
 

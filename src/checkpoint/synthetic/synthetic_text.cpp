@@ -8,9 +8,10 @@
 namespace lockstep {
 namespace {
 
-constexpr std::array kAddedTokens = {"<|endoftext|>",   "<|im_start|>",     "<|im_end|>", "<tool_call>", "</tool_call>",
-                                     "<tool_response>", "</tool_response>", "<think>",    "</think>"};
-constexpr size_t kSpecialTokens = 3;  // the first of those
+constexpr std::array kAddedTokens = {"<|endoftext|>", "<|im_start|>",     "<|im_end|>",       "<tool_call>",
+                                     "</tool_call>",  "<tool_response>",  "</tool_response>", "<think>",
+                                     "</think>",      "<|vision_start|>", "<|vision_end|>",   "<|vision_pad|>",
+                                     "<|image_pad|>", "<|video_pad|>"};
 
 constexpr const char* kTokenizerPipeline = R"json("normalizer": {"type": "NFC"},
 "pre_tokenizer": {"type": "Sequence", "pretokenizers": [
@@ -20,14 +21,19 @@ constexpr const char* kTokenizerPipeline = R"json("normalizer": {"type": "NFC"},
 "post_processor": null,
 "decoder": {"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false})json";
 
-constexpr const char* kSyntheticTemplate = R"jinja({%- if tools -%}
+constexpr const char* kSyntheticTemplate = R"jinja({%- macro text_of(parts) -%}
+  {%- for part in parts -%}
+    {{- part.text if part.type == 'text' else '<|vision_start|><|' ~ part.type ~ '_pad|><|vision_end|>' -}}
+  {%- endfor -%}
+{%- endmacro -%}
+{%- if tools -%}
   {{- '<|im_start|>system\n' -}}
   {%- for tool in tools -%}{{- 'Tool: ' ~ tool.function | tojson ~ '\n' -}}{%- endfor -%}
   {{- '<|im_end|>\n' -}}
 {%- endif -%}
 {%- for turn in messages -%}
   {%- set parts = turn.content or '' -%}
-  {%- set text = parts if parts is string else parts | map(attribute='text') | join -%}
+  {%- set text = parts if parts is string else text_of(parts) -%}
   {%- if turn.role == 'assistant' -%}
     {{- '<|im_start|>assistant\n<think>\n' ~ (turn.reasoning_content or '') ~ '\n</think>\n\n' ~ text -}}
     {%- for call in turn.tool_calls or [] -%}
@@ -86,7 +92,7 @@ void add_synthetic_text(CheckpointContents& contents) {
   for (size_t i = 0; i < kAddedTokens.size(); ++i) {
     const std::string fields = fmt::format(
         R"("content": "{}", "special": {}, "normalized": false, "single_word": false, "lstrip": false, "rstrip": false)",
-        kAddedTokens.at(i), i < kSpecialTokens);
+        kAddedTokens.at(i), std::string_view(kAddedTokens.at(i)).starts_with("<|"));
     const char* comma = i > 0 ? ", " : "";
     listed += fmt::format(R"({}{{"id": {}, {}}})", comma, kSyntheticEndOfText + i, fields);
     by_id += fmt::format(R"({}"{}": {{{}}})", comma, kSyntheticEndOfText + i, fields);

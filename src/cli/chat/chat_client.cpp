@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/error.h"
+#include "cli/chat/chat_files.h"
 #include "server/api/api_error.h"
 #include "server/json/field.h"
 #include "text/utf8.h"
@@ -77,6 +78,13 @@ void ChatFlags::declare(Options& options) {
                  if (valid_utf8(text) != text) fail("--system is not UTF-8");
                  system = text;
                }});
+  for (const std::string kind : {"image", "video"}) {
+    options.add({.name = "--" + kind,
+                 .placeholder = "PATH",
+                 .help = fmt::format("Add this {} to the first message; may be repeated", kind),
+                 .take = [this, kind](const std::string& path) { files.push_back(file_part(kind, path)); },
+                 .repeats = true});
+  }
   options.add({"--seed", "N", "The seed (default: a new one for each reply)",
                [this](const std::string& text) { seed = parse_chat_seed(text); }});
   options.integer("--max-tokens", max_tokens, "Most tokens in a reply (default: the room left)", 1);
@@ -91,7 +99,7 @@ void ChatFlags::declare(Options& options) {
 
   Options engine;
   local.declare_some(engine, {"--backend", "--threads", "--context", "--prompt-chunk", "--drafts", "--prompt-cache-gib",
-                              "--gpu-memory-gib", "--chat-template"});
+                              "--gpu-memory-gib", "--chat-template", "--no-vision", "--picture-tokens"});
   for (Options::Entry entry : engine.entries()) {
     entry.take = [this, name = entry.name, take = entry.take](const std::string& text) {
       engine_flag = name;
@@ -108,7 +116,10 @@ ChatRequest ChatClient::chat_request(const std::vector<ChatTurn>& turns) const {
   Json messages = Json::list();
   if (!flags_.system.empty()) messages.push(Json::object({{"role", "system"}, {"content", flags_.system}}));
   for (const ChatTurn& turn : turns) {
-    Json message = Json::object({{"role", turn.role}, {"content", turn.content}});
+    Json parts = Json::list();
+    for (const Json& file : turn.files) parts.push(file);
+    parts.push(Json::object({{"type", "text"}, {"text", turn.content}}));
+    Json message = Json::object({{"role", turn.role}, {"content", turn.files.empty() ? Json(turn.content) : parts}});
     if (!turn.reasoning.empty()) message.set("reasoning_content", turn.reasoning);
     messages.push(message);
   }

@@ -19,6 +19,7 @@ struct ChatFlags {
   std::string engine_flag;  // one that was given, which a URL has no use for
   std::string api_key;
   std::string system;
+  std::vector<Json> files;  // parts of the first message
   std::optional<uint64_t> seed;
   std::optional<int> max_tokens;
   std::optional<double> temperature;
@@ -34,6 +35,7 @@ struct ChatTurn {
   std::string role;
   std::string content;
   std::string reasoning;
+  std::vector<Json> files;  // parts that come before the text
 };
 
 struct ChatRequest {

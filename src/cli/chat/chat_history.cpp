@@ -8,10 +8,10 @@
 #include <fstream>
 #include <system_error>
 
-#include "base/byte_order_mark.h"
+#include "base/descriptor.h"
 #include "base/log.h"
+#include "base/text_file.h"
 #include "cli/flags.h"
-#include "server/http/descriptor.h"
 #include "text/utf8.h"
 
 namespace lockstep {

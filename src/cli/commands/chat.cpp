@@ -5,11 +5,12 @@
 #include <csignal>
 #include <iostream>
 
-#include "base/byte_order_mark.h"
 #include "base/error.h"
 #include "base/log.h"
+#include "base/text_file.h"
 #include "cli/chat/chat_client.h"
 #include "cli/chat/chat_editor.h"
+#include "cli/chat/chat_files.h"
 #include "cli/chat/chat_output.h"
 #include "text/utf8.h"
 
@@ -18,7 +19,8 @@ namespace {
 
 constexpr std::string_view kChatHelp =
     "Enter sends, and Alt-Enter breaks the line. Up and Ctrl-R find earlier messages.\n"
-    "Ctrl-C stops a reply, or drops the line. /new or /clear starts a new chat. /quit, /bye or Ctrl-D leaves.\n";
+    "Ctrl-C stops a reply, or drops the line. /new or /clear starts a new chat. /quit, /bye or Ctrl-D leaves.\n"
+    "/image PATH and /video PATH add a file to the next message.\n";
 
 const Bell& chat_interrupt() {
   static const Bell bell;
@@ -51,7 +53,7 @@ bool is_command(std::string_view line) {
 // Answers go to standard output; reasoning and all else, to standard error.
 class TerminalChat {
  public:
-  explicit TerminalChat(const ChatFlags& flags) : client_(flags, chat_interrupt()) {}
+  explicit TerminalChat(const ChatFlags& flags) : client_(flags, chat_interrupt()), files_(flags.files) {}
 
   void greet() { notes_.write(fmt::format("Chatting with {}. /help lists the keys.\n\n", client_.model_name())); }
 
@@ -63,7 +65,11 @@ class TerminalChat {
       notes_.write(kChatHelp);
     } else if (command == "/new" || command == "/clear") {
       turns_.clear();
+      files_.clear();
       notes_.write("This is a new chat.\n");
+    } else if (const std::string_view word = command.substr(0, command.find(' '));
+               word == "/image" || word == "/video") {
+      add_file(std::string(word.substr(1)), trim(command.substr(word.size())));
     } else if (is_command(command)) {
       fail("there is no command {}; /help lists them. To send it as a message, start it with //",
            command.substr(0, command.find(' ')));
@@ -74,9 +80,19 @@ class TerminalChat {
   }
 
  private:
+  // A terminal puts quotes round the name of a file that is dropped on it.
+  void add_file(const std::string& kind, std::string_view path) {
+    if (path.empty()) fail("/{} takes the path of a file", kind);
+    if (path.size() > 2 && path.front() == path.back() && (path.front() == '\'' || path.front() == '"'))
+      path = path.substr(1, path.size() - 2);
+    files_.push_back(
+        file_part(kind, path.starts_with("~/") ? environment_text("HOME").append(path.substr(1)) : std::string(path)));
+    notes_.write(fmt::format("The {} goes with your next message.\n", kind));
+  }
+
   void converse(const std::string& message) {
     std::vector<ChatTurn> turns = turns_;
-    turns.push_back({.role = "user", .content = message});
+    turns.push_back({.role = "user", .content = message, .files = std::exchange(files_, {})});
     const ChatRequest request = client_.chat_request(turns);
     ChatTurn& reply = turns.emplace_back(ChatTurn{.role = "assistant"});
     std::string facts = "stopped";
@@ -114,6 +130,7 @@ class TerminalChat {
   TextOutput notes_{stderr, TextOutput::Shade::kFaint};
   ChatClient client_;
   std::vector<ChatTurn> turns_;
+  std::vector<Json> files_;  // for the next message
 };
 
 class ChatCommand final : public Command {

@@ -62,6 +62,7 @@ class GenerateCommand final : public Command {
     if (raw_ && (!flags_.system.empty() || flags_.thinking)) {
       fail("--raw uses no chat template, so it takes neither --system, --thinking nor --no-thinking");
     }
+    if (raw_ && !flags_.files.empty()) fail("--raw uses no chat template, so it takes neither --image nor --video");
     // What has come is read before the model is loaded, which may take minutes.
     const auto start = std::chrono::steady_clock::now();
     const bool redirected = is_input_redirected();
@@ -71,8 +72,9 @@ class GenerateCommand final : public Command {
     const Bell never;  // a signal simply ends the program
     ChatClient client(flags_, never);
     if (redirected && !reads_now) prompt = joined_prompt(read_late_input(start));
-    const ChatRequest request =
-        raw_ ? client.completion_request(prompt) : client.chat_request({{.role = "user", .content = prompt}});
+    const ChatRequest request = raw_
+                                    ? client.completion_request(prompt)
+                                    : client.chat_request({{.role = "user", .content = prompt, .files = flags_.files}});
     bool cut = false;
     if (json_) {
       output.write(client.whole(request));

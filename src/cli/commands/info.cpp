@@ -49,7 +49,7 @@ class InfoCommand : public Command {
  public:
   void declare(Options& options) override {
     flags_.declare_some(options, {"MODEL", "--backend", "--context", "--parallel", "--prompt-chunk", "--drafts",
-                                  "--prompt-cache-gib", "--gpu-memory-gib"});
+                                  "--prompt-cache-gib", "--gpu-memory-gib", "--no-vision", "--picture-tokens"});
     options.flag("--json", json_, "Print one JSON object, with sizes in bytes");
     options.example("lockstep info Qwen/Qwen3.5-0.8B --context 32768 --parallel 16");
   }
@@ -58,6 +58,7 @@ class InfoCommand : public Command {
     const std::unique_ptr<Backend> backend = open_backend(flags_.device);
     Checkpoint checkpoint =
         needs_download(flags_.model) ? Checkpoint(preview_model(flags_.model)) : Checkpoint(flags_.model);
+    checkpoint.limit_picture_rows(flags_.engine.picture_rows);
     const ModelSurvey survey = survey_model(checkpoint, *backend);
     const ModelInfo& model = survey.info;
     const DeviceInfo device = backend->device.info();
@@ -69,6 +70,7 @@ class InfoCommand : public Command {
     line("model", checkpoint.name());
     line("architecture", fmt::format("{}, {} layers, {}", model.architecture, model.layers,
                                      model.has_mtp ? "with an MTP head" : "no MTP head"));
+    if (model.picture_rows > 0) line("pictures", fmt::format("up to {} tokens each", model.picture_rows));
     line("vocabulary", std::to_string(model.vocabulary));
     line("positions", std::to_string(model.max_positions));
     line("weights", format_bytes(model.weight_bytes));

@@ -32,7 +32,8 @@ AgentServer ask_server(std::string_view url, const std::string& key) {
   if (!model || !(*model)["max_model_len"]) fail("{} does not say what context its model has", url);
   const int context = (*model)["max_model_len"].integer(1);
   const Field longest = (*model)["max_tokens"];
-  return {server_root(url), (*model)["id"].text(), context, longest ? longest.integer(1) : context};
+  return {server_root(url), (*model)["id"].text(), context, longest ? longest.integer(1) : context,
+          (*model)["input_modalities"].json().find("image") != std::string::npos};
 }
 
 class LaunchCommand final : public Command {
@@ -97,8 +98,8 @@ class LaunchCommand final : public Command {
  private:
   void expect_context(int context) const {
     if (context >= agent_->least_context) return;
-    fail("{} needs a context of {} tokens for its first request, and the server has {}: give it --context {}k or more",
-         agent_->title, agent_->least_context, context, agent_->least_context >> 10);
+    fail("{} needs a context of {} tokens, and the server has {}: give it --context {}k or more", agent_->title,
+         agent_->least_context, context, agent_->least_context >> 10);
   }
 
   // Returns its URL. Other users of the machine can reach the port, so it always has a key.

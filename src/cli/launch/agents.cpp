@@ -15,6 +15,10 @@ namespace {
 // Agents keep this much of the context free, so it must be a small part of it.
 int reply_tokens(const AgentServer& server) { return std::min({server.longest_reply, server.context / 4, 32000}); }
 
+Json modalities(const AgentServer& server) {
+  return server.sees ? Json::list({"text", "image"}) : Json::list({"text"});
+}
+
 AgentSetup claude_setup(const AgentServer& server) {
   const std::string context = std::to_string(server.context);
   AgentSetup setup{.variables = {{"ANTHROPIC_BASE_URL", server.url},
@@ -49,6 +53,7 @@ std::string codex_catalog(const AgentServer& server) {
        {"auto_compact_token_limit", server.context - reply_tokens(server)},
        {"supported_reasoning_levels", levels},
        {"default_reasoning_summary", "auto"},
+       {"input_modalities", modalities(server)},
        {"shell_type", "unified_exec"},
        {"visibility", "list"},
        {"supported_in_api", true},
@@ -90,7 +95,12 @@ AgentSetup opencode_setup(const AgentServer& server) {
   std::string name = server.model;
   std::erase(name, '{');  // OpenCode would put a variable or a file in the place of {env:...} or {file:...}
   const Json limit = Json::object({{"context", server.context}, {"output", reply_tokens(server)}});
-  const Json model = Json::object({{"name", name}, {"limit", limit}, {"tool_call", true}, {"reasoning", true}});
+  const Json model =
+      Json::object({{"name", name},
+                    {"limit", limit},
+                    {"tool_call", true},
+                    {"reasoning", true},
+                    {"modalities", Json::object({{"input", modalities(server)}, {"output", Json::list({"text"})}})}});
   const Json provider = Json::object(
       {{"npm", "@ai-sdk/openai-compatible"},
        {"name", "Lockstep"},

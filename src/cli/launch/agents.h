@@ -16,6 +16,7 @@ struct AgentServer {
   std::string model;
   int context = 0;
   int longest_reply = 0;
+  bool sees = false;
 };
 
 struct AgentSetup {

@@ -58,7 +58,8 @@ Child::Child(std::vector<std::string> words, const Changes& changes, Role role) 
   const std::vector<char*> variables = pointers_to(entries);
   const std::string failure = fmt::format("error: cannot run {}\n", words.front());
   std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0 || (id_ = fork()) < 0) fail("cannot start {}", words.front());
+  id_ = pipe2(ends.data(), O_CLOEXEC) == 0 ? fork() : -1;
+  if (id_ < 0) fail("cannot start {}", words.front());
   if (id_ == 0) {
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     if (role == Role::kService) {

@@ -44,6 +44,7 @@ void add_chain_cases(Cases& cases);
 void add_mtp_cases(Cases& cases);
 void add_sample_cases(Cases& cases);
 void add_screen_cases(Cases& cases);
+void add_tower_cases(Cases& cases);
 void add_limit_controls(Cases& cases);
 
 }  // namespace lockstep::contract

@@ -165,6 +165,7 @@ Finding compare_resumed(Engine& engine, const EngineOptions& /*options*/, std::s
     };
     Request start = specimen.request;
     start.prompt.resize(ceil_div(2 * prompt_size(specimen), 3));
+    std::erase_if(start.pictures, [&](const PlacedPicture& one) { return one.end() > std::ssize(start.prompt); });
     start.max_tokens = 0;
     run_cached(start);
     Request cut = drafted_request(specimen, true);
@@ -260,8 +261,10 @@ Finding compare_small_card(Backend& backend, Model& model, const EngineOptions& 
   return finding;
 }
 
-Specimen make_specimen(Engine& engine, std::vector<Token> prompt, const SamplingSettings& settings) {
+Specimen make_specimen(Engine& engine, std::vector<Token> prompt, const SamplingSettings& settings,
+                       std::vector<PlacedPicture> pictures) {
   const Request request{.prompt = std::move(prompt),
+                        .pictures = std::move(pictures),
                         .max_tokens = kSpecimenReplyTokens,
                         .sampling = settings,
                         .top_logprobs = 3,

@@ -18,7 +18,8 @@ struct Specimen {
 inline constexpr int kSpecimenReplyTokens = 24;
 
 // Runs the reference. Throws an Error if a request fails, as the comparisons do.
-Specimen make_specimen(Engine& engine, std::vector<Token> prompt, const SamplingSettings& settings);
+Specimen make_specimen(Engine& engine, std::vector<Token> prompt, const SamplingSettings& settings,
+                       std::vector<PlacedPicture> pictures = {});
 
 struct Finding {
   struct Difference {

@@ -34,11 +34,20 @@ std::vector<PromptChoice> choose_prompts(int past_budget, int long_prompt, int c
   return prompts;
 }
 
-std::vector<Specimen> make_specimens(Engine& engine, std::span<const PromptChoice> prompts, int vocabulary) {
+// Half of the prompts get an image near the start, and two frames near the end. The frames are the same in all.
+std::vector<PlacedPicture> choose_pictures(int tokens, int most_rows, size_t specimen) {
+  const ImageSize image = tokens < 128 ? ImageSize{2 * kRowSide, 5 * kRowSide} : ImageSize{11 * kRowSide, 7 * kRowSide};
+  const ImageSize frame{3 * kRowSide, 2 * kRowSide};
+  if (specimen % 2 != 0 || tokens < 32 || image.pixels() / kRowPixels > most_rows) return {};
+  return {{3, random_picture(image, 1, specimen)}, {tokens - 8, random_picture(frame, 2, 0)}};
+}
+
+std::vector<Specimen> make_specimens(Engine& engine, std::span<const PromptChoice> prompts, const ModelInfo& model) {
   std::vector<Specimen> specimens;
   for (const PromptChoice& prompt : prompts) {
-    std::vector<Token> tokens = random_tokens(prompt.tokens, vocabulary, specimens.size());
-    specimens.push_back(make_specimen(engine, std::move(tokens), prompt.settings));
+    std::vector<Token> tokens = random_tokens(prompt.tokens, model.vocabulary, specimens.size());
+    specimens.push_back(make_specimen(engine, std::move(tokens), prompt.settings,
+                                      choose_pictures(prompt.tokens, model.picture_rows, specimens.size())));
   }
   return specimens;
 }
@@ -51,7 +60,7 @@ std::string trace_difference(Backend& backend, Model& model, EngineOptions optio
   Finding again;
   {
     Engine engine(tracer.backend(), tracer.model(), options);
-    const auto specimens = make_specimens(engine, prompts.first(difference.specimen + 1), model.info().vocabulary);
+    const auto specimens = make_specimens(engine, prompts.first(difference.specimen + 1), model.info());
     again = comparison.run(engine, options, specimens);
   }
   if (const auto& first = tracer.first_difference()) {
@@ -112,9 +121,9 @@ std::vector<EqualityRow> verify_equalities(Backend& backend, Model& model, const
 
   const int past_budget = std::max(info.index_budget + kPastBudget, backend.device.info().is_host ? 0 : kLongOnDevice);
   const std::vector<PromptChoice> prompts = choose_prompts(past_budget, options.long_prompt, context);
-  note(fmt::format("{} prompts of 1 to {} random tokens, greedy and sampled, with replies of {}", prompts.size(),
-                   prompts.back().tokens, kSpecimenReplyTokens));
-  const std::vector<Specimen> specimens = make_specimens(*engine, prompts, info.vocabulary);
+  note(fmt::format("{} prompts of 1 to {} random tokens{}, greedy and sampled, with replies of {}", prompts.size(),
+                   prompts.back().tokens, info.picture_rows > 0 ? ", some with pictures" : "", kSpecimenReplyTokens));
+  const std::vector<Specimen> specimens = make_specimens(*engine, prompts, info);
 
   std::vector<EqualityRow> rows;
   const auto add_row = [&](const char* name, Finding finding, const Comparison* traced = nullptr) {

@@ -79,4 +79,12 @@ std::vector<Token> random_tokens(int count, int vocabulary, uint64_t seed) {
   return tokens;
 }
 
+PicturePtr random_picture(ImageSize size, int frames, uint64_t seed) {
+  std::vector<Image> images(frames, Image(size));
+  for (int index = 0; Image & image : images) {
+    for (uint8_t& byte : image.rgb) byte = static_cast<uint8_t>(position_key(seed, index++));
+  }
+  return make_picture(std::move(images));
+}
+
 }  // namespace lockstep

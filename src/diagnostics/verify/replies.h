@@ -56,5 +56,6 @@ std::vector<KeptReply> run_together(Engine& engine, std::vector<Request> request
 KeptReply run_alone(Engine& engine, Request request);
 
 std::vector<Token> random_tokens(int count, int vocabulary, uint64_t seed);
+PicturePtr random_picture(ImageSize size, int frames, uint64_t seed);
 
 }  // namespace lockstep

@@ -14,6 +14,7 @@ class Tracer::TracedModel : public Model {
 
   [[nodiscard]] const ModelInfo& info() const override { return inner_.info(); }
   [[nodiscard]] const Matrix& lm_head() const override { return inner_.lm_head(); }
+  [[nodiscard]] const Tower* tower() const override { return inner_.tower(); }
   void reserve(Allocator& allocator, int rows, int segments) override { inner_.reserve(allocator, rows, segments); }
 
   void prepare(Device& device, std::span<const SegmentTokens> segments) override {

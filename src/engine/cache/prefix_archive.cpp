@@ -20,10 +20,6 @@ constexpr double kMostWaitSeconds = 10;
 constexpr double kPageWorth = 4;
 constexpr double kSnapshotWorth = 32;
 
-std::string name_after(const std::string& before, std::span<const Token> tokens) {
-  return sha256_hex(before + std::string(reinterpret_cast<const char*>(tokens.data()), tokens.size_bytes()));
-}
-
 // Without drafts, the MTP layer's part of the pages is never written.
 std::string root_name(const Workspace& workspace, const EngineOptions& options) {
   const DeviceInfo device = workspace.device.info();
@@ -67,7 +63,7 @@ std::string PrefixArchive::name_before(const PrefixKey& key, std::span<const std
 std::vector<std::string> PrefixArchive::page_names(const PrefixKey& key, int length) const {
   std::vector<std::string> names;
   for (int first = 0; first + kPageTokens <= length; first += kPageTokens)
-    names.push_back(name_after(name_before(key, names), key.tokens().subspan(first, kPageTokens)));
+    names.push_back(sha256_hex(name_before(key, names) + key.spelling(first, kPageTokens)));
   return names;
 }
 
@@ -75,7 +71,7 @@ std::vector<std::string> PrefixArchive::page_names(const PrefixKey& key, int len
 std::string PrefixArchive::end_name(const PrefixKey& key, std::span<const std::string> pages, int length) const {
   const std::string before = name_before(key, pages.first(length / kPageTokens));
   const int rest = length % kPageTokens;
-  return fmt::format("{}-{}-{}", before, rest, name_after(before, key.tokens().first(length).last(rest)));
+  return fmt::format("{}-{}-{}", before, rest, sha256_hex(before + key.spelling(length - rest, rest)));
 }
 
 int PrefixArchive::longest_end(const PrefixKey& key, std::span<const std::string> pages, int held, int limit) const {

@@ -6,13 +6,29 @@
 
 namespace lockstep {
 
-PrefixKey::PrefixKey(std::vector<Token> tokens, std::string salt) : tokens_(std::move(tokens)), salt_(std::move(salt)) {
+PrefixKey::PrefixKey(std::vector<Token> tokens, std::string salt, std::span<const PlacedPicture> pictures)
+    : tokens_(std::move(tokens)), salt_(std::move(salt)) {
+  for (const PlacedPicture& placed : pictures) pictures_.emplace_back(placed.first, placed.picture->digest);
   hashes_.reserve(tokens_.size() / kPageTokens);
   uint64_t hash = 1;
   for (int position = 0; position < size(); ++position) {
     hash = (hash ^ (hash >> 29) ^ static_cast<uint32_t>(tokens_[position])) * 0x9E3779B97F4A7C15ULL;
     if ((position + 1) % kPageTokens == 0) hashes_.push_back(hash);
   }
+}
+
+std::string PrefixKey::spelling(int first, int count) const {
+  std::string bytes(reinterpret_cast<const char*>(tokens_.data() + first), count * sizeof(Token));
+  for (const auto& [start, digest] : pictures_) {
+    if (start >= first && start < first + count) bytes += std::to_string(start) + digest;
+  }
+  return bytes;
+}
+
+int PrefixKey::first_other_picture(const PrefixKey& other) const {
+  const auto [own, others] = std::ranges::mismatch(pictures_, other.pictures_);
+  return std::min(own == pictures_.end() ? size() : own->first,
+                  others == other.pictures_.end() ? other.size() : others->first);
 }
 
 int PrefixKey::likely_common(const PrefixKey& other) const {
@@ -28,11 +44,11 @@ int PrefixKey::likely_common(const PrefixKey& other) const {
   }
   int common = static_cast<int>(equal_pages) * kPageTokens;
   while (common < std::min(size(), other.size()) && tokens_[common] == other.tokens_[common]) ++common;
-  return common;
+  return std::min(common, first_other_picture(other));
 }
 
 bool PrefixKey::shares(const PrefixKey& other, int length) const {
-  return length <= std::min(size(), other.size()) && salt_ == other.salt_ &&
+  return length <= first_other_picture(other) && salt_ == other.salt_ &&
          std::equal(tokens_.begin(), tokens_.begin() + length, other.tokens_.begin());
 }
 

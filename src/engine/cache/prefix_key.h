@@ -7,15 +7,18 @@
 #include <vector>
 
 #include "base/numbers.h"
+#include "media/picture.h"
 
 namespace lockstep {
 
-// Tokens under a salt, with a running hash at each page, so that long prefixes compare in logarithmic time.
+// Tokens and pictures under a salt, with a running hash at each page, so that long prefixes compare in logarithmic
+// time.
 class PrefixKey {
  public:
-  PrefixKey(std::vector<Token> tokens, std::string salt);
+  PrefixKey(std::vector<Token> tokens, std::string salt, std::span<const PlacedPicture> pictures = {});
 
-  [[nodiscard]] std::span<const Token> tokens() const { return tokens_; }
+  // The bytes of these tokens, and of the digests of the pictures that start among them.
+  [[nodiscard]] std::string spelling(int first, int count) const;
   [[nodiscard]] const std::string& salt() const { return salt_; }
   [[nodiscard]] int size() const { return static_cast<int>(tokens_.size()); }
 
@@ -25,9 +28,13 @@ class PrefixKey {
   [[nodiscard]] bool shares(const PrefixKey& other, int length) const;
 
  private:
+  // Where the first picture starts that only one of the two has.
+  [[nodiscard]] int first_other_picture(const PrefixKey& other) const;
+
   std::vector<Token> tokens_;
   std::string salt_;
-  std::vector<uint64_t> hashes_;  // of the tokens through each whole page
+  std::vector<std::pair<int, std::string>> pictures_;  // the start and the digest
+  std::vector<uint64_t> hashes_;                       // of the tokens through each whole page
 };
 using PrefixKeyPtr = std::shared_ptr<const PrefixKey>;
 

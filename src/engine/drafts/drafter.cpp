@@ -58,6 +58,9 @@ void Drafter::let_watcher_edit(Sequence& sequence, int& spare_rows) {
   const int vocabulary = workspace_.model.info().vocabulary;
   trim(std::ranges::find_if(window, [&](Token token) { return token < 0 || token >= vocabulary; }) - window.begin());
   trim(std::min(drafts.limit, spare_rows));
+  // A copy from the context may run on into a picture's tokens, which no reply holds.
+  for (const PlacedPicture& placed : sequence.request.pictures)
+    trim(std::ranges::find(window, sequence.tokens[placed.first]) - window.begin());
   if (sequence.request.constrained && !window.empty()) {
     sequence.tell([&](Watcher& watcher) { trim(watcher.allowed_drafts(window)); });
   }

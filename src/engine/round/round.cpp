@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/restoring.h"
+#include "models/tower.h"
 
 namespace lockstep {
 namespace {
@@ -63,6 +64,7 @@ Round::Round(const RoundParts& parts)
     if (const int rows = std::min(logit_rows_, kMostScreenedRows); screen_ != nullptr)
       draw({limits_.rows, limits_.lanes, rows, true});
     if (model.info().has_mtp) launch_chain(largest, {0, limits.lanes}, 1);
+    if (model.tower() != nullptr) model.tower()->call_largest(backend_.ops);
   };
   size_bytes_ = memory.size_bytes() + backend_.ops.reserve_scratch(largest_round, parts.kind);
 }
@@ -152,7 +154,7 @@ void Round::stage(std::span<const LaneWork> lanes) {
   lanes_ = lanes;
   shape_ = shape_of(lanes);
   log_part_ = 1 - log_part_;
-  TableWriter writer(host_input_.data(), shape_, log_part_ * limits_.draft_rows);
+  TableWriter writer(host_input_.data(), shape_, log_part_ * limits_.draft_rows, model_.info().index_block);
   segment_tokens_.clear();
   for (const LaneWork& work : lanes) {
     if (work.rows > 0) segment_tokens_.push_back(work.segment(writer.rows()));

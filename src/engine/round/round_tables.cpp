@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <bit>
 
+#include "models/picture_places.h"
+
 namespace lockstep {
 namespace {
 
@@ -64,8 +66,8 @@ size_t OutputTables::size_bytes(const PassShape& shape, bool with_top) {
          table_bytes<Drawn>(with_top ? shape.draws * kMaxTopLogprobs : 0);
 }
 
-TableWriter::TableWriter(std::byte* block, const PassShape& shape, int first_log_row)
-    : tables_(block, shape), shape_(shape), next_log_row_(first_log_row) {}
+TableWriter::TableWriter(std::byte* block, const PassShape& shape, int first_log_row, int index_block)
+    : tables_(block, shape), shape_(shape), next_log_row_(first_log_row), index_block_(index_block) {}
 
 void TableWriter::add(const LaneWork& work, int& log_row) {
   tables_.segments[segments_] = {.lane = work.lane,
@@ -86,6 +88,7 @@ void TableWriter::add(const LaneWork& work, int& log_row) {
                               .confidence = work.confidence};
   std::ranges::copy(work.adjustments, tables_.adjustments + adjustments_);
   add_rows(work);
+  if (!work.pictures.empty()) place_pictures(work);
   add_draws(work);
   log_row = next_log_row_;
   next_log_row_ += work.draft_count();
@@ -104,6 +107,23 @@ void TableWriter::add_rows(const LaneWork& work) {
   }
   for (const Snapshot& snapshot : work.snapshots) {
     rows[snapshot.length - 1 - work.position()].snapshot_slot = snapshot.slot;
+  }
+}
+
+void TableWriter::place_pictures(const LaneWork& work) {
+  const std::span rows(tables_.rows + rows_, work.rows);
+  PicturePlaces places(work.pictures);
+  PicturePlaces block_places(work.pictures);
+  for (RowInfo& row : rows) {
+    row.shift = places.shift_at(row.position);
+    row.block_shift = block_places.shift_at(row.position - row.position % index_block_);
+  }
+  const int first = work.position();
+  const std::span<const PlacedPicture> met = pictures_from(work.pictures, first);
+  for (size_t index = 0; index < work.shelf_rows.size(); ++index) {
+    const PlacedPicture& placed = met[index];
+    for (int position = std::max(placed.first, first); position < std::min(placed.end(), first + work.rows); ++position)
+      rows[position - first].picture_row = work.shelf_rows[index] + position - placed.first;
   }
 }
 

@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "media/picture.h"
 #include "models/segment_tokens.h"
 #include "ops/sampling.h"
 
@@ -26,6 +27,8 @@ struct LaneWork {
   int scored_rows = 0;            // the first rows, which report the token that follows them
   bool draws = false;             // at the last committed row and at each draft
   std::vector<Snapshot> snapshots;
+  std::span<const PlacedPicture> pictures;  // all of the sequence's
+  std::vector<int> shelf_rows;              // where each one starts that these rows meet
 
   SamplingSettings settings;
   std::span<const Adjustment> adjustments;
@@ -85,7 +88,7 @@ struct OutputTables {
 // Fills a pass's tables, one lane after another.
 class TableWriter {
  public:
-  TableWriter(std::byte* block, const PassShape& shape, int first_log_row);
+  TableWriter(std::byte* block, const PassShape& shape, int first_log_row, int index_block);
 
   // `log_row` says where the lane's last drafts were logged, and becomes where these are.
   void add(const LaneWork& work, int& log_row);
@@ -97,11 +100,13 @@ class TableWriter {
 
  private:
   void add_rows(const LaneWork& work);
+  void place_pictures(const LaneWork& work);
   void add_draws(const LaneWork& work);
 
   InputTables tables_;
   PassShape shape_;
   int next_log_row_;
+  int index_block_;
   int segments_ = 0;
   int rows_ = 0;
   int draws_ = 0;

@@ -43,6 +43,7 @@ ModelPlace place_model(const Backend& backend, const ModelSurvey& survey, const 
 }
 
 std::unique_ptr<Model> load_for_engine(Checkpoint& checkpoint, const Backend& backend, const EngineOptions& options) {
+  checkpoint.limit_picture_rows(options.picture_rows);
   return load_model(checkpoint, backend, [&](const ModelSurvey& survey, const DeviceInfo& device) {
     if (!can_split_experts(survey.info, device)) return ExpertSplit{};
     const ModelPlace place = place_model(backend, survey, options, device);
@@ -52,14 +53,13 @@ std::unique_ptr<Model> load_for_engine(Checkpoint& checkpoint, const Backend& ba
 }
 
 // The forecast sets the round's size. The plan then divides what is really left.
-Workspace::Workspace(const Backend& backend, Model& loaded_model, const EngineOptions& options)
-    : Workspace(backend, loaded_model, options,
-                forecast_workspace(backend, loaded_model, loaded_model.info(), options, backend.device.info()).limits) {
-}
+Workspace::Workspace(const Backend& given, Model& loaded_model, const EngineOptions& options)
+    : Workspace(given, loaded_model, options,
+                forecast_workspace(given, loaded_model, loaded_model.info(), options, given.device.info()).limits) {}
 
-Workspace::Workspace(const Backend& backend, Model& loaded_model, const EngineOptions& options,
-                     const RoundLimits& limits)
-    : device(backend.device),
+Workspace::Workspace(const Backend& given, Model& loaded_model, const EngineOptions& options, const RoundLimits& limits)
+    : backend(given),
+      device(backend.device),
       model(loaded_model),
       traits(backend.device.info().traits),
       link(model.info()),

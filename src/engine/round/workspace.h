@@ -12,8 +12,9 @@ namespace lockstep {
 // and checks drive its round themselves.
 struct Workspace {
   // Throws an Error that says what does not fit.
-  Workspace(const Backend& backend, Model& loaded_model, const EngineOptions& options);
+  Workspace(const Backend& given, Model& loaded_model, const EngineOptions& options);
 
+  const Backend backend;
   Device& device;
   Model& model;
   const DeviceTraits traits;
@@ -25,7 +26,7 @@ struct Workspace {
   LaneStore store;
 
  private:
-  Workspace(const Backend& backend, Model& loaded_model, const EngineOptions& options, const RoundLimits& limits);
+  Workspace(const Backend& given, Model& loaded_model, const EngineOptions& options, const RoundLimits& limits);
 };
 
 // What a Workspace would come to, by dry runs of its round. `model` may be an outline, and loses its activations.

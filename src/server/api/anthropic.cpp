@@ -173,7 +173,7 @@ std::unique_ptr<Dialect> read_anthropic_message(const Call& call) { return std::
 
 std::vector<Token> anthropic_prompt(const Call& call) {
   ChatInput chat = read_anthropic_input(call);
-  return render_chat(call.service, chat).tokens;
+  return render_chat(call, chat).tokens;
 }
 
 Json anthropic_error(const ApiError& error) {

@@ -130,7 +130,7 @@ std::unique_ptr<Dialect> read_chat_completion(const Call& call) { return std::ma
 
 std::vector<Token> chat_completion_prompt(const Call& call) {
   ChatInput chat = read_chat_input(call);
-  return render_chat(call.service, chat).tokens;
+  return render_chat(call, chat).tokens;
 }
 
 }  // namespace lockstep

@@ -64,6 +64,15 @@ void add_verbosity(const Field& verbosity, std::vector<Message>& messages) {
                    .content = level == "low" ? "Keep your answers short." : "Give full and detailed answers."});
 }
 
+[[noreturn]] void refuse_attachment(const ChatInput::Attachment& attachment, bool sees) {
+  const auto& [part, kind] = attachment;
+  if (kind != "image" && kind != "video") part.refuse(fmt::format("is not text: {} input is not served", kind));
+  if (!sees) part.refuse(fmt::format("is not text: {} input is not served without a vision tower", kind));
+  part.refuse(fmt::format(
+      "must hold its {} as a data URL, in a user's turn or a tool's result: file ids and references are not served",
+      kind));
+}
+
 }  // namespace
 
 Message& ChatInput::add_message(Role role) {
@@ -79,7 +88,7 @@ ChatInput begin_chat(const Call& call, const std::string& field, ToolStyle style
       special.boolean_or(false) && !call.service.tokenizer.encode("", true).empty()) {
     special.refuse("is not served in a chat: the template writes them");
   }
-  ChatInput chat{.field = field, .tools = ToolSet(body["tools"], style)};
+  ChatInput chat{.field = field, .tools = ToolSet(body["tools"], style), .sees = call.service.sights != nullptr};
   for (const char* key : {"system", "system_prompt", "instructions"}) read_system_prompt(body[key], chat);
   return chat;
 }
@@ -95,12 +104,12 @@ void end_chat(const Field& body, ChatInput& chat) {
       body["add_generation_prompt"].boolean_or(true) && !conversation.continue_final_message;
 }
 
-ChatPrompt render_chat(const Service& service, ChatInput& chat) {
-  if (chat.attachment) {
-    chat.attachment->part.refuse(fmt::format("is not text: {} input is not served yet", chat.attachment->kind));
-  }
+ChatPrompt render_chat(const Call& call, ChatInput& chat, SightUse use) {
+  const Service& service = call.service;
+  if (chat.attachment) refuse_attachment(*chat.attachment, chat.sees);
   check_conversation_bytes(service, chat.conversation, chat.field);
   default_thinking(service, chat.conversation);
+  chat.conversation.sights = read_sights(call, chat.sights, use, chat.field);
   try {
     return service.chat.prompt(chat.conversation);
   } catch (const Error& error) {
@@ -116,7 +125,7 @@ void prepare_chat(const Call& call, ChatInput& chat, Job& job) {
   default_thinking(service, chat.conversation);
   job.refusal = refusal_of_long_chat(service, chat.conversation, chat.field);
   if (job.refusal) return;
-  const ChatPrompt& prompt = job.prompts.emplace_back(render_chat(service, chat));
+  const ChatPrompt& prompt = job.prompts.emplace_back(render_chat(call, chat, SightUse::kReading));
   job.reply.in_reasoning = prompt.in_reasoning;
   job.reply.may_open_reasoning = service.chat.can_think() && !prompt.in_reasoning &&
                                  !chat.conversation.continue_final_message &&

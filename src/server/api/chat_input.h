@@ -6,6 +6,7 @@
 
 #include "server/api/common_fields.h"
 #include "server/api/conversation/tool_set.h"
+#include "server/sights/sight_reader.h"
 
 namespace lockstep {
 
@@ -22,6 +23,8 @@ struct ChatInput {
     std::string kind;
   };
   std::optional<Attachment> attachment;
+  bool sees = false;
+  std::vector<SightPart> sights;
 
   Message& add_message(Role role);
 };
@@ -32,7 +35,7 @@ ChatInput begin_chat(const Call& call, const std::string& field, ToolStyle style
 void end_chat(const Field& body, ChatInput& chat);
 
 // Throws an ApiError with the template's reason, or one that names the attachment.
-ChatPrompt render_chat(const Service& service, ChatInput& chat);
+ChatPrompt render_chat(const Call& call, ChatInput& chat, SightUse use = SightUse::kCounting);
 // Gives the job its prompt, its grammar and what its reply's parser must know.
 void prepare_chat(const Call& call, ChatInput& chat, Job& job);
 

@@ -77,18 +77,20 @@ Json render_response(const Call& call) { return rendered_prompt(call, response_p
 // One object with the fields of both OpenAI and Anthropic. Any name gives it, as in a request.
 Json describe_model(const Call& call) {
   const Service& service = call.service;
-  return Json::object({{"id", service.name},
-                       {"object", "model"},
-                       {"created", service.started_at},
-                       {"owned_by", "lockstep"},
-                       {"max_model_len", service.engine.context()},
-                       {"system_fingerprint", service.fingerprint},
-                       {"type", "model"},
-                       {"display_name", service.name},
-                       {"created_at", iso_time(service.started_at)},
-                       {"lifecycle", "active"},
-                       {"max_input_tokens", service.engine.context()},
-                       {"max_tokens", service.longest_reply()}});
+  return Json::object(
+      {{"id", service.name},
+       {"object", "model"},
+       {"created", service.started_at},
+       {"owned_by", "lockstep"},
+       {"max_model_len", service.engine.context()},
+       {"system_fingerprint", service.fingerprint},
+       {"type", "model"},
+       {"display_name", service.name},
+       {"created_at", iso_time(service.started_at)},
+       {"lifecycle", "active"},
+       {"input_modalities", service.sights ? Json::list({"text", "image", "video"}) : Json::list({"text"})},
+       {"max_input_tokens", service.engine.context()},
+       {"max_tokens", service.longest_reply()}});
 }
 
 Json list_models(const Call& call) {

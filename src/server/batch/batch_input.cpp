@@ -7,7 +7,6 @@
 #include <system_error>
 #include <unordered_map>
 
-#include "base/byte_order_mark.h"
 #include "base/fingerprint.h"
 #include "base/text_file.h"
 #include "server/api/api_error.h"

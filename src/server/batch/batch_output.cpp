@@ -11,9 +11,9 @@
 #include <fstream>
 #include <system_error>
 
-#include "base/byte_order_mark.h"
 #include "base/error.h"
 #include "base/fingerprint.h"
+#include "base/text_file.h"
 #include "server/json/field.h"
 #include "text/utf8.h"
 

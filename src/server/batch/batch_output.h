@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "server/http/descriptor.h"
+#include "base/descriptor.h"
 
 namespace lockstep {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "base/byte_order_mark.h"
 #include "base/error.h"
+#include "base/text_file.h"
 #include "text/utf8.h"
 
 namespace lockstep {

@@ -7,7 +7,7 @@
 #include <thread>
 #include <vector>
 
-#include "server/http/descriptor.h"
+#include "base/descriptor.h"
 
 namespace lockstep {
 

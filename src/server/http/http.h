@@ -3,8 +3,8 @@
 #include <chrono>
 #include <string>
 
+#include "base/descriptor.h"
 #include "server/http/bell.h"
-#include "server/http/descriptor.h"
 #include "server/http/exchange.h"
 #include "server/http/memory_budget.h"
 

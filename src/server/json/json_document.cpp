@@ -5,7 +5,7 @@
 #include <limits>
 #include <optional>
 
-#include "base/byte_order_mark.h"
+#include "base/text_file.h"
 #include "server/api/api_error.h"
 #include "text/utf8.h"
 

@@ -43,11 +43,15 @@ Admission::Admission(const Call& call, const Job& job)
   }
 
   size_t reply_bytes = 1;
+  size_t picture_bytes = 0;
   for (const ChatPrompt& prompt : job.prompts) {
     const size_t echo = echo_bytes(call, prompt);
     reply_bytes = std::max(reply_bytes, engine_bytes(job, prompt) + (job.stream ? echo : 0));
     held_bytes_ += sizeof(Token) * prompt.tokens.size() + (job.stream ? 0 : echo * static_cast<size_t>(job.choices));
+    for (const PlacedPicture& placed : prompt.pictures) picture_bytes += placed.picture->size_bytes();
   }
+  // A history that fits the context is never refused for its pictures alone.
+  held_bytes_ += std::min(picture_bytes, service_.held_memory.largest_share() / 2);
   // Twice the lanes, so that the next reply is already queued when one frees.
   const size_t wanted = std::min(replies_, 2 * static_cast<size_t>(service_.engine.stats().lanes));
   window_ = std::clamp<size_t>(kWindowBytes / reply_bytes, 1, wanted);

@@ -73,6 +73,10 @@ void check_conversation_bytes(const Service& service, const Conversation& conver
   check_prompt_bytes(service, conversation_bytes(conversation), field);
 }
 
+void check_picture_rows(const Service& service, int64_t rows, const std::string& field) {
+  if (rows > service.engine.context()) throw prompt_too_long(service, rows, field, " That counts only its pictures.");
+}
+
 void check_prompt(const Service& service, const std::vector<Token>& tokens, const std::string& field,
                   std::string_view advice) {
   if (tokens.empty()) throw ApiError(400, field + " holds no tokens", field);

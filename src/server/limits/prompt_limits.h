@@ -17,6 +17,8 @@ size_t most_prompt_bytes(const Service& service);
 void check_prompt_bytes(const Service& service, size_t bytes, const std::string& field);
 void check_conversation_bytes(const Service& service, const Conversation& conversation, const std::string& field);
 
+// Throws an ApiError if so many rows of pictures pass the context.
+void check_picture_rows(const Service& service, int64_t rows, const std::string& field);
 // Throws an ApiError for a prompt that the engine cannot take.
 void check_prompt(const Service& service, const std::vector<Token>& tokens, const std::string& field,
                   std::string_view advice = {});

@@ -1,13 +1,20 @@
 // The conversation: sending, stopping and replaying. One request is open at a time.
 import { announce, byId, element, recall, remember, showText } from "./dom.js";
+import { Tray, thumbnail } from "./pictures.js";
 import { gather, newReply, plainRequest } from "./reply.js";
 import { ReplyView } from "./reply_view.js";
 
 const scroller = byId("scroller");
 const message = byId("message");
 
+function userMessage({ text, images = [] }) {
+  const parts = images.map((url) => ({ type: "image_url", image_url: { url } }));
+  return { role: "user", content: parts.length > 0 ? [...parts, { type: "text", text }] : text };
+}
+
 export class Chat {
-  #turns = []; // each { text, system, reply, replay }
+  #tray = new Tray();
+  #turns = []; // each { text, images, system, reply, replay }
   #views = new Map();
   #open = null; // aborts the open request
   #readSettings;
@@ -45,17 +52,18 @@ export class Chat {
   }
 
   #save() {
-    remember("chat", this.#turns);
+    // A tab has room for a few megabytes. Without its images, the text at least survives.
+    if (!remember("chat", this.#turns)) remember("chat", this.#turns.map((turn) => ({ ...turn, images: [] })));
     remember("message", message.value);
   }
 
   #messagesFor(turn) {
     const messages = turn.system ? [{ role: "system", content: turn.system }] : [];
-    for (const { text, reply } of this.#turns.slice(0, this.#turns.indexOf(turn))) {
-      messages.push({ role: "user", content: text });
+    for (const { reply, ...sent } of this.#turns.slice(0, this.#turns.indexOf(turn))) {
+      messages.push(userMessage(sent));
       messages.push({ role: "assistant", content: reply.content.text, reasoning_content: reply.reasoning.text });
     }
-    return [...messages, { role: "user", content: turn.text }];
+    return [...messages, userMessage(turn)];
   }
 
   #fitMessage() {
@@ -67,7 +75,8 @@ export class Chat {
     const view = new ReplyView(() => this.#replay(turn));
     this.#turns.push(turn);
     this.#views.set(turn, view);
-    byId("turns").append(element("section", {}, element("p", { className: "user" }, turn.text), view.node));
+    const sent = element("p", { className: "user" }, ...(turn.images ?? []).map(thumbnail), turn.text);
+    byId("turns").append(element("section", {}, sent, view.node));
     view.show(turn);
     scroller.scrollTop = scroller.scrollHeight;
   }
@@ -76,6 +85,7 @@ export class Chat {
     this.#open?.abort();
     this.#turns = [];
     this.#views.clear();
+    this.#tray.set([]);
     byId("turns").replaceChildren();
     showText(byId("refusal"), "");
     this.#save();
@@ -84,11 +94,13 @@ export class Chat {
 
   async #send() {
     const text = message.value;
-    if (this.#open || !text.trim()) return;
+    const images = this.#tray.urls;
+    if (this.#open || (!text.trim() && images.length === 0)) return;
     const settings = this.#readSettings();
     if (!settings) return;
     const { system, ...request } = settings;
-    const turn = { text, system, reply: newReply(request), replay: null };
+    const turn = { text, images, system, reply: newReply(request), replay: null };
+    this.#tray.set([]);
     message.value = "";
     this.#fitMessage();
     showText(byId("refusal"), "");
@@ -105,6 +117,7 @@ export class Chat {
     this.#views.get(turn).node.parentNode.remove();
     this.#views.delete(turn);
     this.#turns.pop();
+    this.#tray.set([...turn.images, ...this.#tray.urls]);
     message.value = message.value ? `${turn.text}\n${message.value}` : turn.text;
     this.#fitMessage();
     showText(byId("refusal"), turn.reply.error);

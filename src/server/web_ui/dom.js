@@ -38,7 +38,9 @@ export function recall(name, fallback) {
 export function remember(name, value) {
   try {
     sessionStorage.setItem(`lockstep.1.${name}`, JSON.stringify(value));
+    return true;
   } catch (error) {
     console.warn(`The ${name} will not survive a reload: ${error.message}`);
+    return false;
   }
 }

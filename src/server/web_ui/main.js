@@ -30,6 +30,7 @@ async function refresh() {
   showText(byId("model"), `${state.model} on ${state.device}`);
   byId("model").title = `A context of ${state.context.toLocaleString("en")} tokens`;
   document.title = `${state.model} – Lockstep`;
+  byId("attach").hidden = !state.sees;
   showDefaults(state);
   plot(state);
 }

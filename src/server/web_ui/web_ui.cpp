@@ -10,7 +10,8 @@ namespace {
 // Nothing comes from elsewhere or runs inline, and with no Trusted Types policy the browser refuses to parse any
 // string as HTML.
 constexpr std::string_view kPagePolicy =
-    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; base-uri 'none'; "
+    "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:; connect-src 'self'; base-uri "
+    "'none'; "
     "form-action 'none'; frame-ancestors 'none'; require-trusted-types-for 'script'; trusted-types 'none'";
 
 std::string_view web_ui_file_type(std::string_view name) {
@@ -46,6 +47,7 @@ void report_web_ui_state(const Call& call, Responder& responder) {
        {"context", service.engine.context()},
        {"started_at", service.started_at},
        {"can_think", service.chat.can_think()},
+       {"sees", service.sights != nullptr},
        {"problem",
         Json::text_or_null(valid_utf8(stats.fatal_error.empty() ? service.chat.problem() : stats.fatal_error))},
        {"defaults", Json::object({{"temperature", sampling.temperature},

@@ -4,9 +4,10 @@
 #include <array>
 #include <cstdlib>
 
-#include "base/byte_order_mark.h"
 #include "base/error.h"
+#include "base/text_file.h"
 #include "text/chat/history.h"
+#include "text/chat/sight_marks.h"
 #include "text/chat/tool_habits.h"
 #include "text/jinja/json.h"
 #include "text/jinja/template.h"
@@ -35,12 +36,28 @@ const char* role_name(Role role) {
   return kNames[static_cast<size_t>(role)];
 }
 
+// A string, or a list of parts if it holds marks.
+jinja::Value content_value(const std::string& content) {
+  if (content.find(kSightMark) == std::string::npos) return content;
+  jinja::List parts;
+  split_at_marks(
+      content,
+      [&](std::string_view text) {
+        if (!text.empty()) parts.emplace_back(jinja::Dict{{"type", "text"}, {"text", text}});
+      },
+      [&](SightMark mark) {
+        parts.emplace_back(jinja::Dict{{"type", mark.is_video ? "video" : "image"}});
+      });
+  return parts;
+}
+
 }  // namespace
 
 struct ChatFormat::Parts {
   struct Rendering {
     std::string guarded_text;
     bool in_reasoning = false;
+    std::vector<SightMark> marks;
   };
 
   static std::unique_ptr<Parts> make(const Tokenizer& tokenizer, std::string_view source, bool needs_tools) {
@@ -153,9 +170,13 @@ struct ChatFormat::Parts {
     return read_guarded(arguments_object(call.arguments), Trust::kMarkup, "the arguments of a call to " + call.name);
   }
 
-  void guard_message(Message& message, bool trusted, bool takes_calls) const {
+  void guard_message(Message& message, bool trusted, bool takes_calls, bool has_marks) const {
     message.name = tokenizer.guard(message.name, Trust::kText);
-    message.content = tokenizer.guard(message.content, trusted ? Trust::kMarkup : Trust::kText);
+    const std::string content = std::exchange(message.content, {});
+    const auto add = [&](std::string_view text) {
+      message.content += tokenizer.guard(text, trusted ? Trust::kMarkup : Trust::kText);
+    };
+    has_marks ? split_at_marks(content, add, [&](SightMark mark) { message.content += mark.text(); }) : add(content);
     message.reasoning = tokenizer.guard(message.reasoning, Trust::kMarkup);
     message.tool_call_id = tokenizer.guard(message.tool_call_id, Trust::kText);
     for (ToolCall& call : message.tool_calls) {
@@ -167,7 +188,7 @@ struct ChatFormat::Parts {
   }
 
   [[nodiscard]] jinja::Value message_value(const Message& message) const {
-    jinja::Dict value{{"role", role_name(message.role)}, {"content", message.content}};
+    jinja::Dict value{{"role", role_name(message.role)}, {"content", content_value(message.content)}};
     if (!message.name.empty()) value.set("name", message.name);
     for (const char* key : {"reasoning_content", "thinking"}) {
       if (!message.reasoning.empty()) value.set(key, message.reasoning);
@@ -240,7 +261,8 @@ struct ChatFormat::Parts {
     bool is_leading_system = true;
     for (Message& message : messages) {
       is_leading_system = is_leading_system && message.role == Role::kSystem;
-      guard_message(message, is_leading_system || message.role == Role::kAssistant, fitting.takes_calls);
+      guard_message(message, is_leading_system || message.role == Role::kAssistant, fitting.takes_calls,
+                    !conversation.sights.empty());
     }
 
     if (const jinja::List tools = tool_values(conversation.tools); !tools.empty() && tool_habits.shows_tools) {
@@ -258,15 +280,19 @@ struct ChatFormat::Parts {
     fit_history(messages, fitting);
 
     std::string text = run_template(messages, settings);
+    std::vector<SightMark> marks;
+    for (const Message& message : messages)
+      split_at_marks(
+          message.content, [](std::string_view) {}, [&](SightMark mark) { marks.push_back(mark); });
     if (!continues) {
       const bool in_reasoning = thinks && trim_end(text).ends_with(kThinkOpen);
-      return {std::move(text), in_reasoning};
+      return {std::move(text), in_reasoning, marks};
     }
     const size_t end = text.find(kContinueMark);
     if (end == std::string::npos) fail("the last message cannot be continued: the chat template leaves it out");
     // A template that trims the message would have trimmed the spaces before the mark too.
     text.resize(text[end + 1] == ' ' ? end : trim_end(std::string_view(text).substr(0, end)).size());
-    return {std::move(text), continues_reasoning};
+    return {std::move(text), continues_reasoning, marks};
   }
 
   [[nodiscard]] std::vector<int> boundaries(const std::vector<Token>& tokens) const {
@@ -300,8 +326,10 @@ ChatFormat::~ChatFormat() = default;
 ChatPrompt ChatFormat::prompt(const Conversation& conversation) const {
   const Parts& parts = parts_for(!conversation.tools.empty());
   const Parts::Rendering rendering = parts.render(conversation);
-  ChatPrompt prompt{.tokens = parts.tokenizer.encode_guarded(rendering.guarded_text),
-                    .in_reasoning = rendering.in_reasoning};
+  ChatPrompt prompt{.in_reasoning = rendering.in_reasoning};
+  prompt.tokens = rendering.marks.empty() ? parts.tokenizer.encode_guarded(rendering.guarded_text)
+                                          : encode_with_sights(parts.tokenizer, rendering.guarded_text, rendering.marks,
+                                                               conversation.sights, prompt.pictures);
   prompt.boundaries = parts.boundaries(prompt.tokens);
   return prompt;
 }

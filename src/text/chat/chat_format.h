@@ -15,7 +15,8 @@ namespace lockstep {
 struct ChatPrompt {
   std::vector<Token> tokens;
   std::vector<int> boundaries;  // rising prompt lengths at which a turn ends and another starts
-  bool in_reasoning = false;    // it ends inside <think>, so the reply has no opening tag
+  std::vector<PlacedPicture> pictures;
+  bool in_reasoning = false;  // it ends inside <think>, so the reply has no opening tag
 };
 
 // A checkpoint's chat template, and what it was found to accept. Every function may be called from any thread.

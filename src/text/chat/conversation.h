@@ -5,6 +5,8 @@
 #include <string>
 #include <vector>
 
+#include "media/picture.h"
+
 namespace lockstep {
 
 struct Tool {
@@ -28,7 +30,7 @@ enum class Role {
 
 struct Message {
   Role role = Role::kUser;
-  std::string content;
+  std::string content;               // of kUser and kTool, it may hold the marks of sight_marks.h
   std::string reasoning;             // kAssistant
   std::vector<ToolCall> tool_calls;  // kAssistant
   std::string tool_call_id;          // kTool
@@ -38,6 +40,7 @@ struct Message {
 struct Conversation {
   std::vector<Message> messages;  // as the client sent them, in any order
   std::vector<Tool> tools;
+  std::vector<SightPtr> sights;  // that the marks stand for
   // Empty leaves it to `effort`, and failing that to the template.
   std::optional<bool> thinking;
   // Any word. `none` and `off` turn thinking off; `minimal`, `low`, `medium`, `high`, `xhigh` and `max` turn it on at

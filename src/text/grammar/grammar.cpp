@@ -64,7 +64,7 @@ struct GrammarCompiler::Parts {
   std::vector<Token> end_tokens;
   std::once_flag started;
   std::shared_ptr<grammar::TokenTables> tables;
-  grammar::Recent<Grammar> recent{grammar::kKeptGrammarBytes};
+  Recent<Grammar> recent{grammar::kKeptGrammarBytes};
 };
 
 GrammarCompiler::GrammarCompiler(const Tokenizer& tokenizer, int vocabulary, std::vector<Token> end_tokens)

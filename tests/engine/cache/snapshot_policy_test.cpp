@@ -21,7 +21,7 @@ class Marks : public testing::Test {
     std::iota(tokens.begin(), tokens.end(), 0);
     std::iota(tokens.begin() + branch, tokens.end(), branch + 10000 * variant);
     return std::make_shared<Sequence>(Request{.prompt = tokens, .max_tokens = 1, .boundaries = std::move(boundaries)},
-                                      100000, 8192);
+                                      ModelInfo{.vocabulary = 100000}, 8192);
   }
   Lengths marks_of(const SequencePtr& sequence, int branch = 0) {
     policy_.place_marks(*sequence, branch);

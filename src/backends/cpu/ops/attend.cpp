@@ -66,7 +66,7 @@ class AttendPass {
     const int position = batch_.rows[row].position;
     const int width = layer_.head_width;
     float* key = scratch_[thread];
-    make_turns(position, turns_[row]);
+    make_turns(position, batch_.rows[row].shift, turns_[row]);
     for (int head = 0; head < layer_.kv_heads; ++head) {
       const Bf16* raw = projected_.row(row) + keys_column_ + head * width;
       widen(raw, width, key);
@@ -95,7 +95,7 @@ class AttendPass {
       for (int at = 0; at < width; ++at) key[at] += to_float(raw[at]);
     }
     scale_all(key, width, 1 / static_cast<float>(layer_.index_block));
-    make_turns(start, key + width);
+    make_turns(start, batch_.rows[row].block_shift, key + width);
     norm_and_rotate(layer_.index_key_norm, key + width, width, key);
     narrow(key, width, block_key_at(row, start / layer_.index_block));
   }
@@ -190,10 +190,11 @@ class AttendPass {
   [[nodiscard]] int complete_blocks(int row) const { return (batch_.rows[row].position + 1) / layer_.index_block; }
 
   // The cosines, then the sines.
-  void make_turns(int position, float* turns) const {
+  void make_turns(int position, Shift shift, float* turns) const {
     const int half = layer_.rotary_width / 2;
     for (int pair = 0; pair < half; ++pair) {
-      const double angle = static_cast<float>(position) * layer_.frequencies.data<float>()[pair];
+      const int place = layer_.spatial.place(pair, position, shift);
+      const double angle = static_cast<float>(place) * layer_.frequencies.data<float>()[pair];
       turns[pair] = static_cast<float>(std::cos(angle)) * layer_.rotary_scale;
       turns[half + pair] = static_cast<float>(std::sin(angle)) * layer_.rotary_scale;
     }

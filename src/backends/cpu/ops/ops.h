@@ -25,6 +25,11 @@ inline void cpu_run(Context& work, const op::ScreenLogits& call) {
 void cpu_run(Context& work, const op::Sample& call);
 void cpu_run(Context& work, const op::Accept& call);
 void cpu_run(Context& work, const op::Extend& call);
+void cpu_run(Context& work, const op::CutPatches& call);
+void cpu_run(Context& work, const op::AddAndCentre& call);
+void cpu_run(Context& work, const op::Activate& call);
+void cpu_run(Context& work, const op::TurnPatches& call);
+void cpu_run(Context& work, const op::AttendPatches& call);
 
 LayerBytes cpu_layer_bytes(const Ngram& layer);
 LayerBytes cpu_layer_bytes(const DeltaNet& layer);

@@ -81,6 +81,7 @@ void prepare(Context& context, const Attention& layer, const Arguments& args) {
                         .frequencies = layer.frequencies.data<float>(),
                         .rotary_pairs = layer.rotary_width / 2,
                         .rotary_scale = layer.rotary_scale,
+                        .spatial = layer.spatial,
                         .index_width = layer.index_width,
                         .tasks = key_tasks + (args.out.empty() ? 0 : layer.query_heads + layer.index_heads),
                         .early = !args.out.empty() && capacity(args.batch) > args.first_sparse};

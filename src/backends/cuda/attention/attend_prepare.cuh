@@ -19,6 +19,7 @@ struct Preparation {
   const float* frequencies;
   int rotary_pairs;
   float rotary_scale;
+  SpatialPairs spatial;
   int index_width;
   int tasks;   // a row's: KV heads, the indexer's key, query heads, the indexer's query heads
   bool early;  // releases the indexer's kernels at once, as they do theirs
@@ -34,8 +35,8 @@ struct Eight {
 // Takes one head through its norm and rotation, by way of the warp's own shared memory.
 class HeadMaker {
  public:
-  __device__ HeadMaker(const Preparation& how, HeadNorm norm, int width, int position, float* values)
-      : how_(how), norm_(norm), width_(width), position_(position), values_(values) {
+  __device__ HeadMaker(const Preparation& how, HeadNorm norm, int width, int position, Shift shift, float* values)
+      : how_(how), norm_(norm), width_(width), position_(position), shift_(shift), values_(values) {
     if (norm.weight != nullptr && present()) {
       const float4* weight = reinterpret_cast<const float4*>(norm.weight) + 2 * thread_in_warp();
       weight_ = {weight[0], weight[1]};
@@ -80,12 +81,9 @@ class HeadMaker {
     return {at(0), at(1), at(2), at(3)};
   }
 
-  // The cosine and sine. Whole turns come off in two exact parts, since the fast functions are good only within one.
   [[nodiscard]] __device__ float2 rotation(int pair) const {
-    const float angle = static_cast<float>(position_) * how_.frequencies[pair];
-    const float turns = rintf(angle * 0.15915494F);
-    const float rest = fmaf(turns, 1.7484555e-7F, fmaf(turns, -6.2831855F, angle));
-    const float2 unit = hardware_cosine_sine(rest);
+    const float2 unit =
+        cosine_sine(static_cast<float>(how_.spatial.place(pair, position_, shift_)) * how_.frequencies[pair]);
     return {unit.x * how_.rotary_scale, unit.y * how_.rotary_scale};
   }
 
@@ -93,6 +91,7 @@ class HeadMaker {
   HeadNorm norm_;
   int width_;
   int position_;
+  Shift shift_;
   float* values_;
   Eight weight_{};
   float2 first_rotation_{};
@@ -169,24 +168,24 @@ struct Prepare : Kernel {
       const int rows_above = row - segment.first_row;
       const int place = args.place_of(segment.lane, entry.position);
       if (task < args.kv_heads) {
-        const HeadMaker maker(how, how.key_norm, args.head_width, entry.position, values);
+        const HeadMaker maker(how, how.key_norm, args.head_width, entry.position, entry.shift, values);
         turn.wait();
         prepare_key(args, maker, keys + task * args.head_width, args.key_at(place, task));
       } else {
         const int block_start = entry.position >> args.block_shift << args.block_shift;
-        const HeadMaker maker(how, how.index_key_norm, how.index_width, block_start, values);
+        const HeadMaker maker(how, how.index_key_norm, how.index_width, block_start, entry.block_shift, values);
         turn.wait();
         prepare_index_key(args, maker, index_queries + args.index_heads * how.index_width, place, rows_above);
       }
     } else if (head < args.query_heads) {
-      const HeadMaker maker(how, how.query_norm, args.head_width, entry.position, values);
+      const HeadMaker maker(how, how.query_norm, args.head_width, entry.position, entry.shift, values);
       turn.wait();
       maker.make(HeadMaker::widen(maker.load(queries + args.query_column(head))));
       store_head(args.queries + (int64_t{row} * args.query_heads + head) * args.padded_width, args.padded_width,
                  maker.in_fragment_order());
     } else {
       const int index_head = head - args.query_heads;
-      const HeadMaker maker(how, how.index_query_norm, how.index_width, entry.position, values);
+      const HeadMaker maker(how, how.index_query_norm, how.index_width, entry.position, entry.shift, values);
       turn.wait();
       if (entry.position < args.first_sparse) return;
       maker.make(HeadMaker::widen(maker.load(index_queries + index_head * how.index_width)));

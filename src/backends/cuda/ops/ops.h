@@ -20,6 +20,11 @@ void run(Context& context, const op::ScreenLogits& call);
 void run(Context& context, const op::Sample& call);
 void run(Context& context, const op::Accept& call);
 void run(Context& context, const op::Extend& call);
+void run(Context& context, const op::CutPatches& call);
+void run(Context& context, const op::AddAndCentre& call);
+void run(Context& context, const op::Activate& call);
+void run(Context& context, const op::TurnPatches& call);
+void run(Context& context, const op::AttendPatches& call);
 
 LayerBytes layer_bytes(const Ngram& layer);
 LayerBytes layer_bytes(const DeltaNet& layer);

@@ -20,6 +20,7 @@ struct Embed : RowKernel {
   const RowInfo* rows;
   TokenField field;
   RowsView out;
+  RowsView pictures;
 
   template <Format F>
   __device__ Octet read(Token token) const {
@@ -59,7 +60,8 @@ struct Embed : RowKernel {
     if (column() >= table.columns) return;
     const RowInfo mine = rows[row()];
     const Token token = mine.segment == kNone ? 0 : field == TokenField::kToken ? mine.token : mine.next_token;
-    const Octet values = read_any(token);
+    const bool is_seen = !pictures.empty() && mine.picture_row != kNone;
+    const Octet values = is_seen ? Octet::load(pictures.row(mine.picture_row) + column()) : read_any(token);
     for (int at = column(); at < out.width; at += table.columns) values.store(out.row(row()) + at);
   }
 };
@@ -83,12 +85,13 @@ struct Gather : RowKernel {
 }  // namespace
 
 void run(Context& context, const op::Embed& call) {
-  const auto& [table, batch, field, out] = call;
+  const auto& [table, batch, field, out, pictures] = call;
   if (bands_of(table).size() != 1) fail("embed: the table's parts must share one format");
   const Packed& packed = packed_of(table);
   const dim3 grid = RowKernel::grid(out.count, table.inputs());
-  if (packed.has_group_scales()) return launch(context, Embed<true>{{}, packed, batch.rows, field, out}, grid);
-  launch(context, Embed<false>{{}, packed, batch.rows, field, out}, grid);
+  if (packed.has_group_scales())
+    return launch(context, Embed<true>{{}, packed, batch.rows, field, out, pictures}, grid);
+  launch(context, Embed<false>{{}, packed, batch.rows, field, out, pictures}, grid);
 }
 
 void run(Context& context, const op::Gather& call) {

@@ -21,6 +21,12 @@ __device__ inline float high_float(uint32_t pair) { return __uint_as_float(pair 
 __device__ inline float sigmoid(float x) { return hardware_reciprocal(1 + hardware_exp2(x * -kLog2E)); }
 __device__ inline float silu(float x) { return x * sigmoid(x); }
 
+// Whole turns come off in two exact parts, since the fast functions are good only within one.
+__device__ inline float2 cosine_sine(float angle) {
+  const float turns = rintf(angle * 0.15915494F);
+  return hardware_cosine_sine(fmaf(turns, 1.7484555e-7F, fmaf(turns, -6.2831855F, angle)));
+}
+
 // Rounded down, for a dividend under 2^20, in a fifth of the instructions that `/` takes.
 __device__ inline int small_quotient(int dividend, int divisor) {
   return static_cast<int>((static_cast<float>(dividend) + 0.5F) * hardware_reciprocal(static_cast<float>(divisor)));

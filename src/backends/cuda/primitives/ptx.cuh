@@ -140,6 +140,13 @@ __device__ inline void multiply_add(float (&sums)[4], const uint32_t (&a)[4], ui
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
+// The same for the first eight columns alone.
+__device__ inline void multiply_add_eight(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+      : "r"(a0), "r"(a1), "r"(b));
+}
+
 // The same for 32 columns of signed bytes, with exact sums. With c = 4 (t % 4), thread t holds
 //   a:    (g, c..c+3), (g + 8, c..c+3), (g, c+16..c+19), (g + 8, c+16..c+19)
 //   b:    (c..c+3, g), (c+16..c+19, g)

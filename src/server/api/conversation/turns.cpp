@@ -4,6 +4,7 @@
 
 #include "server/api/conversation/thinking.h"
 #include "text/chat/history.h"
+#include "text/chat/sight_marks.h"
 
 namespace lockstep {
 namespace {
@@ -20,7 +21,17 @@ std::string attachment_kind(const Field& part) {
   return type == "container_upload" ? "file" : "";
 }
 
+// A mark for what the model will see, and else a note.
 std::string note_attachment(const Field& part, const std::string& kind, Role role, ChatInput& chat) {
+  const bool is_video = kind == "video";
+  if (chat.sees && (role == Role::kUser || role == Role::kTool) &&
+      (is_video || kind == "image" || kind == "screenshot")) {
+    if (const std::optional<SightPart> sight = find_sight(part, is_video)) {
+      chat.sights.push_back(*sight);
+      chat.conversation.sights.emplace_back();
+      return SightMark{chat.sights.size() - 1, is_video}.text();
+    }
+  }
   if ((role == Role::kUser || role == Role::kSystem) && !chat.attachment) chat.attachment = {part, kind};
   return fmt::format("[{} left out]", kind);
 }
@@ -218,7 +229,12 @@ void read_client_turn(const Field& turn, Role role, ChatInput& chat) {
     std::string text = read_content(content, role, chat);
     chat.add_message(role).content = std::move(text);
   }
-  if (!images.is_empty()) append_part(messages.back().content, note_attachment(images, "image", role, chat));
+  if (images.is_empty()) return;
+  if (!chat.sees || !images.is_list())
+    return append_part(messages.back().content, note_attachment(images, "image", role, chat));
+  std::string marks;
+  for (const Field& image : images.items()) marks += note_attachment(image, "image", role, chat);
+  messages.back().content.insert(0, marks);
 }
 
 void read_assistant_turn(const Field& turn, ChatInput& chat) {
@@ -278,7 +294,8 @@ Field text_member(const Field& object, std::string_view key) {
 
 void append_part(std::string& text, std::string_view part) {
   if (part.empty()) return;
-  if (!text.empty() && !is_space(first_character(part).code)) {
+  if (!text.empty() && text.back() != kSightMark && part.front() != kSightMark &&
+      !is_space(first_character(part).code)) {
     size_t last = text.size() - 1;
     while (last > 0 && (static_cast<unsigned char>(text[last]) & 0xC0) == 0x80) --last;
     if (!is_space(first_character(std::string_view(text).substr(last)).code)) text += '\n';

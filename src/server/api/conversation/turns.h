@@ -23,7 +23,7 @@ void read_client_turn(const Field& turn, Role role, ChatInput& chat);
 void read_assistant_turn(const Field& turn, ChatInput& chat);
 // Tools that a turn brings. Before anyone has spoken, they go to the top.
 void add_later_tools(const Field& definitions, ChatInput& chat);
-// The text of a string or of a list of parts, in a message of `role`. Parts that are not text leave a note.
+// The text of a string or of a list of parts, in a message of `role`. Other parts leave a mark or a note.
 std::string read_content(const Field& content, Role role, ChatInput& chat);
 
 // The member `key`. If it is missing and its text stands under another key, it is refused.

@@ -301,7 +301,7 @@ std::unique_ptr<Dialect> read_response(const Call& call) {
 
 std::vector<Token> response_prompt(const Call& call) {
   ChatInput chat = read_response_input(call);
-  return render_chat(call.service, chat).tokens;
+  return render_chat(call, chat).tokens;
 }
 
 }  // namespace lockstep

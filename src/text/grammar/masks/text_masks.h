@@ -7,9 +7,9 @@
 #include <string>
 #include <vector>
 
+#include "base/recent.h"
 #include "text/grammar/masks/vocabulary.h"
 #include "text/grammar/match/thread.h"
-#include "text/grammar/recent.h"
 
 namespace lockstep::grammar {
 

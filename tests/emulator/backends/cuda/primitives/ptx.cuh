@@ -74,6 +74,10 @@ inline void multiply_add(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, 
   }
 }
 
+inline void multiply_add_eight(float (&sums)[4], uint32_t a0, uint32_t a1, uint32_t b) {
+  multiply_add(sums, {a0, a1, 0, 0}, b, 0);
+}
+
 inline void multiply_add_bytes(int32_t (&sums)[4], uint4 a, uint32_t b0, uint32_t b1) {
   using Operands = std::array<std::array<int8_t, 4>, 6>;
   const auto all = emulator::exchange(std::bit_cast<Operands>(std::array{a.x, a.y, a.z, a.w, b0, b1}));

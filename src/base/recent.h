@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <utility>
 
-namespace lockstep::grammar {
+namespace lockstep {
 
 // The values that were used last, within a size. Any thread may call.
 template <typename Value>
@@ -50,4 +50,4 @@ class Recent {
   size_t size_bytes_ = 0;
 };
 
-}  // namespace lockstep::grammar
+}  // namespace lockstep

@@ -1,0 +1,1 @@
+lockstep_tests(media LINK lockstep_media)
