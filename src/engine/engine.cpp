@@ -90,8 +90,8 @@ class Engine::Loop {
   // Requests that were sent together arrive a little apart. A pass reads most weights whatever its rows, so a short
   // wait that lets them share one beats making all but the first wait for a pass of their own.
   void await_burst(std::unique_lock<std::mutex>& lock) {
-    constexpr std::chrono::microseconds kQuiet(1500);
-    constexpr int kMostWaits = 4;
+    constexpr std::chrono::microseconds kQuiet(250);
+    constexpr int kMostWaits = 24;
     size_t seen = 0;
     for (int waits = 0; waits < kMostWaits && arrivals_.size() > seen; ++waits) {
       seen = arrivals_.size();
