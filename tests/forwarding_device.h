@@ -20,6 +20,7 @@ class ForwardingDevice : public Device {
   }
   void copy(void* to, const void* from, size_t size_bytes) override { inner_.copy(to, from, size_bytes); }
   void wait() override { inner_.wait(); }
+  void forget(uint64_t key_bits) override { inner_.forget(key_bits); }
   std::vector<LaunchTime> profile(const std::function<void()>& work) override { return inner_.profile(work); }
   double measure_bandwidth() override { return inner_.measure_bandwidth(); }
 

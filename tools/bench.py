@@ -5,10 +5,18 @@ import argparse
 import signal
 import sys
 
-from benchmarks import ab, cache, concurrent, figures, plot, rewrite
+from benchmarks import ab, cache, concurrent, figures, plot, rewrite, training
 from benchmarks.client import BenchError
 
-COMMANDS = {"concurrent": concurrent, "cache": cache, "rewrite": rewrite, "figures": figures, "ab": ab, "plot": plot}
+COMMANDS = {
+    "concurrent": concurrent,
+    "cache": cache,
+    "rewrite": rewrite,
+    "figures": figures,
+    "ab": ab,
+    "plot": plot,
+    "training": training,
+}
 
 
 def main() -> int:

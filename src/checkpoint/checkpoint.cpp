@@ -39,10 +39,7 @@ CheckpointContents read_folder(const std::filesystem::path& folder, std::string 
   contents.generation_config = read_text_if_present(folder / "generation_config.json");
   read_tokenizer_files(folder, contents);
   if (Config(contents.config, "config.json").has("vision_config")) contents.processors = read_processor_files(folder);
-  contents.tensors = open_safetensors(folder, stand_ins);
-  undo_mlx_names(contents.tensors);
-  // It says which shard a tensor is taken from, so it counts towards the identity.
-  if (std::filesystem::exists(folder / kShardIndexFile)) contents.tensors.keep(map_file(folder / kShardIndexFile));
+  contents.tensors = read_folder_tensors(folder, stand_ins);
   return contents;
 }
 
@@ -86,6 +83,14 @@ std::optional<Token> find_eos_token(const Config& tokenizer_config, const std::s
 
 }  // namespace
 
+TensorStore read_folder_tensors(const std::filesystem::path& folder, const ShardMapper& stand_ins) {
+  TensorStore tensors = open_safetensors(folder, stand_ins);
+  undo_mlx_names(tensors);
+  // It says which shard a tensor is taken from, so it counts towards the identity.
+  if (std::filesystem::exists(folder / kShardIndexFile)) tensors.keep(map_file(folder / kShardIndexFile));
+  return tensors;
+}
+
 Checkpoint::Checkpoint(const std::string& model) : Checkpoint(find_contents(model)) {}
 
 Checkpoint::Checkpoint(const ModelPreview& preview)
@@ -121,6 +126,9 @@ std::string Checkpoint::identity() const {
        {&all.config, &generation, &all.tokenizer, &all.tokenizer_config, &all.chat_template, &all.tool_template}) {
     parts += sha256_hex(*text);
   }
+  // The MTP layer decides no token.
+  for (MappedFiles::File* file : files_behind(all.head_memory)) expect_unchanged(*file);
+  if (!all.tower_memory.empty()) parts += hash_files(files_behind(all.tower_memory));
   if (picture_rows() > 0) parts += fmt::format("{} {}", picture_rows(), all.processors);
   return sha256_hex(parts);
 }
@@ -145,6 +153,7 @@ TensorStore& Checkpoint::tensors() { return contents_->tensors; }
 void Checkpoint::replace_template(std::string text) {
   contents_->chat_template = std::move(text);
   contents_->tool_template.clear();
+  contents_->is_template_given = true;
 }
 
 }  // namespace lockstep

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <string>
 #include <vector>
@@ -23,6 +24,9 @@ class Checkpoint {
   explicit Checkpoint(const std::string& model);
   // A model that is still on the hub. It can be surveyed, but not loaded.
   explicit Checkpoint(const ModelPreview& preview);
+  // New weights for `loaded`, from which it takes the files of settings, the MTP layer and the tower that the folder
+  // lacks.
+  Checkpoint(const std::filesystem::path& folder, const Checkpoint& loaded);
   Checkpoint(const Checkpoint&) = delete;
   Checkpoint& operator=(const Checkpoint&) = delete;
   ~Checkpoint();

@@ -3,7 +3,7 @@
 #include <optional>
 #include <string>
 
-#include "checkpoint/tensors.h"
+#include "checkpoint/formats/safetensors.h"
 
 namespace lockstep {
 
@@ -18,6 +18,12 @@ struct CheckpointContents {
   std::string tool_template;
   std::string processors = "{}";  // see read_processor_files
   TensorStore tensors;
+  bool is_template_given = false;  // by the operator, in place of the files'
+  // Of an update: the files of earlier checkpoints, for the parts that it lacks.
+  std::vector<Mapping> head_memory;
+  std::vector<Mapping> tower_memory;
 };
+
+TensorStore read_folder_tensors(const std::filesystem::path& folder, const ShardMapper& stand_ins = {});
 
 }  // namespace lockstep

@@ -43,8 +43,7 @@ bool is_dispensable(std::string_view name) {
   for (const char* part : {"hyper_connection_mixer.block_inject_weight.", "hashstats_", "token_lookup"}) {
     if (name.find(part) != std::string_view::npos) return true;
   }
-  return name.starts_with("model.visual.") || name.starts_with("vision_tower.") ||
-         name.starts_with("model.vision_tower.");
+  return std::ranges::any_of(kTowerPrefixes, [&](std::string_view prefix) { return name.starts_with(prefix); });
 }
 
 uint64_t hash_samples(const ByteSource& source, uint64_t hash) {
@@ -174,11 +173,17 @@ std::vector<int64_t> TensorStore::take_integers(const std::string& name, const S
   return values;
 }
 
-void TensorStore::expect_all_used() const {
-  std::vector<std::string_view> unused;
+std::vector<std::string_view> TensorStore::unused() const {
+  std::vector<std::string_view> names;
   for (const NamedTensor& entry : std::views::join(groups_)) {
-    if (!entry.used && !is_dispensable(entry.name)) unused.push_back(entry.name);
+    if (!entry.used) names.push_back(entry.name);
   }
+  return names;
+}
+
+void TensorStore::expect_all_used() const {
+  std::vector<std::string_view> unused = this->unused();
+  std::erase_if(unused, is_dispensable);
   if (unused.empty()) return;
   fail("tensor {}{}: not part of the model that config.json describes", std::ranges::min(unused),
        unused.size() > 1 ? fmt::format(" and {} more", unused.size() - 1) : "");

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -37,6 +38,9 @@ enum class ElementType : uint8_t {
 std::optional<ElementType> find_element_type(std::string_view name);
 std::string_view element_name(ElementType type);
 size_t element_bytes(ElementType type);
+
+inline constexpr std::array<std::string_view, 3> kTowerPrefixes = {"model.visual.", "vision_tower.",
+                                                                   "model.vision_tower."};
 
 using Shape = std::vector<int64_t>;
 std::string format_shape(const Shape& shape);
@@ -94,6 +98,7 @@ class TensorStore {
   std::vector<float> take_floats(const std::string& name, const Shape& shape);  // from BF16, F16 or F32
   std::vector<int64_t> take_integers(const std::string& name, const Shape& shape);
 
+  [[nodiscard]] std::vector<std::string_view> unused() const;
   // Throws an Error that names a tensor which is neither used nor of a kind that a text model does without.
   void expect_all_used() const;
 

@@ -66,6 +66,41 @@ void declare_engine(Options& options, EngineOptions& engine) {
                }});
 }
 
+void declare_training(Options& options, ServeFlags& flags) {
+  constexpr size_t kAdapterRoomBytes = size_t{768} << 20;
+  ServiceOptions& service = flags.service;
+  const auto add_adapter = [&](const std::string& text) {
+    const size_t equals = std::filesystem::exists(text) ? std::string::npos : text.find('=');
+    const std::filesystem::path folder = equals == std::string::npos ? text : text.substr(equals + 1);
+    if (!std::filesystem::is_directory(folder)) fail("--lora: {} is no folder", folder.string());
+    const std::string name =
+        equals == std::string::npos ? std::filesystem::canonical(folder).filename().string() : text.substr(0, equals);
+    if (!service.adapters.emplace(valid_utf8(name), folder).second)
+      fail("--lora names {} twice: write NAME=PATH", name);
+    flags.engine.spare_bytes = kAdapterRoomBytes;
+  };
+  options.add({.name = "--lora",
+               .placeholder = "PATH",
+               .help = "A LoRA adapter, under its folder's name or as NAME=PATH; may be repeated",
+               .take = add_adapter,
+               .repeats = true});
+  options.add({"--allow-updates", "PATH",
+               "Let clients pause the server, and load weights and adapters from under this folder",
+               [&](const std::string& text) {
+                 if (!std::filesystem::is_directory(text)) fail("--allow-updates: {} is no folder", text);
+                 service.update_folder = std::filesystem::canonical(text);
+                 flags.engine.spare_bytes = kAdapterRoomBytes;
+               }});
+  options.add({"--logprobs-mode", "raw_logprobs|processed_logprobs",
+               "Before or after penalties, temperature and cuts (default: raw)", [&](const std::string& text) {
+                 if (text != "raw_logprobs" && text != "processed_logprobs")
+                   fail("--logprobs-mode takes raw_logprobs or processed_logprobs, not '{}'", text);
+                 service.logprobs_mode = text == "raw_logprobs" ? LogprobsMode::kRaw : LogprobsMode::kProcessed;
+               }});
+  options.choice("--routed-experts", service.routed_experts, {"vllm", "prime-rl"},
+                 "Give every reply of /inference/v1/generate its experts, in this form");
+}
+
 }  // namespace
 
 std::string environment_text(const char* name) {
@@ -99,6 +134,7 @@ void ServeFlags::declare(Options& options) {
                    service.media_hosts.push_back(name);
                  }
                }});
+  declare_training(options, *this);
   options.choice("--kv-cache", kv_cache, {"bf16"}, "Type of the cached keys and values");
 
   options.integer("--max-tokens", service.max_tokens, "Default limit on a reply (default: the room left)", 1);

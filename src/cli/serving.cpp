@@ -7,6 +7,10 @@ namespace lockstep {
 ServedModel::ServedModel(const ServeFlags& flags)
     : loaded(flags), service(*loaded.checkpoint, *loaded.backend, *loaded.model, flags.engine, flags.service) {
   if (flags.chat_template && !service.chat.problem().empty()) fail("--chat-template: {}", service.chat.problem());
+  if (flags.service.adapters.contains(service.name))
+    fail("--lora: an adapter needs another name than the model's: write NAME=PATH");
+  if (!flags.service.update_folder.empty())
+    service.keeper = &keeper.emplace(service, *loaded.backend, loaded.checkpoint, loaded.model, flags.engine);
 }
 
 const Bell& stop_signal() {

@@ -3,7 +3,7 @@
 
 #include "cli/flags.h"
 #include "cli/loading.h"
-#include "server/service.h"
+#include "server/training/weight_keeper.h"
 
 namespace lockstep {
 
@@ -13,6 +13,7 @@ struct ServedModel {
 
   LoadedModel loaded;
   Service service;
+  std::optional<WeightKeeper> keeper;
 };
 
 // From this call on, SIGINT and SIGTERM ring the bell. A second one ends the program at once.

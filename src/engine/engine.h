@@ -30,6 +30,8 @@ struct EngineOptions {
   std::string prompt_cache_dir;                 // where they also last across restarts; empty for nowhere
   double prompt_cache_dir_gib = 32;
   std::string weights_identity;     // for that folder: it differs wherever the weights or the program do
+  WeightsVersionPtr weights;        // which replies report
+  size_t spare_bytes = 0;           // of the device, left free for adapters and their recorded passes
   bool archives_all = false;        // for checks: prefixes are copied even where reading them again would be quicker
   int pages = 0;                    // the pool's size; 0 takes what memory allows
   RoundMaker make_round;            // for tools that launch a round in another way
@@ -58,11 +60,12 @@ struct EngineStats {
   uint64_t pictures = 0;  // that went through the tower
   uint64_t drafted = 0;
   uint64_t accepted = 0;
-  uint64_t set_aside = 0;   // times that a request gave up its lane for want of room
-  std::string fatal_error;  // once set, every request fails with it
+  uint64_t set_aside = 0;       // times that a request gave up its lane for want of room
+  std::string unloaded_reason;  // while set, every request fails with it
+  std::string fatal_error;      // once set, every request fails with it
 };
 
-// Runs rounds on a thread of its own. Every function may be called from any thread, and none waits for a round.
+// Runs rounds on a thread of its own. Every function may be called from any thread, and most do not wait for a round.
 class Engine {
  public:
   // Plans memory and allocates it, or throws an Error that says what does not fit.
@@ -73,6 +76,18 @@ class Engine {
 
   // Requests given together arrive together.
   void submit(std::vector<Request> requests);
+
+  // These wait for the round under way.
+  // While frozen no round runs, and open requests stay open.
+  void freeze(bool is_frozen);
+  void abort_open();
+  // Of the device.
+  void clear_cache();
+  // Gives up the model and all that it holds on the device. Open requests wait for `load`, which they then read their
+  // tokens again under; or, unless frozen, they fail for that reason.
+  void unload(std::string reason);
+  // After `unload`. The options must give the same context. Throws an Error, and stays unloaded, if they do not fit.
+  void load(Model& model, const EngineOptions& options);
 
   [[nodiscard]] int context() const;
   [[nodiscard]] EngineStats stats() const;

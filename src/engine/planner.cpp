@@ -141,7 +141,10 @@ LaneWork& Planner::add_work(Sequence& sequence, int rows, std::span<const Token>
                 .pictures = sequence.request.pictures,
                 .settings = sequence.request.sampling,
                 .logprobs = sequence.request.logprobs,
-                .top_logprobs = sequence.request.top_logprobs};
+                .top_logprobs = sequence.request.top_logprobs,
+                .logprobs_mode = sequence.request.logprobs_mode,
+                .adapter = seat.adapter,
+                .notes_routes = sequence.request.notes_routes};
   if (work.draws) {
     work.adjustments = sequence.adjustments.entries();
     work.masked = sequence.request.constrained;

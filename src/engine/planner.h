@@ -3,9 +3,9 @@
 #include <vector>
 
 #include "engine/drafts/drafter.h"
-#include "engine/pictures/picture_shelf.h"
 #include "engine/prompt_pace.h"
 #include "engine/seating.h"
+#include "engine/shelves/picture_shelf.h"
 
 namespace lockstep {
 

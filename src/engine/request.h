@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "media/picture.h"
+#include "models/adapter.h"
 #include "ops/sampling.h"
 
 namespace lockstep {
@@ -25,7 +26,19 @@ enum class Finish {
   kWatcher,   // Watcher::on_token said so
   kLength,
   kCancelled,
+  kAborted,  // by Engine::abort_open: its tokens so far are its reply
   kError,
+};
+
+struct WeightsVersion {
+  std::string label;     // as a trainer named them
+  std::string identity;  // of their checkpoint
+};
+using WeightsVersionPtr = std::shared_ptr<const WeightsVersion>;
+
+struct WeightsSpan {
+  int first_token = 0;  // of the reply
+  WeightsVersionPtr version;
 };
 
 struct Outcome {
@@ -39,7 +52,9 @@ struct Outcome {
   int prompt_passes = 0;
   double queue_seconds = 0;
   double prefill_seconds = 0;
-  double decode_seconds = 0;  // from the first token to the last
+  double decode_seconds = 0;         // from the first token to the last
+  std::vector<WeightsSpan> weights;  // empty if it ended before any reported a token
+  std::vector<uint16_t> routes;      // with Request::notes_routes: [every token but the last][layer][rank]
 };
 
 // Follows one request. The engine's thread makes every call, so none may block. An exception fails this request only.
@@ -85,6 +100,10 @@ struct Request {
   std::vector<std::pair<Token, float>> logit_bias;
   bool logprobs = true;  // false: ScoredToken::logprob is not needed, and may be anything
   int top_logprobs = 0;
+  LogprobsMode logprobs_mode = LogprobsMode::kRaw;
+  AdapterPtr adapter;
+  bool notes_routes = false;
+  bool is_aborted = false;  // it ends at once
   bool score_prompt = false;
   bool draft = true;
   bool constrained = false;

@@ -38,19 +38,22 @@ void mask_stop_tokens(std::span<const Token> stop_tokens, std::span<uint32_t> ma
 
 }  // namespace
 
-Scheduler::Scheduler(Backend& backend, Model& model, const EngineOptions& options)
+Scheduler::Scheduler(Backend& backend, Model& model, const EngineOptions& options, EngineStats totals)
     : workspace_(backend, model, options),
       drafter_(warm_up(workspace_, options), options),
       seating_(workspace_, options),
-      planner_(workspace_, seating_, drafter_, options) {
+      planner_(workspace_, seating_, drafter_, options),
+      adapters_(workspace_),
+      weights_(options.weights),
+      totals_(std::move(totals)) {
   workspace_.link.take_traffic();  // of the rehearsals
   totals_.link_bytes_per_second = workspace_.link.bytes_per_second();
 }
 
 bool Scheduler::step(std::vector<SequencePtr>& ended) {
-  poll_sequences();
-  seating_.retire(ended);
+  retire(ended);
   seating_.admit();
+  adapters_.tend(seating_.seated());
   seating_.tend_archive();
   seating_.grow(drafter_.lookahead());
 
@@ -78,7 +81,7 @@ EngineStats Scheduler::stats() const {
   EngineStats stats = totals_;
   stats.lanes = workspace_.plan.store.lanes;
   stats.page_bytes = workspace_.model.info().lane_bytes.page;
-  stats.pictures = planner_.shelf().encoded();
+  stats.pictures += planner_.shelf().encoded();
   seating_.describe(stats);
   return stats;
 }
@@ -88,17 +91,21 @@ void Scheduler::add(SequencePtr sequence) {
   seating_.enqueue(std::move(sequence));
 }
 
-void Scheduler::end_all(Finish finish, const std::string& error, std::vector<SequencePtr>& ended) {
-  for (SequencePtr& sequence : seating_.abandon()) {
-    sequence->end(finish, error);
-    if (!std::exchange(sequence->told_end, true)) ended.push_back(std::move(sequence));
+std::vector<SequencePtr> Scheduler::release() {
+  std::vector<SequencePtr> sequences = seating_.abandon();
+  std::erase_if(sequences, [](const SequencePtr& sequence) { return sequence->told_end; });
+  std::ranges::sort(sequences, {}, &Sequence::id);
+  for (const SequencePtr& sequence : sequences) {
+    if (sequence->key) sequence->renew_key();
   }
+  return sequences;
 }
 
-void Scheduler::poll_sequences() {
+void Scheduler::retire(std::vector<SequencePtr>& ended) {
   const Instant instant = now();
   for (const SequencePtr& sequence : seating_.queue()) sequence->poll(instant);
   for (const SequencePtr& sequence : seating_.seated()) sequence->poll(instant);
+  seating_.retire(ended);
 }
 
 void Scheduler::fill_masks(const Plan& plan) {
@@ -151,6 +158,9 @@ void Scheduler::collect(const Plan& plan) {
     }
     seat.position += work.rows - work.draft_count();
     const LaneReport report = workspace_.round->report(index);
+    std::vector<WeightsSpan>& spans = sequence.outcome.weights;
+    if ((work.draws || work.scored_rows > 0) && (spans.empty() || spans.back().version != weights_))
+      spans.push_back({sequence.reply_size(), weights_});
     collect_scores(sequence, work, report);
     if (work.draws) collect_tokens(sequence, work, report);
     if (seat.position == sequence.final_size) sequence.end(Finish::kLength);

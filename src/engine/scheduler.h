@@ -3,13 +3,15 @@
 #include <vector>
 
 #include "engine/planner.h"
+#include "engine/shelves/adapter_shelf.h"
 
 namespace lockstep {
 
 // Takes sequences through rounds, one step at a time, on one thread.
 class Scheduler {
  public:
-  Scheduler(Backend& backend, Model& model, const EngineOptions& options);
+  // It counts on from `totals`.
+  Scheduler(Backend& backend, Model& model, const EngineOptions& options, EngineStats totals = {});
 
   [[nodiscard]] const MemoryPlan& memory_plan() const { return workspace_.plan; }
   // Sequences, or prefixes that are not yet on the disk.
@@ -21,11 +23,15 @@ class Scheduler {
   void add(SequencePtr sequence);
   // Runs a round if any lane has work, and says whether one did. Sequences that ended are added to `ended`.
   bool step(std::vector<SequencePtr>& ended);
-  // Ends every sequence without touching the device.
-  void end_all(Finish finish, const std::string& error, std::vector<SequencePtr>& ended);
+  // A step with no round: it only notices the sequences that have ended.
+  void retire(std::vector<SequencePtr>& ended);
+  void abort_all() { seating_.abort_all(); }
+  void clear_cache() { seating_.cache().clear(); }
+  // Lets go of the sequences whose end is not yet told, the oldest first, without touching the device. Another
+  // scheduler can go on with them.
+  std::vector<SequencePtr> release();
 
  private:
-  void poll_sequences();
   void fill_masks(const Plan& plan);
   void work_ahead(const Plan& plan);
   void collect(const Plan& plan);
@@ -36,6 +42,8 @@ class Scheduler {
   Drafter drafter_;
   Seating seating_;
   Planner planner_;
+  AdapterShelf adapters_;
+  WeightsVersionPtr weights_;
   EngineStats totals_;
   uint64_t next_id_ = 0;
   std::vector<SegmentTokens> upcoming_;

@@ -37,7 +37,7 @@ void Seating::describe(EngineStats& stats) const {
   stats.pages_used = pool_.pages_of(PageHolder::kLane);
   stats.pages_total = pool_.total();
   stats.cache_bytes = cache_.size_bytes();
-  stats.set_aside = set_aside_;
+  stats.set_aside += set_aside_;
   archive_.describe(stats);
 }
 
@@ -51,7 +51,10 @@ void Seating::enqueue(SequencePtr sequence) {
 void Seating::retire(std::vector<SequencePtr>& ended) {
   const auto leaves = [&](const SequencePtr& sequence) {
     if (!sequence->ended) return false;
-    if (!std::exchange(sequence->told_end, true)) ended.push_back(sequence);
+    if (!std::exchange(sequence->told_end, true)) {
+      read_routes(*sequence);
+      ended.push_back(sequence);
+    }
     admission_due_ = true;
     if (sequence->seat.lane == kNone) return true;
     if (sequence->failed()) {
@@ -66,6 +69,28 @@ void Seating::retire(std::vector<SequencePtr>& ended) {
   };
   queue_.remove_if(leaves);
   std::erase_if(seated_, leaves);
+}
+
+void Seating::read_routes(Sequence& sequence) const {
+  if (!sequence.request.notes_routes || sequence.failed()) return;
+  const RoutePart& part = workspace_.model.info().routes;
+  const LaneMemory& memory = workspace_.store.memory();
+  const size_t values = static_cast<size_t>(part.layers) * part.chosen;
+  const int positions = std::min(sequence.seat.position, sequence.size() - 1);
+  std::vector<uint16_t>& routes = sequence.outcome.routes;
+  routes.resize(positions * values);
+  for (int first = 0; first < positions; first += kPageTokens) {
+    workspace_.device.download(
+        &routes[first * values],
+        memory.pages + sequence.seat.pages[first / kPageTokens] * memory.page_bytes + part.offset,
+        std::min(kPageTokens, positions - first) * values * sizeof(uint16_t));
+  }
+  workspace_.device.wait();
+}
+
+void Seating::abort_all() {
+  for (const SequencePtr& sequence : queue_) sequence->end(Finish::kAborted);
+  for (const SequencePtr& sequence : seated_) sequence->end(Finish::kAborted);
 }
 
 void Seating::keep_in_cache(Sequence& sequence) {

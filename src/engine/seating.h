@@ -45,7 +45,9 @@ class Seating {
   void requeue_overruled();
   // After a round that read a prompt: the queue may now find its prefix cached.
   void note_progress() { admission_due_ = true; }
-  // Lets go of every sequence, after a failure of the device.
+  // Ends every sequence with the tokens that it has.
+  void abort_all();
+  // Lets go of every sequence, and does not touch the device.
   std::vector<SequencePtr> abandon();
 
  private:
@@ -65,6 +67,7 @@ class Seating {
   void restore(Sequence& sequence);
   void begin_reading(Sequence& sequence);
   bool extend(Sequence& sequence, int tokens);
+  void read_routes(Sequence& sequence) const;
   void keep_in_cache(Sequence& sequence);
   void set_aside_paused();
   void set_aside(SequencePtr sequence);

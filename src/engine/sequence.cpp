@@ -41,7 +41,11 @@ Sequence::Sequence(Request given, const ModelInfo& model, int context)
   std::erase_if(request.stop_tokens, [&](Token token) { return token < 0 || token >= model.vocabulary; });
   request.top_logprobs = std::clamp(request.top_logprobs, 0, kMaxTopLogprobs);
   tokens = std::move(request.prompt);
+  // Only pages that were written for such requests hold their routes.
+  if (request.adapter || request.notes_routes)
+    request.cache_salt += fmt::format("\n{} {}", request.adapter ? request.adapter->digest : "", request.notes_routes);
   if (request.cache) renew_key();
+  if (request.is_aborted) end(Finish::kAborted);
   prompt_size = size();
   final_size = prompt_size + std::clamp(request.max_tokens, 0, context - prompt_size);
   // A constrained sequence's masks do this instead, since its grammar may allow nothing else.

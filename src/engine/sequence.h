@@ -17,6 +17,7 @@ struct Restoration;
 // Where a sequence sits. It is all lost when the sequence is set aside, and read again when it comes back.
 struct Seat {
   int lane = kNone;
+  int adapter = kNone;  // its place on the shelf
   std::vector<int> pages;
   int position = 0;                          // rows that stand: the pending ones too
   int pending_rows = 0;                      // kept, but not yet applied to the recurrent state

@@ -11,6 +11,8 @@ namespace lockstep {
 struct PixelRange {
   int64_t least = 0;
   int64_t most = 0;
+
+  bool operator==(const PixelRange&) const = default;
 };
 
 struct SizeRules {
@@ -19,6 +21,8 @@ struct SizeRules {
   double frames_per_second = 2;
   int least_frames = 4;
   int most_frames = 768;
+
+  bool operator==(const SizeRules&) const = default;
 };
 
 // Both throw an Error if one side is over 200 times the other.

@@ -50,9 +50,10 @@ Attention attention_shape(const Config& config, AttentionKind kind) {
 
 Mlp load_mlp(WeightLoader& loader, const std::string& prefix, int inner) {
   const int width = loader.config().size("hidden_size");
-  return {
-      loader.stack({{prefix + "gate_proj", inner}, {prefix + "up_proj", inner}}, width, {MatrixLayout::Kind::kGated}),
-      loader.matrix(prefix + "down_proj", width, inner)};
+  const std::vector<WeightLoader::Part> gate_up = {{prefix + "gate_proj", inner}, {prefix + "up_proj", inner}};
+  const std::vector<WeightLoader::Part> down = {{prefix + "down_proj", width}};
+  return {loader.stack(gate_up, width, {MatrixLayout::Kind::kGated}), loader.stack(down, inner),
+          loader.adaptable(gate_up, width), loader.adaptable(down, inner)};
 }
 
 // Experts come stacked into three modules, fused into two tensors, or one by one.
@@ -92,6 +93,7 @@ Experts load_experts(WeightLoader& loader, const std::string& prefix) {
   Experts experts;
   experts.count = config.count("num_experts");
   experts.chosen = config.count("num_experts_per_tok", {}, experts.count);
+  experts.notes = loader.give_route_notes(experts.chosen);
   experts.normalize = config.flag("norm_topk_prob", true);
   std::vector<WeightLoader::Part> router = {{prefix + "gate", experts.count}};
   if (config.integer("shared_expert_intermediate_size", 0) != 0) {
@@ -106,10 +108,15 @@ Experts load_experts(WeightLoader& loader, const std::string& prefix) {
 
 }  // namespace
 
-Mixer::Mixer(std::variant<DeltaNet, Attention> core, MatrixPtr in_proj, MatrixPtr out_proj, MixerScratch& scratch)
+void Projection::forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const {
+  ops.run(op::Linear{*matrix_, in, out});
+  if (adaptation_->applies(batch)) ops.run(op::Adapt{*adaptation_, batch, in, out});
+}
+
+Mixer::Mixer(std::variant<DeltaNet, Attention> core, Projection in_proj, Projection out_proj, MixerScratch& scratch)
     : core_(std::move(core)), in_proj_(std::move(in_proj)), out_proj_(std::move(out_proj)), scratch_(&scratch) {
-  scratch.projected.fit(in_proj_->outputs());
-  scratch.heads.fit(out_proj_->inputs());
+  scratch.projected.fit(in_proj_.matrix().outputs());
+  scratch.heads.fit(out_proj_.matrix().inputs());
 }
 
 Mixer Mixer::deltanet(WeightLoader& loader, const std::string& layer, MixerScratch& scratch) {
@@ -118,17 +125,18 @@ Mixer Mixer::deltanet(WeightLoader& loader, const std::string& layer, MixerScrat
   DeltaNet core = deltanet_shape(loader.config());
   const int values = core.value_heads * core.value_width;
   const int channels = 2 * core.key_heads * core.key_width + values;
-  MatrixPtr in_proj = loader.stack({{prefix + "in_proj_qkv", channels},
-                                    {prefix + "in_proj_z", values},
-                                    {prefix + "in_proj_a", core.value_heads},
-                                    {prefix + "in_proj_b", core.value_heads}},
-                                   width);
+  Projection in_proj(loader,
+                     {{prefix + "in_proj_qkv", channels},
+                      {prefix + "in_proj_z", values},
+                      {prefix + "in_proj_a", core.value_heads},
+                      {prefix + "in_proj_b", core.value_heads}},
+                     width);
   core.convolution = loader.vector(prefix + "conv1d.weight", {channels, 1, kConvolutionTaps});
   core.a_log = loader.vector(prefix + "A_log", {core.value_heads});
   core.dt_bias = loader.vector(prefix + "dt_bias", {core.value_heads});
   core.norm = loader.norm(prefix + "norm", core.value_width, 0);
   loader.give_lane_memory(core);
-  return {std::move(core), std::move(in_proj), loader.matrix(prefix + "out_proj", width, values), scratch};
+  return {std::move(core), std::move(in_proj), {loader, {{prefix + "out_proj", width}}, values}, scratch};
 }
 
 Mixer Mixer::attention(WeightLoader& loader, const std::string& layer, MixerScratch& scratch, AttentionKind kind) {
@@ -158,19 +166,19 @@ Mixer Mixer::attention(WeightLoader& loader, const std::string& layer, MixerScra
     core.index_key_norm = loader.norm(prefix + "indexer.k_layernorm", core.index_width);
   }
   loader.give_lane_memory(core);
-  return {std::move(core), loader.stack(parts, width), loader.matrix(prefix + "o_proj", width, queries), scratch};
+  return {std::move(core), {loader, parts, width}, {loader, {{prefix + "o_proj", width}}, queries}, scratch};
 }
 
 void Mixer::forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const {
-  const RowsView projected = scratch_->projected.view(in.count, in_proj_->outputs());
-  const RowsView heads = out.empty() ? RowsView{} : scratch_->heads.view(in.count, out_proj_->inputs());
-  ops.run(op::Linear{*in_proj_, in, projected});
+  const RowsView projected = scratch_->projected.view(in.count, in_proj_.matrix().outputs());
+  const RowsView heads = out.empty() ? RowsView{} : scratch_->heads.view(in.count, out_proj_.matrix().inputs());
+  in_proj_.forward(ops, batch, in, projected);
   if (const auto* core = std::get_if<Attention>(&core_)) {
     ops.run(op::Attend{*core, batch, projected, heads});
   } else {
     ops.run(op::Recur{std::get<DeltaNet>(core_), batch, projected, heads});
   }
-  if (!out.empty()) ops.run(op::Linear{*out_proj_, heads, out});
+  if (!out.empty()) out_proj_.forward(ops, batch, heads, out);
 }
 
 FeedForward::FeedForward(WeightLoader& loader, const std::string& layer) {
@@ -188,7 +196,7 @@ void FeedForward::forward(Ops& ops, const Batch& batch, RowsView in, RowsView ou
   if (const auto* experts = std::get_if<Experts>(&block_)) {
     ops.run(op::MixExperts{*experts, batch, in, out});
   } else {
-    ops.run(op::ApplyMlp{std::get<Mlp>(block_), in, out});
+    ops.run(op::ApplyMlp{std::get<Mlp>(block_), batch, in, out});
   }
 }
 

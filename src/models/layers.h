@@ -18,6 +18,20 @@ struct AttentionKind {
   bool indexed = false;
 };
 
+// A dense matrix that adapters may change.
+class Projection {
+ public:
+  Projection(WeightLoader& loader, const std::vector<WeightLoader::Part>& parts, int columns)
+      : matrix_(loader.stack(parts, columns)), adaptation_(loader.adaptable(parts, columns)) {}
+
+  [[nodiscard]] const Matrix& matrix() const { return *matrix_; }
+  void forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const;
+
+ private:
+  MatrixPtr matrix_;
+  std::shared_ptr<Adaptation> adaptation_;
+};
+
 // What a model's mixers share.
 struct MixerScratch {
   BlockScratch projected;
@@ -34,11 +48,11 @@ class Mixer {
   void forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const;
 
  private:
-  Mixer(std::variant<DeltaNet, Attention> core, MatrixPtr in_proj, MatrixPtr out_proj, MixerScratch& scratch);
+  Mixer(std::variant<DeltaNet, Attention> core, Projection in_proj, Projection out_proj, MixerScratch& scratch);
 
   std::variant<DeltaNet, Attention> core_;
-  MatrixPtr in_proj_;  // every projection of the input, stacked
-  MatrixPtr out_proj_;
+  Projection in_proj_;  // every projection of the input, stacked
+  Projection out_proj_;
   const MixerScratch* scratch_;
 };
 

@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 
+#include "models/adapter.h"
 #include "models/segment_tokens.h"
 #include "ops/backend.h"
 
@@ -31,6 +32,13 @@ struct ExpertSizes {
   }
 };
 
+// The part of a page that holds the experts which its positions chose.
+struct RoutePart {
+  size_t offset = 0;
+  int layers = 0;  // 0 in a model without experts
+  int chosen = 0;
+};
+
 struct ModelInfo {
   std::string architecture;
   int vocabulary = 0;
@@ -46,6 +54,8 @@ struct ModelInfo {
   size_t host_table_bytes = 0;
   size_t embedding_bytes = 0;  // unless it is lm_head too
   ExpertSizes experts;
+  RoutePart routes;
+  std::vector<AdapterSite> adapter_sites;
   std::shared_ptr<ExpertCache> expert_cache;  // of a loaded model whose experts are split
 
   // The embedding is in host memory if experts are.
@@ -92,10 +102,19 @@ class Model {
   virtual RowsView step_chain(Ops& ops, const Chain& chain) = 0;
 };
 
+struct MatrixShape {
+  std::string name;
+  WeightFormat format = WeightFormat::kBf16;  // once loaded, so never F16 or F32
+  int rows = 0;
+  int columns = 0;
+  int bits = 0;
+};
+
 // What a model would take, found from its checkpoint's headers.
 struct ModelSurvey {
   ModelInfo info;
   std::map<WeightFormat, size_t> matrix_bytes;  // by stored format
+  std::vector<MatrixShape> matrices;            // in the order of loading
   std::shared_ptr<Model> outline;               // its matrices have shapes and no contents: only for sizing its passes
 };
 

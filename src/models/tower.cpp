@@ -46,10 +46,10 @@ MatrixPtr load_patch_matrix(WeightLoader& loader, const std::string& module, int
 }  // namespace
 
 std::unique_ptr<Tower> Tower::load(WeightLoader& loader) {
-  for (const char* prefix : {"model.visual.", "vision_tower.", "model.vision_tower."}) {
+  for (const std::string_view prefix : kTowerPrefixes) {
     if (loader.picture_rows() == 0 || !loader.tensors().has_prefix(prefix)) continue;
     try {
-      return std::make_unique<Tower>(loader, prefix, loader.picture_rows());
+      return std::make_unique<Tower>(loader, std::string(prefix), loader.picture_rows());
     } catch (const Error& error) {
       fail("{}. To serve text alone, give --no-vision", error.what());
     }

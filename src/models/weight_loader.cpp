@@ -49,6 +49,10 @@ MatrixPtr WeightLoader::load(std::span<const MatrixSource> parts, MatrixLayout l
       fail("tensor {}.weight: {} needs a hidden_size that is a multiple of 32", part.name, format_name(part.format));
     }
     survey_.matrix_bytes[part.format] += loaded_bytes(part);
+    const bool is_rounded = part.format == WeightFormat::kF16 || part.format == WeightFormat::kF32;
+    if (!is_loading())
+      survey_.matrices.push_back(
+          {part.name, is_rounded ? WeightFormat::kBf16 : part.format, part.rows, part.columns, part.bits});
   }
   if (layout.experts > 0) layout.cache = survey_.info.expert_cache.get();
   MatrixPtr matrix = is_loading() ? backend_.weights.load(parts, layout) : backend_.weights.outline(parts, layout);
@@ -74,6 +78,28 @@ Norm WeightLoader::norm(const std::string& module, int width, float offset) {
   std::vector<float> weight = tensors_.take_floats(module + ".weight", {width});
   for (float& value : weight) value += offset;
   return {load(weight), static_cast<float>(config_.positive("rms_norm_eps", 1e-6))};
+}
+
+RouteNotes WeightLoader::give_route_notes(int chosen) {
+  RoutePart& part = survey_.info.routes;
+  if (routed_layers_ == 0) {
+    part = {survey_.info.lane_bytes.page, config_.size("num_hidden_layers"), chosen};
+    survey_.info.lane_bytes.page += round_up<size_t>(sizeof(uint16_t) * kPageTokens * part.layers * chosen, 256);
+  }
+  if (routed_layers_ == part.layers) return {};
+  return {part.offset + sizeof(uint16_t) * chosen * routed_layers_++, part.layers * chosen};
+}
+
+std::shared_ptr<Adaptation> WeightLoader::adaptable(const std::vector<Part>& parts, int columns) {
+  AdapterSite site{.inputs = columns, .adaptation = std::make_shared<Adaptation>()};
+  Adaptation& adaptation = *site.adaptation;
+  if (!parts.front().module.starts_with(trunk_)) return site.adaptation;
+  for (const Part& part : parts) {
+    site.modules.push_back(part.module.substr(trunk_.size()));
+    adaptation.starts[adaptation.parts + 1] = adaptation.starts[adaptation.parts] + part.rows;
+    ++adaptation.parts;
+  }
+  return survey_.info.adapter_sites.emplace_back(site).adaptation;
 }
 
 ModelInfo WeightLoader::finish(bool has_mtp, bool has_tower) {

@@ -64,6 +64,10 @@ class WeightLoader {
     survey_.info.lane_bytes = {layer.offset.slot + needed.slot, layer.offset.log_row + needed.log_row,
                                layer.offset.page + needed.page};
   }
+  // For each layer's experts in turn. Those of the MTP layer get no notes.
+  RouteNotes give_route_notes(int chosen);
+  // Lets adapters change a matrix of the trunk.
+  std::shared_ptr<Adaptation> adaptable(const std::vector<Part>& parts, int columns);
   void count_host_table(size_t size_bytes) { survey_.info.host_table_bytes += size_bytes; }
 
   // Call it last. Throws an Error if a tensor was passed over.
@@ -82,6 +86,7 @@ class WeightLoader {
   int picture_rows_;
   bool ties_embeddings_;
   float norm_offset_ = 1;
+  int routed_layers_ = 0;
   ModelSurvey survey_;
   Workers workers_{kMostThreads};
 };

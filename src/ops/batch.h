@@ -54,6 +54,7 @@ struct RowInfo {
   Token next_token = 0;           // the MTP layer's input; `accept` fills it in for rows that draw
   int32_t snapshot_slot = kNone;  // a committed row: the state after it is also written to this slot
   int32_t picture_row = kNone;    // that stands in for its token's embedding
+  int32_t adapter = kNone;
   Shift shift;
   Shift block_shift;  // of the first row in its block of the indexer
 };
@@ -68,6 +69,10 @@ struct LaneMemory {
   size_t page_bytes = 0;
   const int32_t* page_table = nullptr;  // [lanes][pages_per_lane]; position p is in entry p / kPageTokens
   int32_t pages_per_lane = 0;
+
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE std::byte* page_of(int lane, int position) const {
+    return pages + page_table[int64_t{lane} * pages_per_lane + position / kPageTokens] * page_bytes;
+  }
 };
 
 struct Batch {
@@ -76,6 +81,8 @@ struct Batch {
   int32_t row_count = 0;        // padding included
   int32_t segment_count = 0;    // the same
   LaneMemory memory;
+  bool adapts = false;        // rows may name adapters
+  bool notes_routes = false;  // the experts that rows choose are written to their pages
 };
 
 // The room that one layer needs, or where its part starts. All are multiples of 256 bytes.

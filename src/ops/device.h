@@ -78,6 +78,9 @@ class Device {
   // Records without running, so that the first `replay` is as fast as the others.
   virtual void record(uint64_t /*key*/, const std::function<void()>& /*work*/) {}
 
+  // Gives up the recordings whose key has all of these bits. With none named, also the scratch memory that grew.
+  virtual void forget(uint64_t /*key_bits*/) {}
+
   // Runs `work` once as `replay` would, waits, and says where the time went.
   virtual std::vector<LaunchTime> profile(const std::function<void()>& work) = 0;
   // Bytes a second that this device reads from its memory, measured now.

@@ -80,9 +80,24 @@ struct Linear {
   }
 };
 
+// `out` is the product of `in` with a matrix, and gets each row's change to it.
+struct Adapt {
+  static constexpr const char* kName = "adapt";
+  const Adaptation& adaptation;
+  const Batch& batch;
+  RowsView in;
+  RowsView out;
+
+  [[nodiscard]] int check() const {
+    expect_vectors("adapt input", in, batch.row_count, in.width);
+    return expect_rows("adapt output", out, batch.row_count, adaptation.starts[adaptation.parts]);
+  }
+};
+
 struct ApplyMlp {
   static constexpr const char* kName = "mlp";
   const Mlp& mlp;
+  const Batch& batch;  // only for its adapters
   RowsView in;
   RowsView out;
 
@@ -225,9 +240,10 @@ struct Extend {
 
 }  // namespace op
 
-using Op = std::variant<op::Embed, op::Gather, op::Normalize, op::Linear, op::ApplyMlp, op::MixExperts, op::HcWrite,
-                        op::HcRead, op::AddNgram, op::Recur, op::Attend, op::ScreenLogits, op::Sample, op::Accept,
-                        op::Extend, op::CutPatches, op::AddAndCentre, op::Activate, op::TurnPatches, op::AttendPatches>;
+using Op =
+    std::variant<op::Embed, op::Gather, op::Normalize, op::Linear, op::Adapt, op::ApplyMlp, op::MixExperts, op::HcWrite,
+                 op::HcRead, op::AddNgram, op::Recur, op::Attend, op::ScreenLogits, op::Sample, op::Accept, op::Extend,
+                 op::CutPatches, op::AddAndCentre, op::Activate, op::TurnPatches, op::AttendPatches>;
 
 const char* name_of(const Op& call);
 

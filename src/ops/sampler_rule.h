@@ -68,6 +68,14 @@ LOCKSTEP_HOST_DEVICE inline bool cuts_by_top_p(const SamplingSettings& settings)
   return settings.top_p > 0 && settings.top_p < 1;
 }
 
+LOCKSTEP_HOST_DEVICE inline double reporting_temperature(const SamplingSettings& settings) {
+  return settings.temperature > 0 ? temperature_of(settings) : 1;
+}
+
+LOCKSTEP_HOST_DEVICE inline bool reports_cuts(const LaneRule& rule) {
+  return rule.logprobs_mode == LogprobsMode::kProcessed && rule.settings.temperature > 0;
+}
+
 // The least x that min_p keeps, given the first rank's.
 LOCKSTEP_HOST_DEVICE inline double min_p_line(const SamplingSettings& settings, double lead) {
   return settings.min_p > 0 ? lead + portable_log(settings.min_p) : -HUGE_VAL;

@@ -43,6 +43,14 @@ struct Adjustment {
   int32_t in_prompt = 0;
 };
 
+// Of which distribution a drawn token's log-probability is, and those of its rivals. A greedy row has no temperature
+// and no cuts.
+enum class LogprobsMode : int32_t {
+  kRaw,        // the model's own
+  kTempered,   // after bias, penalties, masks and temperature
+  kProcessed,  // and after the cuts: the one that it was drawn from
+};
+
 // How one segment draws and drafts.
 struct LaneRule {
   SamplingSettings settings;
@@ -52,6 +60,7 @@ struct LaneRule {
   int32_t draws = 0;       // 0 in a prompt chunk that is not the last
   int32_t max_drafts = 0;  // to make for the next round
   float confidence = 0;    // the chain ends before the draft that takes the product of probabilities under this
+  LogprobsMode logprobs_mode = LogprobsMode::kRaw;
 };
 
 // One row of logits.
@@ -65,7 +74,6 @@ struct Draw {
   int32_t top_logprobs = 0;
 };
 
-// Log-probabilities are the model's own: before bias, penalties, masks, temperature and cuts.
 struct Drawn {
   Token token = 0;  // kNone: the row holds NaN or +infinity, or allows no token
   float logprob = 0;
@@ -80,6 +88,7 @@ struct Sampling {
   const Token* column_tokens = nullptr;     // a draft vocabulary: each column's token or kNone. Ties go by column
   Drawn* drawn = nullptr;                   // one a draw
   Drawn* top = nullptr;                     // [draws][kMaxTopLogprobs], best first; may be null if none is asked for
+  bool rescores = false;                    // false: every rule's mode is taken for kRaw. A forced token's always is
 };
 
 // What a round tells the host about one segment.

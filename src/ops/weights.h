@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "ops/adaptation.h"
 #include "ops/batch.h"
 #include "ops/expert_cache.h"
 #include "ops/tensor.h"
@@ -60,6 +61,20 @@ struct Norm {
 struct Mlp {
   MatrixPtr gate_up;
   MatrixPtr down;
+  std::shared_ptr<Adaptation> gate_up_adaptation = std::make_shared<Adaptation>();
+  std::shared_ptr<Adaptation> down_adaptation = std::make_shared<Adaptation>();
+};
+
+// Where a layer writes the experts that a row chose, best first. A page holds [position][layer][rank].
+struct RouteNotes {
+  size_t offset = 0;        // of the layer's, for a page's first position
+  int position_values = 0;  // 0: it writes none
+
+  [[nodiscard]] bool applies(const Batch& batch) const { return batch.notes_routes && position_values > 0; }
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE uint16_t* of(const Batch& batch, const RowInfo& row) const {
+    std::byte* page = batch.memory.page_of(batch.segments[row.segment].lane, row.position);
+    return reinterpret_cast<uint16_t*>(page + offset) + ptrdiff_t{row.position % kPageTokens} * position_values;
+  }
 };
 
 struct Experts {
@@ -69,6 +84,7 @@ struct Experts {
   int count = 0;
   int chosen = 0;
   bool normalize = true;  // norm_topk_prob
+  RouteNotes notes;
 
   void check() const;
 };

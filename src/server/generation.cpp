@@ -17,6 +17,7 @@ constexpr size_t kCallIdDigits = 24;
 Ending ending_of(const Choice& choice, bool at_stop_string) {
   if (at_stop_string) return Ending::kStopString;
   if (choice.outcome.finish == Finish::kLength) return Ending::kLength;
+  if (choice.outcome.finish == Finish::kAborted) return Ending::kAborted;
   // A call that the model itself left unfinished is nothing to act on.
   const bool called =
       std::ranges::any_of(choice.parts, [](const Part& part) { return part.kind == Part::Kind::kCall && !part.cut; });
@@ -48,7 +49,7 @@ class Generation {
   void submit() {
     admission_.emplace(call_, job_);
     // Each key has a prompt cache of its own. A digest is also short, however long the salt that the cache must keep.
-    cache_salt_ = sha256_hex(call_.caller + job_.settings.cache_salt);
+    cache_salt_ = sha256_hex(call_.caller + job_.cache_epoch + job_.settings.cache_salt);
     for (size_t prompt = 0; prompt < job_.prompts.size(); ++prompt) {
       for (int i = 0; i < job_.choices; ++i) {
         choices_.push_back({.index = choices_.size(),
@@ -57,6 +58,7 @@ class Generation {
       }
     }
     part_open_.resize(choices_.size());
+    is_started_.resize(choices_.size());
     unfinished_ = choices_.size();
     if (choices_.size() > 1) family_ = ++call_.service.families;
     feed_engine();
@@ -106,6 +108,7 @@ class Generation {
     request.sampling.seed = choice.seed;
     request.cache_salt = cache_salt_;
     request.family = family_;
+    request.is_aborted = is_aborted_;
     request.logprobs = job_.logprobs;
     request.constrained = watcher->guided();
     if (job_.grammar) request.min_tokens = 0;  // the guide keeps it, and knows when the answer cannot go on
@@ -116,7 +119,11 @@ class Generation {
 
   void apply(Update& update) {
     Choice& choice = choices_[update.choice];
+    // One that is aborted in the queue never had a lane, and its stream must still open.
+    if (update.outcome && update.outcome->finish == Finish::kAborted && !is_started_[choice.index])
+      update.cached_tokens = update.cached_tokens.value_or(0);
     if (update.cached_tokens) {
+      is_started_[choice.index] = true;
       choice.cached_tokens = *update.cached_tokens;
       if (job_.stream) dialect_.start(choice);
     }
@@ -129,9 +136,14 @@ class Generation {
     if (job_.stream && !update.tokens.empty()) dialect_.end_round(choice);
     if (!update.outcome) return;
 
-    if (part_open_[choice.index] && update.outcome->finish == Finish::kLength) choice.parts.back().cut = true;
+    choice.outcome = std::move(*update.outcome);
+    const Finish finish = choice.outcome.finish;
+    is_aborted_ = is_aborted_ || finish == Finish::kAborted;
+    if (part_open_[choice.index] && (finish == Finish::kLength || finish == Finish::kAborted))
+      choice.parts.back().cut = true;
     close_part(choice);
-    choice.outcome = *update.outcome;
+    if (choice.outcome.weights.empty()) choice.outcome.weights.push_back({0, job_.weights});
+    dialect_.note_weights(*choice.outcome.weights.back().version);
     choice.ending = ending_of(choice, update.stop_string.has_value());
     if (job_.grammar) check_against_schemas(*job_.grammar, choice);
     choice.stop_string = update.stop_string.value_or("");
@@ -214,7 +226,9 @@ class Generation {
   std::vector<Choice> choices_;
   size_t submitted_ = 0;
   std::vector<bool> part_open_;
+  std::vector<bool> is_started_;
   size_t unfinished_ = 0;
+  bool is_aborted_ = false;  // and so are the replies that the engine has yet to be given
 };
 
 }  // namespace

@@ -33,6 +33,8 @@ struct Job {
   bool names_tokens_by_id = false;  // in log-probabilities
   bool return_token_ids = false;
   bool mark_drafts = false;
+  WeightsVersionPtr weights;        // when it was read
+  std::string cache_epoch;          // Edition::cache_salt
   std::string model;                // the name to answer under
   std::optional<ApiError> refusal;  // in place of prompts: a dialect may tell it in a stream
 };
@@ -59,7 +61,8 @@ struct Part {
   int call = 0;             // counts the reply's calls from 0
 };
 
-enum class Ending { kEndToken, kStopString, kToolCalls, kLength };
+enum class Ending { kEndToken, kStopString, kToolCalls, kLength, kAborted };
+inline bool is_cut(Ending ending) { return ending == Ending::kLength || ending == Ending::kAborted; }
 
 // One reply, as far as it has come.
 struct Choice {

@@ -8,6 +8,8 @@
 #include "server/generation.h"
 #include "server/limits/body_limits.h"
 #include "server/limits/prompt_limits.h"
+#include "server/training/control_routes.h"
+#include "server/training/token_routes.h"
 #include "server/web_ui/web_ui.h"
 
 namespace lockstep {
@@ -40,6 +42,7 @@ auto read_in_turn(const Errand& errand, Read read) {
 
 template <std::unique_ptr<Dialect> (*kRead)(const Call&)>
 void generating(const Errand& errand) {
+  const Gate::Pass pass(errand.call.service.gate, errand.call.check_client);
   generate(errand.call, *read_in_turn(errand, kRead), errand.responder);
 }
 
@@ -50,6 +53,14 @@ void looking_up(const Errand& errand) {
   MemoryBudget::Share share(call.service.held_memory);  // for as long as a slow reader takes
   if (!share.try_overdraw(found.text().size())) throw ApiError(429, kMemoryIsFull, "", kRateLimitExceeded);
   errand.responder.respond(200, kJsonType, found.text());
+  log_request(call.service.options.log, call.request, 200, {});
+}
+
+// It holds no share of memory, since it may wait for the requests that do.
+template <Json (*kControl)(const Call&)>
+void controlling(const Errand& errand) {
+  const Call& call = errand.call;
+  errand.responder.respond(200, kJsonType, kControl(call).text());
   log_request(call.service.options.log, call.request, 200, {});
 }
 
@@ -84,6 +95,36 @@ constexpr std::array kRoutes = std::to_array<Route>({
     {"GET", "/tokenizer_info", looking_up<tokenizer_info>},
     {"GET", "/v1/models", looking_up<list_models>},
     {"GET", "/v1/models/*", looking_up<describe_model>},
+    {"POST", "/inference/v1/generate", generating<read_vllm_generation>},
+    {"POST", "/generate", generating<read_sglang_generation>},
+    {"POST", "/update_weights_from_disk", reporting<update_weights_from_disk>},
+    {"POST", "/pause", controlling<pause_server>},
+    {"POST", "/pause_generation", controlling<pause_generation>},
+    {"POST", "/resume", controlling<resume_server>},
+    {"POST", "/continue_generation", controlling<resume_server>},
+    {"POST", "/abort_request", controlling<abort_requests>},
+    {"POST", "/reset_prefix_cache", controlling<reset_prefix_cache>},
+    {"POST", "/flush_cache", controlling<reset_prefix_cache>},
+    {"GET", "/flush_cache", controlling<reset_prefix_cache>},
+    {"POST", "/sleep", controlling<sleep_server>},
+    {"POST", "/release_memory_occupation", controlling<sleep_server>},
+    {"POST", "/wake_up", controlling<wake_server>},
+    {"POST", "/resume_memory_occupation", controlling<wake_server>},
+    {"POST", "/update_weights", controlling<update_weights>},
+    {"POST", "/v1/load_lora_adapter", controlling<load_lora_adapter>},
+    {"POST", "/load_lora_adapter", controlling<load_lora_adapter>},
+    {"POST", "/v1/unload_lora_adapter", controlling<unload_lora_adapter>},
+    {"POST", "/unload_lora_adapter", controlling<unload_lora_adapter>},
+    {"POST", "/init_weight*", controlling<refuse_weight_transfer>},
+    {"POST", "/start_weight_update", controlling<refuse_weight_transfer>},
+    {"POST", "/finish_weight_update", controlling<refuse_weight_transfer>},
+    {"POST", "/update_weights_from_distributed", controlling<refuse_weight_transfer>},
+    {"GET", "/is_paused", controlling<report_pause>},
+    {"GET", "/is_sleeping", controlling<report_pause>},
+    {"GET", "/v1/loads", controlling<report_loads>},
+    {"GET", "/server_info", controlling<report_server_info>},
+    {"GET", "/get_server_info", controlling<report_server_info>},
+    {"GET", "/get_world_size", controlling<report_server_info>},
     {"GET", "/metrics", reporting<report_metrics>},
     {"GET", "/health", reporting<report_health>, true},
     {"GET", "/", reporting<send_web_ui_file>, true},
@@ -118,11 +159,13 @@ std::string advice_for(std::string_view path) {
 const Route& find_route(const HttpRequest& request) {
   std::string_view path = request.path;
   if (path.size() > 1 && path.ends_with('/')) path.remove_suffix(1);
+  const Route* other = nullptr;
   for (const Route& route : kRoutes) {
     if (!route.matches(path)) continue;
-    if (route.method != request.method) throw ApiError(405, fmt::format("{} takes {}", route.path, route.method));
-    return route;
+    if (route.method == request.method) return route;
+    other = other != nullptr ? other : &route;
   }
+  if (other != nullptr) throw ApiError(405, fmt::format("{} takes {}", other->path, other->method));
   throw ApiError(404, fmt::format("there is no route {} {}{}", request.method.substr(0, 20), path.substr(0, 200),
                                   advice_for(path)));
 }
@@ -146,7 +189,7 @@ void check_names(const Field& body) {
 
 void follow_route(Service& service, const Route& route, const HttpRequest& request, Responder& responder) {
   std::string caller = route.open ? "" : check_key(service.options.access, request);
-  const bool posted = route.method == "POST";
+  const bool posted = route.method == "POST" && !request.body.empty();
   const std::string_view text = posted ? std::string_view(request.body) : "{}";
   const BodyCost cost = body_cost(text, most_prompt_bytes(service));
   MemoryBudget::Share index(service.held_memory);

@@ -39,54 +39,73 @@ SamplingSettings default_sampling(const GenerationDefaults& recommended, const S
 }
 
 // Every flag that stands in for a field of a request belongs here. The identity covers the checkpoint's own defaults.
-std::string system_fingerprint(const Checkpoint& checkpoint, const ServiceOptions& flags, const DeviceInfo& device) {
+std::string system_fingerprint(const Service& service, const std::string& identity, const ServiceOptions& flags) {
   constexpr size_t kDigits = 16;
-  const SamplingSettings sampling = default_sampling(checkpoint.generation(), flags);
-  std::string settings = fmt::format("{} {} {} {} {} {} {}", checkpoint.identity(), sampling.temperature,
-                                     sampling.top_p, sampling.min_p, std::max(sampling.top_k, 0),
-                                     flags.max_tokens.value_or(0), flags.thinking ? int{*flags.thinking} : -1);
+  const SamplingSettings sampling = default_sampling(service.recommended, flags);
+  std::string settings = fmt::format("{} {} {} {} {} {} {}", identity, sampling.temperature, sampling.top_p,
+                                     sampling.min_p, std::max(sampling.top_k, 0), flags.max_tokens.value_or(0),
+                                     flags.thinking ? int{*flags.thinking} : -1);
   if (flags.repetition_penalty || flags.frequency_penalty || flags.presence_penalty || flags.max_tokens_cap ||
       !flags.reasoning_effort.empty()) {
     settings += fmt::format(" {} {} {} {} {}", sampling.repetition_penalty, sampling.frequency_penalty,
                             sampling.presence_penalty, flags.max_tokens_cap.value_or(0), flags.reasoning_effort);
   }
-  return fmt::format("fp-{}-{}-{}-v{}", sha256_hex(settings).substr(0, kDigits), device.backend, device.generation,
-                     kArithmeticVersion);
+  if (flags.logprobs_mode) settings += fmt::format(" mode {}", static_cast<int>(*flags.logprobs_mode));
+  return fmt::format("fp-{}-{}-{}-v{}", sha256_hex(settings).substr(0, kDigits), service.device.backend,
+                     service.device.generation, kArithmeticVersion);
 }
 
-// How slots and pages are laid out may change with any build, so the program's own bytes are part of the identity.
-EngineOptions for_model(EngineOptions options, const Checkpoint& checkpoint, const Tokenizer& tokenizer,
-                        int vocabulary) {
-  if (!options.prompt_cache_dir.empty())
-    options.weights_identity = checkpoint.identity() + sha256_hex(map_file("/proc/self/exe").text());
-  options.added_tokens = tokenizer.added_tokens();
-  std::erase_if(options.added_tokens, [&](Token token) { return token >= vocabulary; });
-  return options;
+Edition first_edition(const Checkpoint& checkpoint, const ModelInfo& model, const ServiceOptions& flags) {
+  Edition edition{std::make_shared<WeightsVersion>(WeightsVersion{"0", checkpoint.identity()})};
+  for (const auto& [name, folder] : flags.adapters) edition.adapters[name] = read_adapter(folder, model.adapter_sites);
+  edition.has_had_adapters = !edition.adapters.empty();
+  return edition;
 }
 
 }  // namespace
 
-Service::Service(const Checkpoint& checkpoint, Backend& ops, Model& model, EngineOptions engine_options,
+Service::Service(const Checkpoint& checkpoint, Backend& ops, Model& model, EngineOptions given,
                  ServiceOptions service_options)
     : recommended(checkpoint.generation()),
       options(with_recommended_limit(std::move(service_options), recommended)),
       name(valid_utf8(options.name.empty() ? checkpoint.name() : options.name)),
-      device(ops.device.info().name),
-      fingerprint(system_fingerprint(checkpoint, options, ops.device.info())),
-      model_fingerprint(system_fingerprint(checkpoint, {}, ops.device.info())),
+      device(ops.device.info()),
       started_at(unix_seconds()),
       vocabulary(model.info().vocabulary),
+      routes(model.info().routes),
       end_tokens(checkpoint.stop_ids()),
       sampling(default_sampling(checkpoint.generation(), options)),
       tokenizer(checkpoint.tokenizer_json(), checkpoint.tokenizer_config_json()),
       chat_template(checkpoint.chat_template()),
       chat(tokenizer, chat_template, checkpoint.tool_template()),
       grammars(tokenizer, vocabulary, end_tokens),
+      edition(first_edition(checkpoint, model.info(), options)),
       held_memory(static_cast<size_t>(options.request_memory_mib.value_or(std::numeric_limits<int>::max())) << 20),
       reading_memory(kReadingMemoryBytes),
-      engine(ops, model, for_model(std::move(engine_options), checkpoint, tokenizer, vocabulary)),
+      engine(ops, model, engine_options(std::move(given), edition.get()->weights)),
       sights(model.tower() != nullptr ? std::make_unique<SightStore>(checkpoint.size_rules(), engine.context())
                                       : nullptr) {}
+
+std::string Service::fingerprint(const WeightsVersion& weights, const Adapter* adapter) const {
+  return system_fingerprint(*this, weights.identity + (adapter != nullptr ? adapter->digest : ""), options);
+}
+
+std::string Service::model_fingerprint() const {
+  const std::shared_ptr<const Edition> current = edition.get();
+  std::string identity = current->weights->identity;
+  for (const auto& [adapter_name, adapter] : current->adapters) identity += adapter_name + adapter->digest;
+  return system_fingerprint(*this, identity, {.logprobs_mode = options.logprobs_mode});
+}
+
+// How slots and pages are laid out may change with any build, so the program's own bytes are part of the identity.
+EngineOptions Service::engine_options(EngineOptions given, WeightsVersionPtr weights) const {
+  if (!given.prompt_cache_dir.empty())
+    given.weights_identity = weights->identity + sha256_hex(map_file("/proc/self/exe").text());
+  given.weights = std::move(weights);
+  given.added_tokens = tokenizer.added_tokens();
+  std::erase_if(given.added_tokens, [&](Token token) { return token >= vocabulary; });
+  return given;
+}
 
 EngineStats Service::stats() const {
   EngineStats all = engine.stats();

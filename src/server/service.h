@@ -4,10 +4,12 @@
 #include <atomic>
 #include <climits>
 #include <cstdint>
+#include <filesystem>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "checkpoint/settings/generation_defaults.h"
 #include "engine/engine.h"
 #include "server/api/responses/item_store.h"
 #include "server/http/access.h"
@@ -16,6 +18,8 @@
 #include "server/metrics.h"
 #include "server/request_log.h"
 #include "server/sights/sight_store.h"
+#include "server/training/edition.h"
+#include "server/training/gate.h"
 #include "text/chat/chat_format.h"
 #include "text/grammar/grammar.h"
 #include "text/tokenizer/tokenizer.h"
@@ -23,7 +27,7 @@
 namespace lockstep {
 
 class Checkpoint;
-struct GenerationDefaults;
+class WeightKeeper;
 
 // What the operator chose. Sampling settings override generation_config.json, and a request overrides them.
 struct ServiceOptions {
@@ -44,12 +48,16 @@ struct ServiceOptions {
   std::optional<bool> thinking;
   std::string reasoning_effort;
   std::optional<int> max_tokens_cap;  // which no request overrides
+  std::optional<LogprobsMode> logprobs_mode;
+  std::string routed_experts;  // the form in which every reply of /inference/v1/generate has them; may be empty
+  std::map<std::string, std::filesystem::path> adapters;  // by name
+  std::filesystem::path update_folder;                    // resolved; empty if the server may not be changed
 };
 
 // A model that is ready for requests, and what every route needs to know of it. Any thread may use it.
 struct Service {
-  // The checkpoint, the backend and the model must outlive it.
-  Service(const Checkpoint& checkpoint, Backend& ops, Model& model, EngineOptions engine_options,
+  // The backend must outlive it, and so must the model unless the engine is unloaded first.
+  Service(const Checkpoint& checkpoint, Backend& ops, Model& model, EngineOptions given,
           ServiceOptions service_options);
 
   // The engine's, with the replies that it has yet to be given counted as waiting.
@@ -58,20 +66,29 @@ struct Service {
     return std::min(options.max_tokens_cap.value_or(INT_MAX), engine.context());
   }
 
-  const GenerationDefaults& recommended;
+  // Of whatever decides a reply's bits.
+  [[nodiscard]] std::string fingerprint(const WeightsVersion& weights, const Adapter* adapter = nullptr) const;
+  [[nodiscard]] std::string fingerprint() const { return fingerprint(*edition.get()->weights); }
+  // Of the same for the model and all its adapters, less the flags that set defaults.
+  [[nodiscard]] std::string model_fingerprint() const;
+  [[nodiscard]] EngineOptions engine_options(EngineOptions given, WeightsVersionPtr weights) const;
+
+  const GenerationDefaults recommended;
   const ServiceOptions options;  // its max_tokens may be the recommended one
   const std::string name;
-  const std::string device;
-  const std::string fingerprint;        // of whatever decides a reply's bits
-  const std::string model_fingerprint;  // of the same, less the flags that set defaults
+  const DeviceInfo device;
   const int64_t started_at;
   const int vocabulary;
+  const RoutePart routes;
   const std::vector<Token> end_tokens;
   const SamplingSettings sampling;
   const Tokenizer tokenizer;
   const std::string chat_template;
   const ChatFormat chat;
   const GrammarCompiler grammars;
+  CurrentEdition edition;
+  Gate gate;
+  WeightKeeper* keeper = nullptr;  // set before the first request, if the server may be changed
   ItemStore items;
   Latencies latencies;
   ResponseCounts responses;

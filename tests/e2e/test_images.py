@@ -6,11 +6,13 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import anthropic
+import numpy as np
 import openai
 import pytest
 from pictures import QUESTION, SEEING_TOY, encoded, image_part, noise, refusal, saved, scores, scores_after, url
 from safetensors.numpy import save_file
 from served import BINARY, TOY, Server, cached, command, ids, message, run, user
+from training import read_tensors
 
 SHOT = noise(96, 64)
 PADS = "<|vision_start|>" + "<|image_pad|>" * 6 + "<|vision_end|>"
@@ -164,19 +166,13 @@ def test_batch_generate_and_chat_take_them(seeing, tmp_path):
 
 
 def test_a_tower_as_mlx_stores_it(seeing, tmp_path):
-    import numpy as np
-
     model = shutil.copytree(SEEING_TOY, tmp_path / "mlx")
-    file = (model / "tower.safetensors").read_bytes()
-    start = 8 + int.from_bytes(file[:8], "little")
-    tensors = {}
-    for name, entry in json.loads(file[8:start]).items():
-        if name != "__metadata__":
-            first, end = entry["data_offsets"]
-            bits = np.frombuffer(file[start + first : start + end], np.uint16).astype(np.uint32) << 16
-            values = bits.view(np.float32).reshape(entry["shape"])
-            values = values.transpose(0, 2, 3, 4, 1) if values.ndim == 5 else values
-            tensors[name.replace("model.visual.", "vision_tower.")] = np.ascontiguousarray(values)
+    tensors = {
+        name.replace("model.visual.", "vision_tower."): np.moveaxis(values, 1, -1).copy()
+        if values.ndim == 5
+        else values
+        for name, values in read_tensors(model / "tower.safetensors").items()
+    }
     save_file(tensors, model / "tower.safetensors")
     index = model / "model.safetensors.index.json"
     index.write_text(index.read_text().replace("model.visual.", "vision_tower."))

@@ -8,7 +8,7 @@
 
 #include "base/fingerprint.h"
 #include "chosen_backend.h"
-#include "diagnostics/cases/sample_rig.h"
+#include "diagnostics/cases/sampling/sample_rig.h"
 
 namespace lockstep {
 namespace {

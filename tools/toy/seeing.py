@@ -161,7 +161,7 @@ def write_golden(folder: Path) -> None:
     inputs = processor(
         text=[prompt],
         images=files[:2],
-        videos=[np.stack(files[2:])],
+        videos=[np.stack([np.asarray(file) for file in files[2:]])],
         video_metadata=[VideoMetadata(total_num_frames=3, fps=2, frames_indices=[0, 1, 2])],
         do_sample_frames=False,
         return_mm_token_type_ids=True,

@@ -78,6 +78,12 @@ class CudaDevice final : public Device {
     check(cudaGraphLaunch(graphs_.at(key).get(), context_.ordered_queue()), "launching a graph");
   }
 
+  void forget(uint64_t key_bits) override {
+    wait();
+    std::erase_if(graphs_, [&](const auto& graph) { return (graph.first & key_bits) == key_bits; });
+    if (key_bits == 0) context_.shrink_scratch();
+  }
+
   std::vector<LaunchTime> profile(const std::function<void()>& work) override {
     context_.begin_timeline();
     try {

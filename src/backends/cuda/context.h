@@ -60,6 +60,8 @@ class Context {
   // While sizing, ops only take scratch: nothing is launched.
   [[nodiscard]] bool sizing() const { return sizing_; }
   size_t reserve_scratch(const std::function<void()>& largest, RunKind kind);
+  // Once no graph is left.
+  void shrink_scratch() { scratch_.resize(1); }
 
   // Between these two, each launch notes the time at which the one before it had ended.
   void begin_timeline();

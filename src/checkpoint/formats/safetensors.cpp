@@ -180,6 +180,10 @@ TensorStore open_shards(const std::filesystem::path& folder, const std::vector<s
 
 std::vector<std::string> indexed_shards(const std::filesystem::path& index) { return ShardIndex(index).shards(); }
 
+TensorStore open_safetensors_file(const std::filesystem::path& file) {
+  return open_shards(file.parent_path(), {file.filename()}, nullptr, {});
+}
+
 TensorStore open_safetensors(const std::filesystem::path& folder, const ShardMapper& stand_ins) {
   if (!std::filesystem::exists(folder / kShardIndexFile)) {
     if (!stand_ins && !std::filesystem::exists(folder / kSingleShardFile)) {

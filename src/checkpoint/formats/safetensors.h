@@ -21,5 +21,6 @@ using ShardMapper = std::function<Mapping(const std::string&)>;
 
 // Maps the folder's shards and checks their headers. No weight is read. With `stand_ins` the shards need not be there.
 TensorStore open_safetensors(const std::filesystem::path& folder, const ShardMapper& stand_ins = {});
+TensorStore open_safetensors_file(const std::filesystem::path& file);
 
 }  // namespace lockstep

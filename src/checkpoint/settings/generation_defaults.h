@@ -26,6 +26,8 @@ struct GenerationDefaults {
   // suppress_tokens, as minus infinity; and the single tokens of bad_words_ids and sequence_bias.
   std::map<Token, float> biases;
   std::vector<std::string> unserved;  // the keys that would change a reply of transformers, and do not change ours
+
+  bool operator==(const GenerationDefaults&) const = default;
 };
 
 // Throws an Error that names the key whose value is of the wrong kind.

@@ -28,9 +28,10 @@ std::string read_processor_files(const std::filesystem::path& folder) {
     return parse_json_object(read_text_if_present(folder / file).value_or("{}"), file);
   };
   const nlohmann::json nested = read("processor_config.json");
-  return nlohmann::json{{"image_processor", nested.value("image_processor", read("preprocessor_config.json"))},
-                        {"video_processor", nested.value("video_processor", read("video_preprocessor_config.json"))}}
-      .dump();
+  const nlohmann::json image = nested.value("image_processor", read("preprocessor_config.json"));
+  const nlohmann::json video = nested.value("video_processor", read("video_preprocessor_config.json"));
+  return image.empty() && video.empty() ? "{}"
+                                        : nlohmann::json{{"image_processor", image}, {"video_processor", video}}.dump();
 }
 
 SizeRules read_size_rules(const Config& processors, int most_rows) {

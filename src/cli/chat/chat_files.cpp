@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 #include "checkpoint/files.h"
-#include "media/data_url.h"
+#include "media/base64.h"
 #include "media/image_file.h"
 
 namespace lockstep {
@@ -18,7 +18,8 @@ Json file_part(const std::string& kind, const std::string& path) {
   }
   const std::string key = kind + "_url";
   return Json::object(
-      {{"type", key}, {key, Json::object({{"url", data_url("application/octet-stream", file.text())}})}});
+      {{"type", key},
+       {key, Json::object({{"url", "data:application/octet-stream;base64," + encode_base64(file.text())}})}});
 }
 
 }  // namespace lockstep

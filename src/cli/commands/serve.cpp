@@ -20,7 +20,7 @@ namespace {
 constexpr int kDefaultRequestMemoryMib = 1024;
 
 void print_welcome(const Service& service, const std::string& url) {
-  fmt::print("{} on {}, with a context of {} tokens\n", service.name, service.device, service.engine.context());
+  fmt::print("{} on {}, with a context of {} tokens\n", service.name, service.device.name, service.engine.context());
   for (const std::string& line : service.engine.memory_plan()) fmt::print("{}\n", line);
   const bool chats = service.chat.problem().empty();
   if (!chats) fmt::print("Only /v1/completions will work: {}\n", service.chat.problem());

@@ -13,6 +13,8 @@ std::vector<Case> list_cases(bool published) {
   add_attend_cases(cases);
   add_chain_cases(cases);
   add_tower_cases(cases);
+  add_adapt_cases(cases);
+  add_rescore_cases(cases);
   add_limit_controls(cases);
   add_sample_cases(cases);
   add_screen_cases(cases);

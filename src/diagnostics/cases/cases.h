@@ -45,6 +45,8 @@ void add_mtp_cases(Cases& cases);
 void add_sample_cases(Cases& cases);
 void add_screen_cases(Cases& cases);
 void add_tower_cases(Cases& cases);
+void add_adapt_cases(Cases& cases);
+void add_rescore_cases(Cases& cases);
 void add_limit_controls(Cases& cases);
 
 }  // namespace lockstep::contract

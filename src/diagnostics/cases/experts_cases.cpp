@@ -57,11 +57,17 @@ class HostExperts {
     return experts;
   }
 
-  [[nodiscard]] Approxes reference(const Approxes& in) const {
+  [[nodiscard]] std::vector<int> rank(const Approxes& in) const {
     const Approxes logits = router_[0].times(in);
     std::vector<int> ranked(shape_.count);
     std::iota(ranked.begin(), ranked.end(), 0);
     std::ranges::stable_sort(ranked, [&](int a, int b) { return logits[a].value > logits[b].value; });
+    return ranked;
+  }
+
+  [[nodiscard]] Approxes reference(const Approxes& in) const {
+    const Approxes logits = router_[0].times(in);
+    const std::vector<int> ranked = rank(in);
     if (too_close_to_call(logits, ranked)) {
       ++rows_not_called;
       return Approxes(shape_.width, kUnchecked);
@@ -102,6 +108,40 @@ class HostExperts {
   std::vector<HostMatrix> gate_up_;  // the shared expert is the last, here and in `down_`
   std::vector<HostMatrix> down_;
 };
+
+// Four rows across the end of a page, of which one is dead, as the second of two layers.
+void check_route_notes(Trial& trial, const ExpertsShape& shape) {
+  const HostExperts host(shape);
+  Experts experts = host.load(trial.backend);
+  experts.notes = {shape.chosen * sizeof(uint16_t), 2 * shape.chosen};
+  const std::vector<RowInfo> rows = {{0, 62}, {0, 63}, {0, 64}, {}};
+  std::vector<uint16_t> expected(size_t{2} * kPageTokens * experts.notes.position_values, 0xFFFF);
+  const GuardedBytes tables[] = {guarded(trial, "rows", rows),
+                                 guarded(trial, "segments", std::vector<Segment>{{.rows = 3, .position = 62}}),
+                                 guarded(trial, "pages", expected), guarded(trial, "page table", std::vector{1, 0})};
+  const Batch batch{tables[0].data<RowInfo>(),
+                    tables[1].data<Segment>(),
+                    4,
+                    1,
+                    {.pages = tables[2].data(),
+                     .page_bytes = expected.size(),
+                     .page_table = tables[3].data<int32_t>(),
+                     .pages_per_lane = 2},
+                    false,
+                    true};
+  const GuardedRows in(trial, {"in", shape.width}, 4, false, fill_with_noise);
+  const GuardedRows out(trial, {"out", shape.width, Field::Role::kOutput}, 4, false, {});
+  trial.launch([&] { trial.backend.ops.run(op::MixExperts{experts, batch, in.view(), out.view()}); });
+  for (int row = 0; row < 3; ++row) {
+    std::vector<Bf16> values(shape.width);
+    fill_with_noise(row, values);
+    const ptrdiff_t place = (rows[row].position + kPageTokens) % (2 * kPageTokens);
+    std::copy_n(host.rank(exactly(to_floats(values))).begin(), shape.chosen,
+                expected.begin() + (2 * place + 1) * shape.chosen);
+  }
+  if (tables[2].read<uint16_t>() != expected)
+    trial.breach(Gate::kReference, "the pages do not hold the chosen experts alone");
+}
 
 void check_experts(Trial& trial, const ExpertsShape& shape) {
   const HostExperts host(shape);
@@ -166,6 +206,9 @@ void add_experts_cases(Cases& cases) {
     cases.add("experts/" + name, [=](Trial& trial) { check_experts(trial, shape); });
   };
   add("bf16 3 of 8, tied", {72, 40, 8, 3, kBf16, 56, kBf16, true, Ties::kExact});
+  cases.add("experts/notes of routes", [](Trial& trial) {
+    check_route_notes(trial, {72, 40, 8, 3, kBf16, 0, kBf16, true, Ties::kExact});
+  });
   add("bf16 3 of 6, nearly tied", {40, 24, 6, 3, kBf16, 0, kBf16, true, Ties::kNear});
   add("nvfp4 compressed 5 of 37", {128, 64, 37, 5, kCompressedNvfp4, 64, kMxfp8});
   add("nvfp4 2 of 5, not normalized", {80, 48, 5, 2, kNvfp4, 0, kBf16, false});

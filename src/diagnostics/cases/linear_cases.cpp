@@ -128,7 +128,9 @@ void check_mlp(Trial& trial, const MlpShape& shape, bool swapped = false) {
   RowOp op = matrix_op(shape.width, shape.width, gate.cancels());
   op.referenced_rows = 16;
   if (swapped) op.most_rows = kControlRows;
-  op.launch = [&](const RowPass& pass) { trial.backend.ops.run(op::ApplyMlp{mlp, pass.views[0], pass.views[1]}); };
+  op.launch = [&](const RowPass& pass) {
+    trial.backend.ops.run(op::ApplyMlp{mlp, pass.batch, pass.views[0], pass.views[1]});
+  };
   op.reference = [&](const RowInputs& in) { return std::vector{Approxes{}, gated_mlp(gate, up, down, in.fields[0])}; };
   check_row_op(trial, op);
 }

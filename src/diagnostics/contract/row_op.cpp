@@ -124,7 +124,11 @@ class RowCheck {
     Dice dice(place.distinct_row);
     const Token edges[] = {op_.vocabulary - 1, 0};
     const Token token = place.distinct_row < 2 ? edges[place.distinct_row] : dice.below(op_.vocabulary);
-    return {0, position, token, dice.below(op_.vocabulary)};
+    return {.segment = 0,
+            .position = position,
+            .token = token,
+            .next_token = dice.below(op_.vocabulary),
+            .adapter = op_.adapts ? token - 1 : kNone};
   }
 
   [[nodiscard]] RowInputs exact_inputs(int row) const {

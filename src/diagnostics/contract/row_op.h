@@ -39,6 +39,7 @@ struct RowOp {
   int most_rows = 4218;
   int vocabulary = 1;        // the batch's tokens are below this
   bool takes_batch = false;  // so passes may hold dead rows
+  bool adapts = false;       // a row's adapter is its token less one
 };
 
 void check_row_op(Trial& trial, const RowOp& op);

@@ -44,7 +44,7 @@ PrefixArchive::PrefixArchive(Workspace& workspace, const EngineOptions& options)
 void PrefixArchive::describe(EngineStats& stats) const {
   stats.host_cache_bytes = blocks_.used() * blocks_.block_bytes();
   stats.disk_cache_bytes = folder_ ? folder_->size_bytes() : 0;
-  stats.restored_tokens = restored_tokens_;
+  stats.restored_tokens += restored_tokens_;
 }
 
 void PrefixArchive::expect(size_t size_bytes) {

@@ -80,6 +80,10 @@ void PromptCache::forget(uint64_t origin) {
   }
 }
 
+void PromptCache::clear() {
+  while (!entries_.empty()) drop(entries_.begin());
+}
+
 bool PromptCache::free_a_page() {
   // A lane that holds an entry's last page holds those before it too, so evicting that entry would free nothing.
   for (auto entry = entries_.begin(); !pool_.has_free() && entry != entries_.end();) {

@@ -47,6 +47,7 @@ class PromptCache {
   void insert(PrefixKeyPtr key, int length, int slot, std::span<const int> pages, uint64_t origin);
   // Drops what one request inserted.
   void forget(uint64_t origin);
+  void clear();
   // Evicts until the pool has a free page. False if lanes hold them all.
   bool free_a_page();
 

@@ -149,7 +149,8 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelInfo& model, con
   MemoryPlan plan;
   plan.store = {.lanes = limits.lanes, .log_rows = 2 * limits.draft_rows, .pages_per_lane = limits.pages_per_lane};
 
-  const size_t left_alone = headroom_bytes(device, model, limits) + host_reserve_bytes(device, model);
+  const size_t left_alone = headroom_bytes(device, model, limits) + (device.is_host ? 0 : options.spare_bytes) +
+                            host_reserve_bytes(device, model);
   const size_t usable = device.free_bytes - std::min(device.free_bytes, left_alone);
   const size_t fixed = bytes.slot * limits.lanes + bytes.log_row * plan.store.log_rows + page_bytes;
   if (usable < fixed + page_bytes) {

@@ -13,6 +13,8 @@ namespace {
 constexpr int kLeastLogitRows = 128;           // scoring goes through lm_head in blocks of at least this many rows
 constexpr size_t kRoundAdjustments = 1 << 20;  // lanes that would pass this take turns
 
+constexpr uint64_t kAdaptedKey = 1 << 21;
+
 uint64_t next_round_identity() {
   static std::atomic<uint64_t> count = 0;
   return ++count;
@@ -88,6 +90,8 @@ void Round::record_all(int depth) {
     for (int steps = 1; steps < depth; ++steps) launch_chain(shape, {0, shape.segments}, steps);
   }
 }
+
+void Round::renew_adapted_passes() { backend_.device.forget(kAdaptedKey); }
 
 void Round::record_draws(const PassShape& shape, int depth) {
   launch_draws(shape, MtpWork::kSkip);
@@ -188,6 +192,11 @@ PassShape Round::shape_of(std::span<const LaneWork> lanes) const {
   if (live.draws == live.rows && live.rows > 0) shape.draws = shape.rows;
   shape.screened = screen_ != nullptr && shape.draws <= kMostScreenedRows &&
                    std::ranges::none_of(lanes, &LaneWork::needs_all_logits);
+  for (const LaneWork& work : lanes) {
+    shape.adapts = shape.adapts || work.adapter != kNone;
+    shape.notes_routes = shape.notes_routes || work.notes_routes;
+    shape.rescores = shape.rescores || (work.logprobs && work.logprobs_mode != LogprobsMode::kRaw);
+  }
   return shape;
 }
 
@@ -210,8 +219,11 @@ void Round::launch(Stage stage, bool recordable, const PassShape& shape, int var
   recordable = recordable && padded_ && backend_.ops.can_be_recorded();
   if (!recordable || launch_ == Launch::kDirect || shape.rows > kMostRecordedRows) return work();
   const auto field = [](auto value, int shift) { return static_cast<uint64_t>(value) << shift; };
-  const uint64_t key = field(identity_, 47) | field(stage == Stage::kDraws && shape.screened, 46) | field(stage, 44) |
-                       field(shape.segments, 31) | field(shape.rows, 22) | field(variant, 0);
+  // Adapters and notes are the trunk's alone, and rescoring is the draws'.
+  const uint64_t extras = stage == Stage::kDraws ? field(shape.rescores, 20)
+                                                 : field(shape.notes_routes, 20) | (shape.adapts ? kAdaptedKey : 0);
+  const uint64_t key = extras | field(identity_, 47) | field(stage == Stage::kDraws && shape.screened, 46) |
+                       field(stage, 44) | field(shape.segments, 31) | field(shape.rows, 22) | field(variant, 0);
   if (launch_ == Launch::kRecord) return backend_.device.record(key, work);
   backend_.device.replay(key, work);
 }
@@ -277,7 +289,7 @@ void Round::launch_chain(const PassShape& shape, Group group, int steps) {
 
 Batch Round::batch_of(const PassShape& shape) const {
   const InputTables tables(input_.data(), shape);
-  return {tables.rows, tables.segments, shape.rows, shape.segments, memory_};
+  return {tables.rows, tables.segments, shape.rows, shape.segments, memory_, shape.adapts, shape.notes_routes};
 }
 
 Chain Round::chain_of(const PassShape& shape, Group group) const {
@@ -313,7 +325,8 @@ void Round::draw(const PassShape& shape) {
                             .adjustments = input.adjustments,
                             .masks = masks_.data<uint32_t>(),
                             .drawn = output.drawn + first,
-                            .top = output.top + ptrdiff_t{first} * kMaxTopLogprobs};
+                            .top = output.top + ptrdiff_t{first} * kMaxTopLogprobs,
+                            .rescores = shape.rescores};
     if (shape.screened) {
       backend_.ops.run(op::ScreenLogits{model_.lm_head(), *screen_, sampling, block, logits});
     } else {

@@ -56,6 +56,8 @@ class Round {
   void attach(LaneStore& store);
   // Records every small pass, and chains of up to `depth` drafts.
   void record_all(int depth);
+  // After adapters have reached a matrix that none changed before.
+  void renew_adapted_passes();
 
   // The steps of a round, in order. `lanes` must stay as it is until `wait` returns.
   void start_trunk(std::span<const LaneWork> lanes);

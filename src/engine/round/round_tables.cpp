@@ -85,7 +85,8 @@ void TableWriter::add(const LaneWork& work, int& log_row) {
                               .first_draw = draws_ + work.scored_rows,
                               .draws = work.window(),
                               .max_drafts = work.max_drafts,
-                              .confidence = work.confidence};
+                              .confidence = work.confidence,
+                              .logprobs_mode = work.logprobs_mode};
   std::ranges::copy(work.adjustments, tables_.adjustments + adjustments_);
   add_rows(work);
   if (!work.pictures.empty()) place_pictures(work);
@@ -103,7 +104,11 @@ void TableWriter::add_rows(const LaneWork& work) {
   for (int row = 0; row < work.rows; ++row) {
     const int position = work.position() + row;
     const Token next = row + 1 < work.rows ? tokens[position + 1] : work.next_token;
-    rows[row] = {segments_, position, tokens[position], next};
+    rows[row] = {.segment = segments_,
+                 .position = position,
+                 .token = tokens[position],
+                 .next_token = next,
+                 .adapter = work.adapter};
   }
   for (const Snapshot& snapshot : work.snapshots) {
     rows[snapshot.length - 1 - work.position()].snapshot_slot = snapshot.slot;

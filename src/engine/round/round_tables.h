@@ -35,6 +35,9 @@ struct LaneWork {
   bool masked = false;
   bool logprobs = true;
   int top_logprobs = 0;
+  LogprobsMode logprobs_mode = LogprobsMode::kRaw;
+  int adapter = kNone;
+  bool notes_routes = false;
 
   bool absorbs = false;  // the MTP layer must write these rows to its pages
   int max_drafts = 0;    // for the MTP layer to make; its rows reach max_drafts - 1 positions past the last
@@ -55,6 +58,9 @@ struct PassShape {
   int segments = 0;
   int draws = 0;          // equal to `rows` when each row is its own draw, and none need be gathered
   bool screened = false;  // its logits come through lm_head's screen
+  bool adapts = false;
+  bool notes_routes = false;
+  bool rescores = false;
 };
 
 // Passes of up to this many rows are padded to a few sizes, so that each can be recorded once.

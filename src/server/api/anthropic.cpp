@@ -34,6 +34,7 @@ Job read_anthropic_job(const Call& call) {
 const char* anthropic_stop_reason(Ending ending) {
   if (ending == Ending::kStopString) return "stop_sequence";
   if (ending == Ending::kToolCalls) return "tool_use";
+  if (ending == Ending::kAborted) return "pause_turn";
   return ending == Ending::kLength ? "max_tokens" : "end_turn";
 }
 
@@ -152,7 +153,7 @@ class AnthropicMessages final : public Dialect {
                          {"type", "message"},
                          {"role", "assistant"},
                          {"model", job().model},
-                         {"system_fingerprint", service().fingerprint},
+                         {"system_fingerprint", fingerprint()},
                          {"content", content},
                          {"usage", usage_json(choice)}});
   }

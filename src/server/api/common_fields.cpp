@@ -174,14 +174,31 @@ std::optional<Field> token_limit_of(const Field& body) {
   return *std::ranges::min_element(limits, {}, tokens);
 }
 
-Job read_job(const Call& call) {
+void ask_for_routes(const Service& service, const Field& field, Job& job) {
+  if (service.routes.layers == 0) field.refuse("is not served by a model without experts");
+  job.settings.notes_routes = true;
+}
+
+Job read_job(const Call& call, const Field& model) {
   const Field& body = call.body;
   const auto any_is_true = [&](std::initializer_list<std::string_view> names) {
     return std::ranges::any_of(spellings_of(body, names), &Field::boolean);
   };
   refuse_unserved_fields(body);
   Job job;
-  job.model = body["model"].text_or(call.service.name);
+  job.model = model.text_or(call.service.name);
+  const std::shared_ptr<const Edition> edition = call.service.edition.get();
+  job.weights = edition->weights;
+  job.cache_epoch = edition->cache_salt;
+  if (const auto named = edition->adapters.find(job.model); named != edition->adapters.end()) {
+    job.settings.adapter = named->second;
+  } else if (edition->has_had_adapters && job.model != call.service.name) {
+    throw ApiError(404, "model names neither the model nor an adapter that is loaded: /v1/models lists them",
+                   model.path(), "model_not_found");
+  }
+  job.settings.logprobs_mode = call.service.options.logprobs_mode.value_or(LogprobsMode::kRaw);
+  if (const Field routes = body["return_routed_experts"]; routes.boolean_or(false))
+    ask_for_routes(call.service, routes, job);
   job.stream = body["stream"].boolean_or(false);
   job.ignore_eos = any_is_true({"ignore_eos", "ban_eos_token"});
   job.keeps_stop = any_is_true({"include_stop_str_in_output", "no_stop_trim"});

@@ -10,7 +10,10 @@
 namespace lockstep {
 
 // Sampling, limits and extensions, under the names of every dialect and of other servers, over the server's defaults.
-Job read_job(const Call& call);
+Job read_job(const Call& call, const Field& model);
+inline Job read_job(const Call& call) { return read_job(call, call.body["model"]); }
+// Throws an ApiError that names `field` if the model has no experts.
+void ask_for_routes(const Service& service, const Field& field, Job& job);
 
 // The one value that a request gives under any of these names, at its top or among Ollama's `options`. Two that
 // disagree are refused.

@@ -28,6 +28,10 @@ void Dialect::add_report(Json& object, const Choice& choice) const {
                              {"tokens_per_second", ratio_or_zero(decoded, outcome.decode_seconds)},
                              {"time_to_first_token", choice.first_token_seconds},
                              {"prefill_seconds", outcome.prefill_seconds}});
+  Json versions = Json::list();
+  for (const auto& [first_token, version] : outcome.weights)
+    versions.push(Json::object({{"version", version->label}, {"first_token", first_token}}));
+  reply.set("weight_version", outcome.weights.back().version->label).set("weight_versions", versions);
   if (job_.return_token_ids) reply.set("token_ids", Json::list_of(ids));
   object.set("tensorfold", reply);
   Json drafts = Json::object({{"rounds", outcome.rounds},

@@ -54,12 +54,17 @@ class Dialect {
   virtual void close(const std::vector<Choice>& choices) = 0;
   virtual void abort(const ApiError& error) = 0;
 
+  // A request that was kept across an update has the fingerprint of the weights that it ended under.
+  void note_weights(const WeightsVersion& weights) {
+    fingerprint_ = service_.fingerprint(weights, job_.settings.adapter.get());
+  }
   std::string take_events() { return std::exchange(events_, {}); }
 
  protected:
-  Dialect(const Service& service, Job job) : service_(service), job_(std::move(job)) {}
+  Dialect(const Service& service, Job job) : service_(service), job_(std::move(job)) { note_weights(*job_.weights); }
 
   [[nodiscard]] const Service& service() const { return service_; }
+  [[nodiscard]] const std::string& fingerprint() const { return fingerprint_; }
   void send_data(std::string_view data) { events_.append("data: ").append(data).append("\n\n"); }
   // Under the name of its type. It comes from typed_json.
   void send_event(const Json& event);
@@ -69,6 +74,7 @@ class Dialect {
  private:
   const Service& service_;
   Job job_;
+  std::string fingerprint_;
   std::string events_;
 };
 

@@ -21,6 +21,24 @@ std::vector<Token> raw_prompt_tokens(const Call& call) {
                                        setting_of(call.body, {"add_special_tokens", "add_special"}).boolean_or(true));
 }
 
+// One object with the fields of both OpenAI and Anthropic.
+Json model_json(const Service& service, const std::string& name, const std::string& fingerprint) {
+  return Json::object(
+      {{"id", name},
+       {"object", "model"},
+       {"created", service.started_at},
+       {"owned_by", "lockstep"},
+       {"max_model_len", service.engine.context()},
+       {"system_fingerprint", fingerprint},
+       {"type", "model"},
+       {"display_name", name},
+       {"created_at", iso_time(service.started_at)},
+       {"lifecycle", "active"},
+       {"input_modalities", service.sights ? Json::list({"text", "image", "video"}) : Json::list({"text"})},
+       {"max_input_tokens", service.engine.context()},
+       {"max_tokens", service.longest_reply()}});
+}
+
 }  // namespace
 
 Json tokenize(const Call& call) {
@@ -74,43 +92,40 @@ Json render_completion(const Call& call) {
 
 Json render_response(const Call& call) { return rendered_prompt(call, response_prompt(call)); }
 
-// One object with the fields of both OpenAI and Anthropic. Any name gives it, as in a request.
+// Any other name gives the model itself.
 Json describe_model(const Call& call) {
   const Service& service = call.service;
-  return Json::object(
-      {{"id", service.name},
-       {"object", "model"},
-       {"created", service.started_at},
-       {"owned_by", "lockstep"},
-       {"max_model_len", service.engine.context()},
-       {"system_fingerprint", service.fingerprint},
-       {"type", "model"},
-       {"display_name", service.name},
-       {"created_at", iso_time(service.started_at)},
-       {"lifecycle", "active"},
-       {"input_modalities", service.sights ? Json::list({"text", "image", "video"}) : Json::list({"text"})},
-       {"max_input_tokens", service.engine.context()},
-       {"max_tokens", service.longest_reply()}});
+  const std::shared_ptr<const Edition> edition = service.edition.get();
+  const auto named = edition->adapters.find(call.request.path.substr(std::string_view("/v1/models/").size()));
+  if (named == edition->adapters.end()) return model_json(service, service.name, service.fingerprint());
+  return model_json(service, named->first, service.fingerprint(*edition->weights, named->second.get()));
 }
 
 Json list_models(const Call& call) {
+  const Service& service = call.service;
+  const std::shared_ptr<const Edition> edition = service.edition.get();
+  Json models = Json::list({model_json(service, service.name, service.fingerprint())});
+  for (const auto& [name, adapter] : edition->adapters)
+    models.push(
+        model_json(service, name, service.fingerprint(*edition->weights, adapter.get())).set("parent", service.name));
   return Json::object({{"object", "list"},
-                       {"data", Json::list().push(describe_model(call))},
+                       {"data", models},
                        {"has_more", false},
-                       {"first_id", call.service.name},
-                       {"last_id", call.service.name}});
+                       {"first_id", service.name},
+                       {"last_id", edition->adapters.empty() ? service.name : edition->adapters.rbegin()->first}});
 }
 
 void report_health(const Call& call, Responder& responder) {
   const EngineStats stats = call.service.stats();
-  const bool healthy = stats.fatal_error.empty();
+  const std::string& error = stats.fatal_error.empty() ? stats.unloaded_reason : stats.fatal_error;
+  const bool healthy = error.empty();
   Json health = Json::object({{"status", healthy ? "ok" : "failed"},
                               {"running", stats.running},
                               {"waiting", stats.waiting},
                               {"lanes", stats.lanes},
                               {"pages_used", stats.pages_used},
                               {"pages_total", stats.pages_total}});
-  if (!healthy) health.set("error", valid_utf8(stats.fatal_error));
+  if (!healthy) health.set("error", valid_utf8(error));
   responder.respond(healthy ? 200 : 503, kJsonType, health.text());
 }
 

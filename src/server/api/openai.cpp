@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "server/api/common_fields.h"
+#include "server/training/routed_experts.h"
 
 namespace lockstep {
 namespace {
@@ -24,11 +25,6 @@ Json token_entry(const Job& job, Drawn drawn, std::string_view bytes) {
                        {"bytes", numbers}});
 }
 
-const char* finish_reason(Ending ending) {
-  if (ending == Ending::kLength) return "length";
-  return ending == Ending::kToolCalls ? "tool_calls" : "stop";
-}
-
 const char* openai_error_type(int status) {
   if (status == 401) return "authentication_error";
   if (status == 429) return "rate_limit_error";
@@ -39,6 +35,11 @@ const char* openai_error_type(int status) {
 
 std::string token_name(const Tokenizer& tokenizer, Token token, bool by_id) {
   return name_of_bytes(token, tokenizer.bytes(token), by_id);
+}
+
+const char* finish_reason(Ending ending) {
+  if (is_cut(ending)) return ending == Ending::kLength ? "length" : "abort";
+  return ending == Ending::kToolCalls ? "tool_calls" : "stop";
 }
 
 Json logprob_json(float logprob) { return std::isfinite(logprob) ? logprob : -9999.0F; }
@@ -76,11 +77,7 @@ ChoicesDialect::ChoicesDialect(const Call& call, Job job, const Names& names)
   const std::string id = fresh_id(names.id_prefix);
   const int64_t created = unix_seconds();
   const auto head = [&](std::string_view object) {
-    return Json::object({{"id", id},
-                         {"object", object},
-                         {"created", created},
-                         {"model", this->job().model},
-                         {"system_fingerprint", call.service.fingerprint}});
+    return Json::object({{"id", id}, {"object", object}, {"created", created}, {"model", this->job().model}});
   };
   whole_head_ = head(names.whole);
   chunk_head_ = head(names.chunk);
@@ -88,7 +85,9 @@ ChoicesDialect::ChoicesDialect(const Call& call, Job job, const Names& names)
 
 Json ChoicesDialect::whole_reply(const std::vector<Choice>& choices, const Json& entries) const {
   Json reply = whole_head_;
-  reply.set("choices", entries).set("usage", usage_json(choices));
+  reply.set("system_fingerprint", fingerprint()).set("choices", entries).set("usage", usage_json(job(), choices));
+  if (job().return_token_ids && job().prompt_field == "messages")
+    reply.set("prompt_token_ids", Json::list_of(job().prompts.front().tokens));
   add_report(reply, choices.front());
   return reply;
 }
@@ -96,6 +95,7 @@ Json ChoicesDialect::whole_reply(const std::vector<Choice>& choices, const Json&
 Json ChoicesDialect::finished_entry(const Choice& choice, Json entry) const {
   entry.set("finish_reason", finish_reason(choice.ending));
   if (choice.ending == Ending::kStopString) entry.set("stop_reason", choice.stop_string);
+  if (job().settings.notes_routes) entry.set("routed_experts", routes_as_npy(choice.outcome.routes, service().routes));
   if (job().stream) return entry;
   if (job().return_token_ids) entry.set("prompt_token_ids", Json::list_of(job().prompts[choice.prompt].tokens));
   if (sent_.size() > 1) add_report(entry, choice);
@@ -103,11 +103,11 @@ Json ChoicesDialect::finished_entry(const Choice& choice, Json entry) const {
 }
 
 void ChoicesDialect::send_chunk(Json entry) {
-  send_data(Json(chunk_head_).set("choices", Json::list().push(entry.set("finish_reason", Json()))).text());
+  send_data(chunk_head().set("choices", Json::list().push(entry.set("finish_reason", Json()))).text());
 }
 
 void ChoicesDialect::send_last_chunk(const Choice& choice, Json entry) {
-  Json chunk = chunk_head_;
+  Json chunk = chunk_head();
   chunk.set("choices", Json::list().push(finished_entry(choice, std::move(entry))));
   add_report(chunk, choice);
   send_data(chunk.text());
@@ -119,7 +119,7 @@ size_t ChoicesDialect::take_unsent(const Choice& choice) {
 
 void ChoicesDialect::close(const std::vector<Choice>& choices) {
   if (include_usage_)
-    send_data(Json(chunk_head_).set("choices", Json::list()).set("usage", usage_json(choices)).text());
+    send_data(chunk_head().set("choices", Json::list()).set("usage", usage_json(job(), choices)).text());
   send_data("[DONE]");
 }
 
@@ -128,8 +128,8 @@ void ChoicesDialect::abort(const ApiError& error) {
   send_data("[DONE]");
 }
 
-Json ChoicesDialect::usage_json(const std::vector<Choice>& choices) const {
-  const Usage usage = usage_of(job(), choices);
+Json usage_json(const Job& job, const std::vector<Choice>& choices) {
+  const Usage usage = usage_of(job, choices);
   return Json::object({{"prompt_tokens", usage.prompt_tokens},
                        {"completion_tokens", usage.reply_tokens},
                        {"total_tokens", usage.prompt_tokens + usage.reply_tokens},

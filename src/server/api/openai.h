@@ -16,6 +16,8 @@ inline constexpr int kMaxChoices = 128;
 // A token's name in log-probabilities: its text, or bytes:\xNN... if that is not UTF-8, or token_id:N if it has none
 // or `by_id` says so.
 std::string token_name(const Tokenizer& tokenizer, Token token, bool by_id = false);
+const char* finish_reason(Ending ending);
+Json usage_json(const Job& job, const std::vector<Choice>& choices);
 // JSON has no infinity, and OpenAI writes -9999 for an impossible token.
 Json logprob_json(float logprob);
 // [{token, logprob, bytes, top_logprobs}]
@@ -47,7 +49,7 @@ class ChoicesDialect : public Dialect {
   [[nodiscard]] bool has_unsent(const Choice& choice) const { return sent_[choice.index] < choice.tokens.size(); }
 
  private:
-  [[nodiscard]] Json usage_json(const std::vector<Choice>& choices) const;
+  [[nodiscard]] Json chunk_head() const { return Json(chunk_head_).set("system_fingerprint", fingerprint()); }
 
   Json whole_head_;
   Json chunk_head_;

@@ -72,15 +72,14 @@ void refuse_unserved_grammars(const Field& body) {
 }
 
 void refuse_unserved_reports(const Field& body) {
-  refuse_features(body, {"prompt_logprobs"}, "is not served: a completion with echo and logprobs scores its prompt");
   refuse_unless_off(body, {"n_probs"}, ": send logprobs and top_logprobs");
-  refuse_features(body,
-                  {"logprob_token_ids", "post_sampling_probs", "response_fields", "return_hidden_states",
-                   "return_routed_experts", "return_sampling_mask", "return_token_offsets", "return_prompt_text"});
+  refuse_features(body, {"logprob_token_ids", "post_sampling_probs", "response_fields", "return_hidden_states",
+                         "return_sampling_mask", "return_token_offsets", "return_prompt_text"});
 }
 
 // What would stand in the prompt, or cut it.
 void refuse_unserved_inputs(const Field& body) {
+  refuse_features(body, {"prompt_logprobs"}, "is not served: a completion with echo and logprobs scores its prompt");
   refuse_unless_off(body, {"truncate_prompt_tokens", -1, -1}, ": a prompt is never cut");
   refuse_features(body, {"suffix", "input_prefix", "input_suffix", "prompt_embeds", "input_embeds", "images",
                          "image_data", "multi_modal_data", "mcp_servers", "container", "moderation",
@@ -110,7 +109,7 @@ void refuse_unserved_fields(const Field& body) {
   refuse_features(body, {"stop_regex"}, "is not served: send stop strings");
   refuse_features(body, {"max_length", "min_length"}, "is not served: max_tokens and min_tokens count the reply alone");
   refuse_features(body, {"lora", "lora_path", "lora_request", "adapters", "adapter_id"},
-                  "is not served: merge the adapter into the weights");
+                  "is not served: give an adapter's name as the model");
   refuse_features(body, {"audio", "background"});
   for (const Field& modality : body["modalities"].items()) {
     if (modality.text() != "text") modality.expected("text");
@@ -151,6 +150,7 @@ void refuse_conversation_fields(const Field& body) {
 }
 
 void refuse_several_choices(const Field& body) {
+  refuse_features(body, {"return_routed_experts"}, "is not served here: /v1/chat/completions gives them with a choice");
   for (const std::string_view name : {"n", "best_of", "n_cmpl", "num_return_sequences"}) {
     refuse_unless_off(body, {name, 1, 1}, ": /v1/chat/completions gives several choices");
   }

@@ -104,7 +104,7 @@ std::string difference_by_trial(const std::vector<EarlierReply*>& group, const S
                                 const std::function<BatchRecord(const BatchLine&)>& run_again) {
   constexpr size_t kTrials = 4;
   constexpr int64_t kShortReplyTokens = 128;
-  const bool exact = arithmetic_of(group.front()->record->fingerprint) == arithmetic_of(service.fingerprint);
+  const bool exact = arithmetic_of(group.front()->record->fingerprint) == arithmetic_of(service.fingerprint());
   std::vector<const EarlierReply*> usable;
   std::string other_name;
   for (const EarlierReply* reply : group) {
@@ -137,7 +137,7 @@ std::string difference_by_trial(const std::vector<EarlierReply*>& group, const S
 Json batch_settings(const Service& service) {
   const ServiceOptions& flags = service.options;
   return Json::object({{"model", service.name},
-                       {"model_fingerprint", service.model_fingerprint},
+                       {"model_fingerprint", service.model_fingerprint()},
                        {"context", service.engine.context()},
                        {"defaults", Json::object({{"max_tokens", json_or_null(flags.max_tokens)},
                                                   {"temperature", json_or_null(flags.temperature)},

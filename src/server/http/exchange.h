@@ -16,6 +16,7 @@ struct HttpRequest {
   std::string method;
   std::string path;  // without the query
   std::string body;
+  std::string query;
   std::string bearer;   // from Authorization
   std::string api_key;  // from x-api-key
   std::string host;

@@ -220,6 +220,7 @@ class HttpConnection final : public Responder {
     const bool has_bearer = boost::beast::iequals(authorization.substr(0, kBearer.size()), kBearer);
     request.method = message.method() == http::verb::head ? "GET" : std::string(message.method_string());
     request.path = target.substr(0, target.find('?'));
+    request.query = target.substr(std::min(request.path.size() + 1, target.size()));
     request.bearer = has_bearer ? authorization.substr(kBearer.size()) : "";
     request.api_key = std::string(message["x-api-key"]);
     request.host = std::string(message[http::field::host]);

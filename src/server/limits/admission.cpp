@@ -91,6 +91,11 @@ size_t Admission::release_replies() {
   return count;
 }
 
+// Of a token's experts in base64, at four bytes each.
+size_t Admission::route_bytes() const {
+  return job_.settings.notes_routes ? size_t{6} * service_.routes.layers * service_.routes.chosen : 0;
+}
+
 size_t Admission::score_bytes() const { return sizeof(Drawn) * static_cast<size_t>(job_.settings.top_logprobs); }
 
 // What one choice repeats of its prompt.
@@ -100,6 +105,7 @@ size_t Admission::echo_bytes(const Call& call, const ChatPrompt& prompt) const {
   if (const Field echo = call.body["echo"]; echo.is_boolean() && echo.boolean()) {
     for (const Token token : prompt.tokens) text += service_.tokenizer.bytes(token).size();
   }
+  text += tokens * route_bytes();
   if (!job_.settings.score_prompt) return kAnswerCopies * text;
   text += tokens * kEchoedScoreBytes * (1 + static_cast<size_t>(job_.settings.top_logprobs));
   return kAnswerCopies * text + tokens * (sizeof(Scored) + score_bytes());
@@ -107,6 +113,7 @@ size_t Admission::echo_bytes(const Call& call, const ChatPrompt& prompt) const {
 
 void Admission::count_tokens(size_t tokens) {
   size_t written = kTokenTextBytes + (job_.return_token_ids ? kTokenIdBytes : 0);
+  written += route_bytes();
   if (job_.logprobs) written += kReplyScoreBytes * (1 + static_cast<size_t>(job_.settings.top_logprobs));
   held_bytes_ += tokens * (sizeof(Scored) + score_bytes() + (job_.stream ? kTokenTextBytes : kAnswerCopies * written));
   check_size();

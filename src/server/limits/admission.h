@@ -25,6 +25,7 @@ class Admission {
   void finish(Choice& choice);
 
  private:
+  [[nodiscard]] size_t route_bytes() const;
   [[nodiscard]] size_t score_bytes() const;
   [[nodiscard]] size_t echo_bytes(const Call& call, const ChatPrompt& prompt) const;
   void check_size() const;

@@ -5,7 +5,7 @@
 
 #include "base/error.h"
 #include "base/fingerprint.h"
-#include "media/data_url.h"
+#include "media/base64.h"
 #include "media/image_file.h"
 #include "media/resize.h"
 #include "media/video.h"

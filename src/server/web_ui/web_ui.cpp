@@ -43,7 +43,7 @@ void report_web_ui_state(const Call& call, Responder& responder) {
   const std::optional<int> max_tokens = service.options.max_tokens;
   const Json state = Json::object(
       {{"model", service.name},
-       {"device", valid_utf8(service.device)},
+       {"device", valid_utf8(service.device.name)},
        {"context", service.engine.context()},
        {"started_at", service.started_at},
        {"can_think", service.chat.can_think()},

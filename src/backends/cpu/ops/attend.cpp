@@ -159,10 +159,8 @@ class AttendPass {
 
  private:
   [[nodiscard]] Bf16* page_of(int row, int position) const {
-    const LaneMemory& memory = batch_.memory;
-    const int64_t lane = batch_.segments[batch_.rows[row].segment].lane;
-    const int32_t page = memory.page_table[lane * memory.pages_per_lane + position / kPageTokens];
-    return reinterpret_cast<Bf16*>(memory.pages + page * memory.page_bytes + layer_.offset.page);
+    const int lane = batch_.segments[batch_.rows[row].segment].lane;
+    return reinterpret_cast<Bf16*>(batch_.memory.page_of(lane, position) + layer_.offset.page);
   }
 
   // Or the start of a panel of keys. The position's value lies kPageTokens rows further.

@@ -2,8 +2,9 @@
 // order, wherever the sort put them.
 #include <algorithm>
 #include <cmath>
+#include <optional>
 
-#include "backends/cpu/ops/linear.h"
+#include "backends/cpu/ops/adapt.h"
 #include "backends/cpu/ops/ops.h"
 #include "backends/cpu/simd/simd.h"
 #include "backends/cpu/simd/vectors.h"
@@ -80,7 +81,7 @@ void cpu_run(Context& work, const op::MixExperts& call) {
   InputChunk* room = take_input_room(work, most_sorted, std::max({in.width, inner, shared_inner}));
   const RowsView hidden = work.take_rows(most_sorted, inner);
   const RowsView outputs = work.take_rows(most_sorted, out.width);
-  const RowsView shared_hidden = work.take_rows(rows, shared_inner);
+  const auto shared_run = shared ? std::optional(MlpRun(work, experts.shared, batch, rows)) : std::nullopt;
   const Grid<float> logits = work.take<float>(rows, experts.router->outputs());
   const Grid<Route> routes = work.take<Route>(rows, experts.chosen);
   ExpertRows* all_groups = work.take<ExpertRows>(1, experts.count).data;
@@ -99,13 +100,13 @@ void cpu_run(Context& work, const op::MixExperts& call) {
            {.matrix = *experts.routed.gate_up, .in = in, .in_rows = input_rows, .rounded = hidden, .gated = true},
            groups);
   multiply(pool, room, {.matrix = *experts.routed.down, .in = hidden, .rounded = outputs}, groups);
-  if (shared) {
-    multiply(pool, room, {.matrix = *experts.shared.gate_up, .in = in, .rounded = shared_hidden, .gated = true});
-    multiply(pool, room, {.matrix = *experts.shared.down, .in = shared_hidden, .rounded = out});
-  }
+  if (shared_run) shared_run->run(room, in, out);
 
   pool.run(rows, int64_t{experts.chosen} * out.width, [&](int row, int thread) {
     if (batch.rows[row].segment == kNone) return;
+    if (experts.notes.applies(batch))
+      std::ranges::transform(std::span(routes[row], experts.chosen), experts.notes.of(batch, batch.rows[row]),
+                             &Route::expert);
     float* total = totals[thread];
     std::fill_n(total, out.width, 0.0F);
     for (const Route& route : std::span(routes[row], experts.chosen)) {

@@ -12,6 +12,7 @@ void cpu_run(Context& work, const op::Embed& call);
 void cpu_run(Context& work, const op::Gather& call);
 void cpu_run(Context& work, const op::Normalize& call);
 void cpu_run(Context& work, const op::Linear& call);
+void cpu_run(Context& work, const op::Adapt& call);
 void cpu_run(Context& work, const op::ApplyMlp& call);
 void cpu_run(Context& work, const op::MixExperts& call);
 void cpu_run(Context& work, const op::HcWrite& call);

@@ -189,6 +189,36 @@ Token draw_adjusted(std::span<float> logits, const Token* column_tokens, const S
   return WideRow(logits, column_tokens, settings, position).draw();
 }
 
+// `logits` are the adjusted ones, from which `drawn` was drawn.
+void rescore(std::span<const float> logits, const LaneRule& rule, Drawn& drawn, std::span<Drawn> top) {
+  const SamplingSettings& settings = rule.settings;
+  const double temperature = reporting_temperature(settings);
+  const float lead = largest_logit(logits);
+  const auto gap = [&](float logit) { return (double{logit} - lead) / temperature; };
+  std::vector<Candidate> ranked;
+  double total = 0;
+  if (reports_cuts(rule) && (settings.top_k > 0 || cuts_by_top_p(settings) || settings.min_p > 0)) {
+    ranked = best_ranks(logits, settings.top_k > 0 ? settings.top_k : static_cast<int>(logits.size()), nullptr);
+    if (cuts_by_top_p(settings)) {
+      const std::vector<double> totals = top_p_totals(ranked, settings);
+      ranked.resize(
+          std::min<size_t>(std::ranges::lower_bound(totals, settings.top_p) - totals.begin() + 1, ranked.size()));
+    }
+    const double line = min_p_line(settings, lead / temperature);
+    std::erase_if(ranked, [&](const Candidate& one) { return one.logit / temperature < line; });
+    for (const Candidate& one : ranked) total += portable_exp(gap(one.logit));
+  } else {
+    if (!top.empty()) ranked = best_ranks(logits, static_cast<int>(top.size()), nullptr);
+    total = weight_sum(logits, lead, static_cast<float>(kLog2E / temperature));
+  }
+  const auto scored = [&](Token token) {
+    return Drawn{token, static_cast<float>(gap(logits[token]) - portable_log(total))};
+  };
+  drawn = scored(drawn.token);
+  for (size_t rank = 0; rank < top.size(); ++rank)
+    top[rank] = rank < ranked.size() ? scored(ranked[rank].token) : Drawn{kNone, -HUGE_VALF};
+}
+
 }  // namespace
 
 void cpu_sample(const Sampling& sampling, RowsView logits, int row) {
@@ -229,6 +259,12 @@ void cpu_sample(const Sampling& sampling, RowsView logits, int row) {
   if (token == kNone) return;
   const auto column = tokens != nullptr ? std::find(tokens, tokens + logits.width, token) - tokens : token;
   if (column >= 0 && column < logits.width) sampling.drawn[row] = {token, logprob(to_float(own[column]))};
+  const LaneRule& rule = sampling.rules[draw.segment];
+  if (!sampling.rescores || rule.logprobs_mode == LogprobsMode::kRaw || draw.forced != kNone) return;
+  simd().widen(own, logits.width, values.data());  // a wide draw has cut them
+  adjust_logits(sampling, draw, values.first(logits.width));
+  rescore(values, rule, sampling.drawn[row],
+          {sampling.top + row * kMaxTopLogprobs, static_cast<size_t>(draw.top_logprobs)});
 }
 
 void cpu_run(Context& work, const op::Sample& call) {

@@ -5,6 +5,7 @@
 #include "backends/cuda/experts/expert_cache.h"
 #include "backends/cuda/experts/route.cuh"
 #include "backends/cuda/launch.cuh"
+#include "backends/cuda/ops/adapt.h"
 #include "backends/cuda/ops/ops.h"
 
 namespace lockstep::cuda {
@@ -76,6 +77,26 @@ struct CombineExperts : Kernel {
   }
 };
 
+// Grid: rows.
+struct NoteRoutes : Kernel {
+  static constexpr int kThreads = 32;
+  static constexpr int kMaxSharedBytes = kRoutingBytes;
+  Routing routing;
+  Batch batch;
+  RouteNotes notes;
+
+  [[nodiscard]] Footprint footprint() const { return {.writes = {batch.memory.pages + notes.offset}}; }
+
+  __device__ void run(Turn turn) const {
+    turn.wait();
+    const auto row = static_cast<int>(blockIdx.x);
+    if (!routing.live(row)) return;
+    const int expert = routing.choose(routing.logits_of(row), shared_base());
+    if (thread_in_warp() < routing.chosen)
+      notes.of(batch, batch.rows[row])[thread_in_warp()] = static_cast<uint16_t>(expert);
+  }
+};
+
 template <typename Chunk>
 void combine(Context& context, const Routing& routing, RowsView routed, RowsView shared, RowsView out) {
   using Combine = CombineExperts<Chunk>;
@@ -107,7 +128,11 @@ void run(Context& context, const op::MixExperts& call) {
   if (experts.shared.gate_up) {
     const RowsView shared_hidden = scratch_hidden(context, experts.shared, in.count);
     shared = context.scratch_rows(in.count, out.width);
-    first.push_back({packed_of(*experts.shared.gate_up), in, Output::of(shared_hidden, Output::Kind::kGated)});
+    if (experts.shared.gate_up_adaptation->applies(batch)) {
+      adapt_gate_up(context, experts.shared, batch, in, shared_hidden);
+    } else {
+      first.push_back({packed_of(*experts.shared.gate_up), in, Output::of(shared_hidden, Output::Kind::kGated)});
+    }
     products.shared_down = {packed_of(*experts.shared.down), shared_hidden, Output::of(shared)};
   }
   multiply(context, first);
@@ -119,6 +144,9 @@ void run(Context& context, const op::MixExperts& call) {
   const bool few = run_few_experts(context, routing, products);
   if (!few) run_grouped_experts(context, routing, products);
   if (bank.cache) bank.cache->end_product();
+  if (const Adaptation& adaptation = *experts.shared.down_adaptation; adaptation.applies(batch))
+    run(context, op::Adapt{adaptation, batch, products.shared_down.in, shared});
+  if (experts.notes.applies(batch)) launch(context, NoteRoutes{{}, routing, batch, experts.notes}, in.count);
   (few ? combine<uint32_t> : combine<uint4>)(context, routing, routed, shared, out);
 }
 

@@ -1,5 +1,6 @@
 // Dense products: the choice of kernel, and the ops that are nothing more.
 #include "backends/cuda/matmul/narrow.cuh"
+#include "backends/cuda/ops/adapt.h"
 #include "backends/cuda/ops/ops.h"
 
 namespace lockstep::cuda {
@@ -95,11 +96,13 @@ void run(Context& context, const op::Linear& call) {
 }
 
 void run(Context& context, const op::ApplyMlp& call) {
-  const auto& [mlp, in, out] = call;
+  const auto& [mlp, batch, in, out] = call;
   const RowsView hidden = scratch_hidden(context, mlp, in.count);
   const Product gate_up{packed_of(*mlp.gate_up), in, Output::of(hidden, Output::Kind::kGated)};
-  multiply(context, {&gate_up, 1});
+  mlp.gate_up_adaptation->applies(batch) ? adapt_gate_up(context, mlp, batch, in, hidden)
+                                         : multiply(context, {&gate_up, 1});
   run(context, op::Linear{*mlp.down, hidden, out});
+  if (mlp.down_adaptation->applies(batch)) run(context, op::Adapt{*mlp.down_adaptation, batch, hidden, out});
 }
 
 RowsView scratch_hidden(Context& context, const Mlp& mlp, int rows) {

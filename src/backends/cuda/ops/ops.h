@@ -9,6 +9,7 @@ void run(Context& context, const op::Embed& call);
 void run(Context& context, const op::Gather& call);
 void run(Context& context, const op::Normalize& call);
 void run(Context& context, const op::Linear& call);
+void run(Context& context, const op::Adapt& call);
 void run(Context& context, const op::ApplyMlp& call);
 void run(Context& context, const op::MixExperts& call);
 void run(Context& context, const op::HcWrite& call);

@@ -7,6 +7,7 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/ops/ops.h"
 #include "backends/cuda/ops/sample_draw.cuh"
+#include "backends/cuda/ops/sample_rescore.cuh"
 
 namespace lockstep::cuda {
 namespace sampler {
@@ -197,6 +198,42 @@ struct SampleDraw : Kernel {
   }
 };
 
+// Replaces the log-probabilities that the draw left.
+struct SampleRescore : Kernel {
+  static constexpr int kThreads = sampler::kDrawThreads;
+  Sampling sampling;
+  RowsView logits;
+  sampler::Summaries summaries;
+
+  [[nodiscard]] Footprint footprint() const { return {.writes = {sampling.drawn, sampling.top}}; }
+
+  __device__ void run(Turn turn) const {
+    using namespace sampler;
+    __shared__ DrawShared shared;
+    turn.wait();
+    const auto row = static_cast<int>(blockIdx.x);
+    const Draw draw = sampling.draws[row];
+    if (draw.segment == kNone || draw.forced != kNone) return;
+    const LaneRule& rule = sampling.rules[draw.segment];
+    const Token token = sampling.drawn[row].token;
+    if (rule.logprobs_mode == LogprobsMode::kRaw || token == kNone) return;
+    if (thread_index() == 0) shared.reader = RowReader(sampling, logits, row, draw);
+    __syncthreads();
+    Eight values = RowReader::widen(shared.reader.fetch(token / kTileColumns));
+    shared.reader.adjust(token / kTileColumns, values);
+    const RankKey drawn = rank_key(
+        __shfl_sync(kWholeWarp, values.pick(token % kThreadColumns), token % kTileColumns / kThreadColumns), token);
+    const RowRanks ranks(shared.reader, summaries.tile_leads + static_cast<size_t>(row) * summaries.spans * kSpanTiles,
+                         shared);
+    const KeptRanks kept(ranks, rule, drawn);
+    if (thread_index() == 0) sampling.drawn[row] = kept.scored(drawn);
+    if (draw.top_logprobs == 0) return;
+    const int found = ranks.sort_best(draw.top_logprobs);
+    if (const int rank = thread_index(); rank < draw.top_logprobs)
+      sampling.top[row * kMaxTopLogprobs + rank] = kept.scored(rank < found ? shared.keys[rank] : 0);
+  }
+};
+
 }  // namespace
 
 void run(Context& context, const op::Sample& call) {
@@ -216,6 +253,7 @@ void run(Context& context, const op::Sample& call) {
                                      context.scratch<sampler::SpanSums>(all_spans), spans};
   launch(context, SampleScan{{}, sampling, logits, summaries}, dim3(ceil_div(spans, SampleScan::kSpans), logits.count));
   launch(context, SampleDraw{{}, sampling, logits, summaries}, logits.count);
+  if (sampling.rescores) launch(context, SampleRescore{{}, sampling, logits, summaries}, logits.count);
 }
 
 }  // namespace lockstep::cuda

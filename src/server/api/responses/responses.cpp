@@ -62,7 +62,6 @@ class Responses final : public Dialect {
         head_(response_settings(call.body, job())),
         sorter_(call.service.tokenizer, job()) {
     head_.set("id", "resp_" + id_).set("object", "response").set("created_at", unix_seconds());
-    head_.set("system_fingerprint", call.service.fingerprint);
   }
 
   [[nodiscard]] Json whole(const std::vector<Choice>& choices) const override {
@@ -71,10 +70,15 @@ class Responses final : public Dialect {
     Json output = Json::list();
     for (size_t i = 0; i < choice.parts.size(); ++i) output.push(finished_item(choice, i, tokens));
     const Usage usage = usage_of(job(), choices);
-    const bool cut = choice.ending == Ending::kLength;
-    Json response = Json(head_).set("status", cut ? "incomplete" : "completed").set("output", output);
+    const bool cut = is_cut(choice.ending);
+    Json response = Json(head_)
+                        .set("system_fingerprint", fingerprint())
+                        .set("status", cut ? "incomplete" : "completed")
+                        .set("output", output);
     response.set("error", Json()).set("completed_at", cut ? Json() : Json(unix_seconds()));
-    response.set("incomplete_details", cut ? Json::object({{"reason", "max_output_tokens"}}) : Json());
+    response.set(
+        "incomplete_details",
+        cut ? Json::object({{"reason", choice.ending == Ending::kAborted ? "abort" : "max_output_tokens"}}) : Json());
     response.set("usage",
                  Json::object({{"input_tokens", usage.prompt_tokens},
                                {"input_tokens_details",
@@ -147,7 +151,7 @@ class Responses final : public Dialect {
   }
 
   void close(const std::vector<Choice>& choices) override {
-    const bool cut = choices.front().ending == Ending::kLength;
+    const bool cut = is_cut(choices.front().ending);
     send(typed_json(cut ? "response.incomplete" : "response.completed", {{"response", whole(choices)}}));
   }
 
@@ -251,7 +255,11 @@ class Responses final : public Dialect {
   }
 
   [[nodiscard]] Json unfinished_response(std::string_view status, const Json& error) const {
-    Json response = Json(head_).set("status", status).set("output", Json::list()).set("error", error);
+    Json response = Json(head_)
+                        .set("system_fingerprint", fingerprint())
+                        .set("status", status)
+                        .set("output", Json::list())
+                        .set("error", error);
     for (const char* key : {"completed_at", "incomplete_details", "usage"}) response.set(key, Json());
     return response;
   }

@@ -1,4 +1,4 @@
-#include "engine/pictures/picture_shelf.h"
+#include "engine/shelves/picture_shelf.h"
 
 #include <algorithm>
 

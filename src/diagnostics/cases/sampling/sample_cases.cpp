@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "diagnostics/cases/cases.h"
-#include "diagnostics/cases/sample_rig.h"
+#include "diagnostics/cases/sampling/sample_rig.h"
 
 namespace lockstep::contract {
 namespace {

@@ -7,6 +7,6 @@ namespace lockstep {
 
 // Of either alphabet, with or without padding and line breaks. Throws an Error that goes on from "it".
 std::string decode_base64(std::string_view text);
-std::string data_url(std::string_view type, std::string_view bytes);
+std::string encode_base64(std::string_view bytes);
 
 }  // namespace lockstep

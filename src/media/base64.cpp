@@ -1,4 +1,4 @@
-#include "media/data_url.h"
+#include "media/base64.h"
 
 #include <openssl/evp.h>
 
@@ -26,11 +26,11 @@ std::string decode_base64(std::string_view text) {
   return bytes;
 }
 
-std::string data_url(std::string_view type, std::string_view bytes) {
+std::string encode_base64(std::string_view bytes) {
   std::string digits(4 * ceil_div<size_t>(bytes.size(), 3), '\0');
   EVP_EncodeBlock(reinterpret_cast<uint8_t*>(digits.data()), reinterpret_cast<const uint8_t*>(bytes.data()),
                   static_cast<int>(bytes.size()));
-  return fmt::format("data:{};base64,{}", type, digits);
+  return digits;
 }
 
 }  // namespace lockstep

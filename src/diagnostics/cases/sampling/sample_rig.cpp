@@ -1,4 +1,4 @@
-#include "diagnostics/cases/sample_rig.h"
+#include "diagnostics/cases/sampling/sample_rig.h"
 
 #include <algorithm>
 

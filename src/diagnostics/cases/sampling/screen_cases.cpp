@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "diagnostics/cases/cases.h"
-#include "diagnostics/cases/sample_rig.h"
+#include "diagnostics/cases/sampling/sample_rig.h"
 #include "diagnostics/contract/inputs.h"
 
 namespace lockstep::contract {

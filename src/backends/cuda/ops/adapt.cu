@@ -1,0 +1,205 @@
+// Adapters' changes to a product. The kernel starts beside that product, whose input is all that it needs until it adds
+// its result, so a small pass pays for little more than that addition.
+//
+// A block takes sixteen rows and some columns of one part. It makes the rows' low-rank values itself: each warp sums
+// every eighth run of 32 inputs, and the warps' sums are added in order.
+#include "backends/cuda/ops/adapt.h"
+
+#include "backends/cuda/launch.cuh"
+#include "backends/cuda/matmul/output.cuh"
+#include "backends/cuda/ops/ops.h"
+
+namespace lockstep::cuda {
+namespace {
+
+constexpr int kAdaptWarps = 8;
+constexpr int kAdaptRows = 16;
+constexpr int kWarpColumns = 32;
+
+// With `Gated`, a block takes the same columns of both parts, adds to their fp32 `sums`, and writes silu(gate) * up.
+template <bool Gated>
+struct Adapt : Kernel {
+  static constexpr int kThreads = kAdaptWarps * 32;
+  static constexpr int kBlocksPerMultiprocessor = 2;
+  static constexpr int kParts = Gated ? 2 : 1;
+  Adaptation adaptation;
+  const RowInfo* rows;
+  RowsView in;
+  RowsView out;
+  int block_columns;
+  const float* sums;  // [rows][2 * out.width]: eight gates, then their ups
+
+  struct Shared {
+    float partial[kAdaptWarps][kAdaptRows][kRankStep];
+    alignas(8) Bf16 low[kParts][kAdaptRows][kMostRank + 16];
+    int adapters[kAdaptRows];
+  };
+
+  [[nodiscard]] Footprint footprint() const { return {.early_reads = {rows, in}, .writes = {out}}; }
+
+  // Calls work(adapter) for each of the rows' adapters, once.
+  template <typename Work>
+  __device__ static void each_adapter(const Shared& shared, Work work) {
+    const int own = shared.adapters[thread_in_warp() % kAdaptRows];
+    for (unsigned left = __ballot_sync(kWholeWarp, own != kNone); left != 0;) {
+      const int adapter = __shfl_sync(kWholeWarp, own, __ffs(static_cast<int>(left)) - 1);
+      left &= ~__ballot_sync(kWholeWarp, own == adapter);
+      work(adapter);
+    }
+  }
+
+  // Both operands are read 16 bytes at a time, which orders a sum's terms in the same way in both.
+  __device__ void make_low(Shared& shared, int first_row, const LowRank& change, int adapter, int place) const {
+    const int g = thread_in_warp() / 4;
+    const int c = thread_in_warp() % 4;
+    const Bf16* inputs[] = {in.row(min(first_row + g, in.count - 1)), in.row(min(first_row + g + 8, in.count - 1))};
+    for (int rank = 0; rank < change.rank; rank += kRankStep) {
+      const Bf16* weights = change.down + int64_t{rank + g} * in.width;
+      float totals[2][4] = {};
+#pragma unroll 4
+      for (int start = warp_index() * 32; start < in.width; start += kAdaptWarps * 32) {
+        const auto load = [&](const Bf16* from) {
+          return start + 8 * c < in.width ? *reinterpret_cast<const uint4*>(from + start + 8 * c) : uint4{};
+        };
+        const uint4 upper = load(inputs[0]);
+        const uint4 lower = load(inputs[1]);
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const uint4 own = load(weights + half * 8 * in.width);
+          multiply_add(totals[half], {upper.x, lower.x, upper.y, lower.y}, own.x, own.y);
+          multiply_add(totals[half], {upper.z, lower.z, upper.w, lower.w}, own.z, own.w);
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < 8; ++i)
+        shared.partial[warp_index()][g + i / 2 % 2 * 8][i / 4 * 8 + 2 * c + i % 2] = totals[i / 4][i % 4];
+      __syncthreads();
+      const int row = thread_index() / kRankStep;
+      float total = 0;
+#pragma unroll
+      for (int warp = 0; warp < kAdaptWarps; ++warp) total += shared.partial[warp][row][thread_index() % kRankStep];
+      if (shared.adapters[row] == adapter) shared.low[place][row][rank + thread_index() % kRankStep] = to_bf16(total);
+      __syncthreads();
+    }
+  }
+
+  // The changes of eight columns, for rows g and g + 8. Returns a bit for each of those rows that has one.
+  __device__ unsigned expand(const Shared& shared, int part, int place, int column, Octet (&changes)[2]) const {
+    const int g = thread_in_warp() / 4;
+    const int c = thread_in_warp() % 4;
+    const int last = adaptation.starts[part + 1] - adaptation.starts[part] - 1;
+    unsigned changed = 0;
+    each_adapter(shared, [&](int adapter) {
+      const LowRank change = adaptation.change(adapter, part);
+      float totals[4][4] = {};
+      for (int rank = 4 * c; rank < change.rank; rank += kRankStep) {
+        const uint2 upper = *reinterpret_cast<const uint2*>(&shared.low[place][g][rank]);
+        const uint2 lower = *reinterpret_cast<const uint2*>(&shared.low[place][g + 8][rank]);
+#pragma unroll
+        for (int pair = 0; pair < 4; ++pair) {
+          const int64_t output = min(column + g / 2 * 8 + 2 * pair + g % 2, last);
+          const uint2 own = *reinterpret_cast<const uint2*>(change.up + output * change.rank + rank);
+          multiply_add(totals[pair], {upper.x, lower.x, upper.y, lower.y}, own.x, own.y);
+        }
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (change.rank == 0 || shared.adapters[g + 8 * half] != adapter) continue;
+        changed |= 1U << half;
+#pragma unroll
+        for (int i = 0; i < 8; ++i) changes[half].at[i] = change.scale * totals[i / 2][2 * half + i % 2];
+      }
+    });
+    return changed;
+  }
+
+  __device__ static void add_to(Bf16* to, int count, const Octet& change) {
+    if (count >= 8 && reinterpret_cast<uintptr_t>(to) % 16 == 0) return Octet::load(to).plus(1, change).store(to);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i < count) to[i] = to_bf16(to_float(to[i]) + change.at[i]);
+    }
+  }
+
+  __device__ void run(Turn turn) const {
+    __shared__ Shared shared;
+    const int first_row = static_cast<int>(blockIdx.y) * kAdaptRows;
+    int part = 0;
+    int first = static_cast<int>(blockIdx.x) * block_columns;
+    const auto width = [&] { return adaptation.starts[part + 1] - adaptation.starts[part]; };
+    for (; first >= width(); ++part) first -= round_up(width(), block_columns);
+    if (const int row = first_row + thread_index(); thread_index() < kAdaptRows)
+      shared.adapters[thread_index()] = row < in.count ? rows[row].adapter : kNone;
+    __syncthreads();
+    each_adapter(shared, [&](int adapter) {
+      for (int place = 0; place < kParts; ++place)
+        make_low(shared, first_row, adaptation.change(adapter, part + place), adapter, place);
+    });
+
+    const int end = min(first + block_columns, width());
+    const int own_first = first + warp_index() * kWarpColumns;
+    if (own_first >= end) return turn.wait();
+    for (int start = own_first; start < end; start += kAdaptWarps * kWarpColumns) {
+      Octet changes[kParts][2];
+      unsigned changed[kParts];
+#pragma unroll
+      for (int place = 0; place < kParts; ++place)
+        changed[place] = expand(shared, part + place, place, start, changes[place]);
+      if (start == own_first) turn.wait();
+      const int column = start + thread_in_warp() % 4 * 8;
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        const int row = first_row + thread_in_warp() / 4 + 8 * half;
+        if (row >= in.count || column >= end) continue;
+        if constexpr (Gated) {
+          Octet values[kParts];
+#pragma unroll
+          for (int place = 0; place < kParts; ++place) {
+            values[place] = Octet::load(sums + 2 * (int64_t{row} * out.width + column) + 8 * place);
+            if ((changed[place] >> half & 1) != 0) values[place] = values[place].plus(1, changes[place][half]);
+          }
+#pragma unroll
+          for (int i = 0; i < 8; ++i) values[0].at[i] = gated(values[0].at[i], values[1].at[i]);
+          values[0].store(out.row(row) + column);
+        } else if ((changed[0] >> half & 1) != 0) {
+          add_to(out.row(row) + adaptation.starts[part] + column, end - column, changes[0][half]);
+        }
+      }
+    }
+  }
+};
+
+// Each block makes the low-rank values again, so many rows get wide blocks. That changes no bit.
+template <bool Gated>
+void launch_adapt(Context& context, const Adaptation& adaptation, const RowInfo* rows, RowsView in, RowsView out,
+                  const float* sums) {
+  const int row_blocks = ceil_div(in.count, kAdaptRows);
+  const int columns =
+      round_up(ceil_div(out.width, std::max(context.multiprocessors() / row_blocks, 1)), kAdaptWarps * kWarpColumns);
+  int blocks = 0;
+  for (int part = 0; part < (Gated ? 1 : adaptation.parts); ++part)
+    blocks += ceil_div(adaptation.starts[part + 1] - adaptation.starts[part], columns);
+  launch(context, Adapt<Gated>{{}, adaptation, rows, in, out, columns, sums}, dim3(blocks, row_blocks));
+}
+
+}  // namespace
+
+void run(Context& context, const op::Adapt& call) {
+  launch_adapt<false>(context, call.adaptation, call.batch.rows, call.in, call.out, nullptr);
+}
+
+void adapt_gate_up(Context& context, const Mlp& mlp, const Batch& batch, RowsView in, RowsView hidden) {
+  constexpr int kMostSums = 1 << 24;
+  const int width = 2 * hidden.width;
+  const int step = std::min(in.count, std::max(kMostSums / width, 1));
+  auto* sums = context.scratch<float>(static_cast<size_t>(step) * width);
+  for (int first = 0; first < in.count; first += step) {
+    const int count = std::min(step, in.count - first);
+    const Product product{packed_of(*mlp.gate_up), in.run(first, count), {Output::Kind::kFloat, sums, width, width}};
+    multiply(context, {&product, 1});
+    launch_adapt<true>(context, *mlp.gate_up_adaptation, batch.rows + first, product.in, hidden.run(first, count),
+                       sums);
+  }
+}
+
+}  // namespace lockstep::cuda

@@ -1,0 +1,39 @@
+// LoRA adapters as PEFT saves them.
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "ops/adaptation.h"
+
+namespace lockstep {
+
+// A matrix that adapters may change.
+struct AdapterSite {
+  std::vector<std::string> modules;  // of its parts, from "layers." on
+  int inputs = 0;
+  std::shared_ptr<Adaptation> adaptation;
+};
+
+// In host memory. It suits any model with the same sites.
+struct Adapter {
+  struct Change {
+    size_t site = 0;
+    int part = 0;
+    size_t offset = 0;  // in `values`: down, and then up
+    int rank = 0;       // padded
+    float scale = 0;
+  };
+
+  std::vector<Change> changes;
+  std::vector<Bf16> values;
+  std::string digest;  // of all that decides what it does
+};
+using AdapterPtr = std::shared_ptr<const Adapter>;
+
+// Weights are rounded to bf16. Throws an Error that names the setting or the tensor that is not served.
+AdapterPtr read_adapter(const std::filesystem::path& folder, const std::vector<AdapterSite>& sites);
+
+}  // namespace lockstep
