@@ -22,7 +22,8 @@ constexpr int kNotFoundStatus = 127;
 
 // The shell only sets the limits: 4 GiB of addresses, and 1 GiB for the copy in which ffmpeg seeks. Frames may be 8K.
 constexpr const char* kFfmpegLine =
-    "ulimit -v 4194304; ulimit -f 2097152; ulimit -c 0; exec ffmpeg -nostdin -v repeat+error -threads 4 -filter_threads 1 "
+    "ulimit -v 4194304; ulimit -f 2097152; ulimit -c 0; exec ffmpeg -nostdin -v repeat+error -threads 4 "
+    "-filter_threads 1 "
     "-protocol_whitelist cache,pipe -format_whitelist mov,matroska,avi,mpegts,mpeg,flv,ogg,gif -max_pixels 40000000 "
     "-read_ahead_limit -1 -i cache:pipe:0 -map 0:V:0 -threads 1 \"$@\" pipe:1";
 
@@ -115,7 +116,8 @@ void Ffmpeg::expect_silence() const {
     if (line.find("failed to seekback") != std::string::npos) continue;
     std::erase_if(line, [](unsigned char byte) { return byte < ' ' || byte > '~'; });
     const size_t bracket = line.rfind("] ");
-    fail("it is damaged, or no video that ffmpeg may read: '{}'", line.substr(bracket == std::string::npos ? 0 : bracket + 2, 200));
+    fail("it is damaged, or no video that ffmpeg may read: '{}'",
+         line.substr(bracket == std::string::npos ? 0 : bracket + 2, 200));
   }
 }
 

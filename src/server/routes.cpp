@@ -189,7 +189,8 @@ void check_names(const Field& body) {
 
 void follow_route(Service& service, const Route& route, const HttpRequest& request, Responder& responder) {
   std::string caller = route.open ? "" : check_key(service.options.access, request);
-  const bool posted = route.method == "POST" && !request.body.empty();
+  // Trainers pause, flush and wake with no body.
+  const bool posted = route.method == "POST" && (!request.body.empty() || route.path.starts_with("/v1/"));
   const std::string_view text = posted ? std::string_view(request.body) : "{}";
   const BodyCost cost = body_cost(text, most_prompt_bytes(service));
   MemoryBudget::Share index(service.held_memory);

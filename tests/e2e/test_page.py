@@ -104,6 +104,7 @@ def test_its_files_come_with_a_strict_policy(server):
     connection.close()
     assert policy.pop("require-trusted-types-for") == "'script'"
     assert policy["default-src"] == policy["frame-ancestors"] == "'none'"
+    assert policy.pop("img-src") == "'self' data:"
     assert set(policy.values()) == {"'self'", "'none'"}
     for path in ("/page/nothing.js", "/page/../page/main.js", "/page/"):
         assert server.fetch(path)[0] == 404

@@ -192,7 +192,7 @@ def test_weights_that_were_overwritten_in_sleep_are_not_served(live, root, resta
 
 
 def test_no_tier_of_the_cache_outlives_a_reset_or_an_update(root, tmp_path):
-    prompt = PROMPT * 12
+    prompt = PROMPT * 20
     with Server("--allow-updates", root, "--prompt-cache-dir", tmp_path / "cache") as server:
         for clear in (lambda: server.json("/reset_prefix_cache", b""), lambda: update(server, "one")):
             rollout(server, prompt)

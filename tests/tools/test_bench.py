@@ -88,14 +88,13 @@ def test_rewrite_compares_drafted_with_plain(tmp_path):
 
 def test_every_figure_is_measured_on_the_toy_and_plotted(tmp_path):
     results = bench_json(tmp_path, "figures", "--shrink", 512, "--serve", f"{TOY} --parallel 64")
-    for only, serve in (
-        ("small-card", f"{TOY} --context 256 --prompt-cache-gib 0.005"),
-        ("pictures", TOY.replace("flash-next", "seeing-flash-next")),
+    for only, shrink, serve in (
+        ("small-card", 32, f"{TOY} --context 1100 --parallel 1 --prompt-cache-gib 0.01"),
+        ("pictures", 256, TOY.replace("flash-next", "seeing-flash-next")),
     ):
         (tmp_path / only).mkdir()
-        results["figures"] |= bench_json(tmp_path / only, "figures", "--only", only, "--shrink", 256, "--serve", serve)[
-            "figures"
-        ]
+        group = bench_json(tmp_path / only, "figures", "--only", only, "--shrink", shrink, "--serve", serve)
+        results["figures"] |= group["figures"]
     assert results["figures"].keys() == {figure.name for figures in GROUPS.values() for figure in figures}
     assert all(row["value"] > 0 for row in results["figures"].values())
     assert results["replies"]["equal"] > 64

@@ -100,7 +100,8 @@ class Feed {
  private:
   static constexpr int kCopies = ceil_div(MostTokens, kTiles);
 
-  __device__ static int thread() { return thread_index() % kFetchers; }
+  // Unsigned, since a signed remainder takes registers that a fetching warp lacks.
+  __device__ static int thread() { return static_cast<int>(threadIdx.x % kFetchers); }
   __device__ static int own() { return thread() / 8; }  // tile, and first token
   __device__ static int chunk() { return thread() % 8; }
   [[nodiscard]] __device__ bool grouped() const { return task_.groups.list != nullptr; }

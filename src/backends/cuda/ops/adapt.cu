@@ -15,6 +15,7 @@ namespace {
 constexpr int kAdaptWarps = 8;
 constexpr int kAdaptRows = 16;
 constexpr int kWarpColumns = 32;
+constexpr int kRunsAtOnce = 5;  // whose loads are in flight together
 
 // With `Gated`, a block takes the same columns of both parts, adds to their fp32 `sums`, and writes silu(gate) * up.
 template <bool Gated>
@@ -35,7 +36,9 @@ struct Adapt : Kernel {
     int adapters[kAdaptRows];
   };
 
-  [[nodiscard]] Footprint footprint() const { return {.early_reads = {rows, in}, .writes = {out}}; }
+  [[nodiscard]] Footprint footprint() const {
+    return {.early_reads = {rows, in}, .writes = {out}, .releases_early = true};
+  }
 
   // Calls work(adapter) for each of the rows' adapters, once.
   template <typename Work>
@@ -48,6 +51,11 @@ struct Adapt : Kernel {
     }
   }
 
+  // All of an adapter's weights leave the GPU's memory at once, in place of one batch of loads after another.
+  __device__ static void prefetch(const Bf16* from, int count) {
+    for (int i = 64 * thread_index(); i < count; i += 64 * kThreads) prefetch_to_l2(from + i);
+  }
+
   // Both operands are read 16 bytes at a time, which orders a sum's terms in the same way in both.
   __device__ void make_low(Shared& shared, int first_row, const LowRank& change, int adapter, int place) const {
     const int g = thread_in_warp() / 4;
@@ -56,18 +64,21 @@ struct Adapt : Kernel {
     for (int rank = 0; rank < change.rank; rank += kRankStep) {
       const Bf16* weights = change.down + int64_t{rank + g} * in.width;
       float totals[2][4] = {};
-#pragma unroll 4
-      for (int start = warp_index() * 32; start < in.width; start += kAdaptWarps * 32) {
-        const auto load = [&](const Bf16* from) {
-          return start + 8 * c < in.width ? *reinterpret_cast<const uint4*>(from + start + 8 * c) : uint4{};
-        };
-        const uint4 upper = load(inputs[0]);
-        const uint4 lower = load(inputs[1]);
+      for (int first = warp_index() * 32; first < in.width; first += kRunsAtOnce * kAdaptWarps * 32) {
+        uint4 runs[kRunsAtOnce][4];
+        const Bf16* sources[] = {inputs[0], inputs[1], weights, weights + 8 * in.width};
 #pragma unroll
-        for (int half = 0; half < 2; ++half) {
-          const uint4 own = load(weights + half * 8 * in.width);
-          multiply_add(totals[half], {upper.x, lower.x, upper.y, lower.y}, own.x, own.y);
-          multiply_add(totals[half], {upper.z, lower.z, upper.w, lower.w}, own.z, own.w);
+        for (int i = 0; i < 4 * kRunsAtOnce; ++i) {
+          const int column = first + i / 4 * kAdaptWarps * 32 + 8 * c;
+          runs[i / 4][i % 4] = column < in.width ? *reinterpret_cast<const uint4*>(sources[i % 4] + column) : uint4{};
+        }
+#pragma unroll
+        for (int i = 0; i < 2 * kRunsAtOnce; ++i) {
+          const uint4& upper = runs[i / 2][0];
+          const uint4& lower = runs[i / 2][1];
+          const uint4& own = runs[i / 2][2 + i % 2];
+          multiply_add(totals[i % 2], {upper.x, lower.x, upper.y, lower.y}, own.x, own.y);
+          multiply_add(totals[i % 2], {upper.z, lower.z, upper.w, lower.w}, own.z, own.w);
         }
       }
 #pragma unroll
@@ -123,6 +134,7 @@ struct Adapt : Kernel {
 
   __device__ void run(Turn turn) const {
     __shared__ Shared shared;
+    turn.release_early();
     const int first_row = static_cast<int>(blockIdx.y) * kAdaptRows;
     int part = 0;
     int first = static_cast<int>(blockIdx.x) * block_columns;
@@ -131,12 +143,17 @@ struct Adapt : Kernel {
     if (const int row = first_row + thread_index(); thread_index() < kAdaptRows)
       shared.adapters[thread_index()] = row < in.count ? rows[row].adapter : kNone;
     __syncthreads();
+    const int end = min(first + block_columns, width());
     each_adapter(shared, [&](int adapter) {
+      for (int place = 0; place < kParts; ++place) {
+        const LowRank change = adaptation.change(adapter, part + place);
+        prefetch(change.down, change.rank * in.width);
+        prefetch(change.up + int64_t{first} * change.rank, (end - first) * change.rank);
+      }
       for (int place = 0; place < kParts; ++place)
         make_low(shared, first_row, adaptation.change(adapter, part + place), adapter, place);
     });
 
-    const int end = min(first + block_columns, width());
     const int own_first = first + warp_index() * kWarpColumns;
     if (own_first >= end) return turn.wait();
     for (int start = own_first; start < end; start += kAdaptWarps * kWarpColumns) {
