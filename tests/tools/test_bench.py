@@ -89,7 +89,7 @@ def test_rewrite_compares_drafted_with_plain(tmp_path):
 def test_every_figure_is_measured_on_the_toy_and_plotted(tmp_path):
     results = bench_json(tmp_path, "figures", "--shrink", 512, "--serve", f"{TOY} --parallel 64")
     for only, shrink, serve in (
-        ("small-card", 32, f"{TOY} --context 1100 --parallel 1 --prompt-cache-gib 0.01"),
+        ("small-card", 32, f"{TOY} --context 1100 --parallel 1 --prompt-cache-gib 0.01 --prompt-cache-host-gib 1"),
         ("pictures", 256, TOY.replace("flash-next", "seeing-flash-next")),
     ):
         (tmp_path / only).mkdir()
