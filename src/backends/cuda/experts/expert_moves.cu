@@ -6,8 +6,10 @@
 namespace lockstep::cuda {
 namespace {
 
-// What is left of an expert's heat after a pass: half in 34 passes. Few then trade places, which costs a write.
+// What is left of an expert's heat after a pass: half in 34 passes.
 constexpr float kHeatKept = 0.98F;
+// A trade costs a write over the link. An expert must be so much hotter to earn one, which a single choice seldom does.
+constexpr float kTradingHeat = 0.7F;
 // A wrong guess holds up a slow link about as long as a right one saves.
 constexpr float kLeastRightGuesses = 0.5F;
 constexpr int kInGuess = -2;
@@ -119,10 +121,10 @@ struct PlaceExperts : Kernel {
     }
     __syncthreads();
 
-    // A trade's write costs little beside a read, but as much as one if it is alone.
+    // A trade's write costs less beside a read, so there are no more trades than reads.
     const int arrived = guess.is_fetched ? shared.foreseen : 0;
-    const bool trades = competes && misses > arrived && rank < min(misses, shared.counts[1]) &&
-                        shared.rivals[0][rank].heat > shared.rivals[1][rank].heat;
+    const bool trades = competes && rank < min(misses - arrived, shared.counts[1]) &&
+                        shared.rivals[0][rank].heat > shared.rivals[1][rank].heat + kTradingHeat;
     const int place = trades ? shared.rivals[1 - side][rank].place : state.place;
     const bool has_arrived = is_foreseen && guess.is_fetched;
     const int in_transit = !chosen || place < layer.kept  ? kNone
