@@ -38,8 +38,9 @@ struct CachedLayer {
   int transit_experts = 0;  // those past so many are read where they are, over the link
 };
 
-// Brings in the chosen experts that are missing. Each trades places with a colder one if there is any that the pass
-// does not need, and else goes to the transit. With `next`, it then starts on a guess for that layer, by `next_logits`.
+// Brings in the chosen experts that are missing. Each trades places with a much colder one if there is any that the
+// pass does not need, and else goes to the transit. With `next`, it then starts on a guess for that layer, by
+// `next_logits`.
 void fetch_chosen(Context& context, const CachedLayer& layer, const Routing& routing, ExpertTraffic* traffic,
                   const CachedLayer* next, const float* next_logits);
 // Sets the offsets for a transit that holds a copy of the homes.
