@@ -27,7 +27,7 @@ size_t headroom_bytes(const DeviceInfo& device, const ModelInfo& model, const Ro
   const size_t recordings = recorded_shapes(limits.rows, limits.lanes).size() * model.layers * traits.recording_bytes;
   // Cached experts add launches to each layer.
   return traits.headroom_bytes + share_of(device.free_bytes, traits.headroom_share) +
-         (model.experts.split ? 2 : 1) * recordings;
+         (model.experts.split ? recordings / 2 * 3 : recordings);
 }
 
 // A GPU's pool is all taken at once, and a machine whose one memory runs out stops answering. So the server's own heap
@@ -192,7 +192,7 @@ MemoryPlan plan_memory(const EngineOptions& options, const ModelInfo& model, con
 DeviceInfo after_loading(DeviceInfo device, const ModelInfo& model) {
   size_t overhead = device.traits.loading_bytes + share_of(model.weight_bytes, device.traits.loading_share);
   // The GPU's page tables for pinned memory, and the rounding of each layer's cache.
-  if (model.experts.split) overhead += model.pinned_bytes() / 512 + 2 * kMebibyte * model.experts.layers;
+  if (model.experts.split) overhead += model.pinned_bytes() / 512 + kMebibyte * model.experts.layers;
   device.free_bytes -= std::min(device.free_bytes, model.device_bytes() + overhead);
   device.host_free_bytes -= std::min(device.host_free_bytes, model.pinned_bytes());
   return device;
