@@ -71,8 +71,10 @@ def release_facts(folder, release):
 
 def held_bytes(name, dtype, shape):
     """What a tensor should take on the device: its stored size, but for the few that are expanded."""
-    if "visual." in name or "vision_tower." in name or "ple_embedding." in name or name.endswith("_exceptions"):
+    if "ple_embedding." in name or name.endswith("_exceptions"):
         return 0
+    if name.endswith("pos_embed.weight"):
+        return math.prod(shape) * 4
     if name.endswith("nvfp4_csf_fixed"):
         return shape[0] * (shape[1] - 16) * 2
     if name.endswith("weight_scale_inv"):
