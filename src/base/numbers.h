@@ -59,10 +59,27 @@ LOCKSTEP_HOST_DEVICE inline Bf16 to_bf16(float value) {
 LOCKSTEP_HOST_DEVICE inline float round_to_bf16(float value) { return to_float(to_bf16(value)); }
 
 LOCKSTEP_HOST_DEVICE inline float f16_to_float(uint16_t half) {
+#ifdef __CUDA_ARCH__
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(half));
+  return value;
+#else
   const uint32_t sign = (half & 0x8000U) << 16;
   const uint32_t rest = (half & 0x7FFFU) << 13;
   if ((half & 0x7C00U) == 0x7C00U) return float_from_bits(sign | 0x7F800000U | rest);
   return float_from_bits(sign | rest) * 0x1p112F;
+#endif
+}
+
+// To nearest, ties to even. A value past the largest becomes that.
+inline uint16_t to_f16(float value) {
+  const uint32_t sign = bits_of(value) >> 16 & 0x8000U;
+  const uint32_t size = bits_of(value) & 0x7FFFFFFFU;
+  if (size > 0x7F800000U) return 0x7FFF;
+  if (size >= bits_of(65504)) return static_cast<uint16_t>(sign | 0x7BFFU);
+  // Beside 0.5, fp32 has the steps of F16's subnormals.
+  if (size < bits_of(0x1p-14F)) return static_cast<uint16_t>(sign | (bits_of(float_from_bits(size) + 0.5F) & 0x7FFU));
+  return static_cast<uint16_t>(sign | (size - (112U << 23) + 0xFFFU + (size >> 13 & 1U)) >> 13);
 }
 
 LOCKSTEP_HOST_DEVICE inline float e4m3_to_float(uint8_t code) {

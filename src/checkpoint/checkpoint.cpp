@@ -12,6 +12,8 @@
 #include "checkpoint/formats/mlx_lm_layout.h"
 #include "checkpoint/formats/quantization_config.h"
 #include "checkpoint/formats/safetensors.h"
+#include "checkpoint/gguf/catalog.h"
+#include "checkpoint/gguf/gguf.h"
 #include "checkpoint/hub/hub.h"
 #include "checkpoint/hub/hub_cache.h"
 #include "checkpoint/integrity/file_hash.h"
@@ -21,39 +23,60 @@
 namespace lockstep {
 namespace {
 
-void refuse_gguf_folder(const std::filesystem::path& folder) {
-  if (std::filesystem::exists(folder / kSingleShardFile) || std::filesystem::exists(folder / kShardIndexFile)) return;
-  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
-    if (entry.path().extension() == ".gguf") {
-      fail("{} is a GGUF file; only safetensors checkpoints are served", entry.path().string());
-    }
-  }
-}
-
-CheckpointContents read_folder(const std::filesystem::path& folder, std::string name,
-                               const ShardMapper& stand_ins = {}) {
-  refuse_gguf_folder(folder);
+CheckpointContents read_folder(const std::filesystem::path& folder, std::string name, const StandIns& stand_ins = {}) {
   CheckpointContents contents;
   contents.name = std::move(name);
   contents.config = read_text(folder / "config.json");
   contents.generation_config = read_text_if_present(folder / "generation_config.json");
   read_tokenizer_files(folder, contents);
   if (Config(contents.config, "config.json").has("vision_config")) contents.processors = read_processor_files(folder);
-  contents.tensors = read_folder_tensors(folder, stand_ins);
+  contents.tensors = read_folder_tensors(folder, contents.config, stand_ins);
   return contents;
 }
 
-CheckpointContents find_contents(const std::string& model) {
+CheckpointContents read_gguf_file(const std::filesystem::path& path, const GivenFiles& given) {
+  return read_gguf(find_gguf_files(path), given, std::string(gguf_stem(path.filename().string())));
+}
+
+bool has_safetensors(const std::filesystem::path& folder) {
+  return std::filesystem::exists(folder / kSingleShardFile) || std::filesystem::exists(folder / kShardIndexFile);
+}
+
+CheckpointContents find_contents(const std::string& model, const GivenFiles& given) {
   if (model.starts_with(kSyntheticPrefix)) return make_synthetic(model);
   std::error_code ignored;
   if (std::filesystem::is_directory(model, ignored)) {
     // The added slash makes "a/b", "a/b/" and "a/b/." end alike.
-    return read_folder(model, std::filesystem::absolute(model + "/").lexically_normal().parent_path().filename());
+    const std::filesystem::path folder = std::filesystem::absolute(model + "/").lexically_normal().parent_path();
+    const GgufCatalog catalog(has_safetensors(model) ? FileSizes() : list_gguf_files(model));
+    if (catalog.models.empty()) return read_folder(model, folder.filename());
+    return read_gguf_file(std::filesystem::path(model) / catalog.choose("", model, "Name one's file").files.front(),
+                          given);
   }
-  if (model.ends_with(".gguf")) fail("{} is a GGUF file; only safetensors checkpoints are served", model);
-  if (std::filesystem::exists(model, ignored)) fail("{} is a file; name the folder that holds config.json", model);
-  if (parse_hub_name(model)) return read_folder(find_or_pull_model(model), model);
-  fail("{}: no such folder, and not a hub name (OWNER/NAME)", model);
+  if (std::filesystem::exists(model, ignored)) {
+    if (is_gguf_name(model) || map_file(model).text().starts_with("GGUF")) return read_gguf_file(model, given);
+    fail("{} is a file, but no GGUF file; name the folder that holds config.json", model);
+  }
+  if (!parse_hub_name(model))
+    fail("{}: no such {}, and not a hub name (OWNER/NAME)", model, is_gguf_name(model) ? "file" : "folder");
+  const HubModel found = find_or_pull_model(model);
+  return found.gguf ? read_gguf(*found.gguf, given, model) : read_folder(found.snapshot, model);
+}
+
+CheckpointContents read_preview(const ModelPreview& preview, const GivenFiles& given) {
+  if (!preview.model.gguf) return read_folder(preview.model.snapshot, preview.name, preview.shards);
+  CheckpointContents contents =
+      read_gguf(*preview.model.gguf, given, preview.name, [&](const std::filesystem::path& path) {
+        return preview.shards.contains(path) ? preview.shards.at(path) : map_file(path);
+      });
+  contents.tensors.set_headers_only();
+  return contents;
+}
+
+CheckpointContents with_files_used(CheckpointContents contents, const GivenFiles& given) {
+  if (!contents.is_gguf && !(given.head.empty() && given.tower.empty()))
+    fail("--draft-model and --mmproj go with a GGUF model, which {} is not", contents.name);
+  return contents;
 }
 
 std::string eos_text(const Config& tokenizer_config) {
@@ -83,23 +106,31 @@ std::optional<Token> find_eos_token(const Config& tokenizer_config, const std::s
 
 }  // namespace
 
-TensorStore read_folder_tensors(const std::filesystem::path& folder, const ShardMapper& stand_ins) {
-  TensorStore tensors = open_safetensors(folder, stand_ins);
+TensorStore read_folder_tensors(const std::filesystem::path& folder, const std::string& config,
+                                const StandIns& stand_ins) {
+  ShardMapper map;
+  if (!stand_ins.empty()) map = [&](const std::string& shard) { return stand_ins.at(folder / shard); };
+  if (is_exl3(Config(config, "config.json"))) {
+    std::vector<std::string> names = stand_ins.empty() ? safetensors_files(folder) : std::vector<std::string>();
+    for (const auto& stand_in : stand_ins) names.push_back(stand_in.first.filename());
+    return open_safetensors(folder, names, map);
+  }
+  TensorStore tensors = open_safetensors(folder, map);
   undo_mlx_names(tensors);
   // It says which shard a tensor is taken from, so it counts towards the identity.
   if (std::filesystem::exists(folder / kShardIndexFile)) tensors.keep(map_file(folder / kShardIndexFile));
   return tensors;
 }
 
-Checkpoint::Checkpoint(const std::string& model) : Checkpoint(find_contents(model)) {}
+Checkpoint::Checkpoint(const std::string& model, const GivenFiles& given)
+    : Checkpoint(with_files_used(find_contents(model, given), given)) {}
 
-Checkpoint::Checkpoint(const ModelPreview& preview)
-    : Checkpoint(read_folder(preview.folder, preview.name,
-                             [&](const std::string& shard) { return preview.shards.at(shard); })) {}
+Checkpoint::Checkpoint(const ModelPreview& preview, const GivenFiles& given)
+    : Checkpoint(with_files_used(read_preview(preview, given), given)) {}
 
 Checkpoint::Checkpoint(CheckpointContents contents)
     : contents_(std::make_unique<CheckpointContents>(std::move(contents))),
-      config_(std::make_unique<Config>(contents_->config, "config.json")) {
+      config_(std::make_unique<Config>(contents_->config, contents_->config_name)) {
   const Config tokenizer_config(contents_->tokenizer_config, "tokenizer_config.json");
   apply_quantization_config(contents_->tensors, *config_);
   undo_mlx_lm_layout(contents_->tensors, *config_);
@@ -144,6 +175,7 @@ SizeRules Checkpoint::size_rules() const {
 }
 
 const std::string& Checkpoint::name() const { return contents_->name; }
+bool Checkpoint::is_gguf() const { return contents_->is_gguf; }
 const std::string& Checkpoint::tokenizer_json() const { return contents_->tokenizer; }
 const std::string& Checkpoint::tokenizer_config_json() const { return contents_->tokenizer_config; }
 const std::string& Checkpoint::chat_template() const { return contents_->chat_template; }

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "base/numbers.h"
+#include "checkpoint/model_files.h"
 #include "checkpoint/settings/generation_defaults.h"
 #include "checkpoint/settings/picture_settings.h"
 
@@ -19,11 +20,11 @@ struct ModelPreview;
 // A model's files, opened and checked but not loaded.
 class Checkpoint {
  public:
-  // `model` is a folder, a hub name (OWNER/NAME[@REVISION], downloaded if need be) or
+  // `model` is a folder, a GGUF file, a hub name (OWNER/NAME[@REVISION][:FILE], downloaded if need be) or
   // synthetic:flash-next-fp4[,KEY=VALUE]... Throws an Error that names what is wrong.
-  explicit Checkpoint(const std::string& model);
+  explicit Checkpoint(const std::string& model, const GivenFiles& given = {});
   // A model that is still on the hub. It can be surveyed, but not loaded.
-  explicit Checkpoint(const ModelPreview& preview);
+  explicit Checkpoint(const ModelPreview& preview, const GivenFiles& given = {});
   // New weights for `loaded`, from which it takes the files of settings, the MTP layer and the tower that the folder
   // lacks.
   Checkpoint(const std::filesystem::path& folder, const Checkpoint& loaded);
@@ -31,8 +32,9 @@ class Checkpoint {
   Checkpoint& operator=(const Checkpoint&) = delete;
   ~Checkpoint();
 
-  // The folder's own name, or the hub or synthetic name as given.
+  // The folder's or the file's own name, or the hub or synthetic name as given.
   [[nodiscard]] const std::string& name() const;
+  [[nodiscard]] bool is_gguf() const;
   // A hash of all that it takes from its files: every weight, the configs, the tokenizer and the templates. The first
   // call ever on a file of weights reads all of it. Call it after loading: it throws an Error that names a file which
   // has changed since it was opened.

@@ -123,6 +123,16 @@ std::vector<int> Config::integers(std::string_view key) const {
   return values;
 }
 
+std::vector<double> Config::numbers(std::string_view key) const {
+  std::vector<double> values;
+  if (!has(key)) return values;
+  for (const nlohmann::json& item : *find(key)) {
+    if (!item.is_number()) refuse(key, "a list of numbers");
+    values.push_back(item.get<double>());
+  }
+  return values;
+}
+
 std::vector<std::string> Config::texts(std::string_view key) const {
   std::vector<std::string> values;
   if (!has(key)) return values;

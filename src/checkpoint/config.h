@@ -35,6 +35,7 @@ class Config {
   [[nodiscard]] std::string text(std::string_view key, const char* fallback = nullptr) const;
   // Empty if absent. A lone integer reads as a list of one.
   [[nodiscard]] std::vector<int> integers(std::string_view key) const;
+  [[nodiscard]] std::vector<double> numbers(std::string_view key) const;
   [[nodiscard]] std::vector<std::string> texts(std::string_view key) const;
 
   [[noreturn]] void refuse(std::string_view key, std::string_view expected) const;

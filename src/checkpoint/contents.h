@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <optional>
 #include <string>
 
@@ -11,6 +12,8 @@ namespace lockstep {
 struct CheckpointContents {
   std::string name;
   std::string config;
+  std::string config_name = "config.json";  // for errors
+  bool is_gguf = false;
   std::optional<std::string> generation_config;
   std::string tokenizer;
   std::string tokenizer_config = "{}";
@@ -19,11 +22,14 @@ struct CheckpointContents {
   std::string processors = "{}";  // see read_processor_files
   TensorStore tensors;
   bool is_template_given = false;  // by the operator, in place of the files'
-  // Of an update: the files of earlier checkpoints, for the parts that it lacks.
+  // The files of these parts, if they are not the trunk's: GGUF files of their own, or those of an earlier checkpoint.
   std::vector<Mapping> head_memory;
   std::vector<Mapping> tower_memory;
 };
 
-TensorStore read_folder_tensors(const std::filesystem::path& folder, const ShardMapper& stand_ins = {});
+// With `stand_ins`, by path, those shards need not be there.
+using StandIns = std::map<std::filesystem::path, Mapping>;
+TensorStore read_folder_tensors(const std::filesystem::path& folder, const std::string& config,
+                                const StandIns& stand_ins = {});
 
 }  // namespace lockstep

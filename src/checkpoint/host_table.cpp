@@ -1,9 +1,12 @@
 #include "checkpoint/host_table.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <utility>
 
 #include "base/error.h"
+#include "checkpoint/blocks/blocks.h"
 #include "checkpoint/formats/matrices.h"
 
 namespace lockstep {
@@ -32,14 +35,22 @@ MatrixSource take_whole_shard(TensorStore& tensors, const std::string& module, i
 
 }  // namespace
 
-HostTable::HostTable(TensorStore& tensors, const std::string& module, int width) : width_(width) {
+HostTable::HostTable(TensorStore& tensors, const std::string& module, int width, std::span<const int64_t> head_starts)
+    : width_(width), head_starts_(head_starts.begin(), head_starts.end()) {
+  if (tensors.has(module + ".trellis") || tensors.has(module + ".shard_0.trellis")) {
+    take_rings(tensors, module);
+    return;
+  }
   const bool whole = tensors.has(module + ".weight");
   const char* word = tensors.has(module + ".0.weight") ? "" : "shard_";
   const auto shard = [&](size_t index) { return whole ? module : fmt::format("{}.{}{}", module, word, index); };
   const std::string first = shard(0) + ".weight";
   type_ = tensors.take(first).type;
-  code_bytes_ = width * element_bytes(type_);
-  if (type_ == ElementType::kU8) {
+  block_ = tensors.take(first).block;
+  code_bytes_ = tensors.take(first).bytes_of(width);
+  if (type_ == ElementType::kBlocks) {
+    if (tensors.has(module + ".weight_scale_2")) block_scale_ = take_scale(tensors, module + ".weight_scale_2");
+  } else if (type_ == ElementType::kU8) {
     if (width % kNvfp4Group != 0) fail("tensor {}: NVFP4 needs a multiple of 16 columns, found {}", first, width);
     code_bytes_ = width / 2;
     scale_bytes_ = width / kNvfp4Group;
@@ -63,7 +74,7 @@ void HostTable::take_shard(TensorStore& tensors, const std::string& module) {
     take_affine_shard(tensors, module, rows);
     return;
   }
-  const Tensor& codes = tensors.take(name, {rows, static_cast<int64_t>(code_bytes_ / element_bytes(type_))}, type_);
+  const Tensor& codes = tensors.take(name, {rows, type_ == ElementType::kU8 ? width_ / 2 : width_}, type_);
   ByteSource scales;
   if (type_ == ElementType::kU8) {
     scales = tensors.take(name + "_scale", {rows, width_ / kNvfp4Group}, ElementType::kE4m3).bytes;
@@ -85,6 +96,43 @@ void HostTable::take_affine_shard(TensorStore& tensors, const std::string& modul
     fail("tensor {}.weight: expected the bits, the group and the type of scales that the first shard has", module);
   }
   sources_.insert(sources_.end(), {shard.codes, shard.scales, shard.biases});
+}
+
+// A row is an F16 scale, and a ring of one symbol for each column.
+void HostTable::take_rings(TensorStore& tensors, const std::string& module) {
+  type_ = ElementType::kI16;
+  const bool whole = tensors.has(module + ".trellis");
+  const auto shard = [&](size_t index) {
+    return whole ? module + ".trellis" : fmt::format("{}.shard_{}.trellis", module, index);
+  };
+  const Shape& first = tensors.take(shard(0)).shape;
+  const int64_t halves = first.size() == 2 ? std::min<int64_t>(first.back(), INT32_MAX) : 0;
+  const int64_t bits = 16 * (halves - 1) / width_;
+  if (bits < 1 || bits > 8 || bits * width_ != 16 * (halves - 1))
+    fail("tensor {}: expected a scale and {} symbols of 1 to 8 bits a row, found the shape {}", shard(0), width_,
+         format_shape(first));
+  code_bytes_ = 2 * halves;
+  for (size_t index = 0; index == 0 || (!whole && tensors.has(shard(index))); ++index) {
+    const Shape& shape = tensors.take(shard(index)).shape;
+    const int64_t rows = shape.empty() ? 1 : shape.front();
+    sources_.insert(sources_.end(),
+                    {tensors.take(shard(index), {rows, halves}, type_).bytes, ByteSource{}, ByteSource{}});
+    shard_starts_.push_back(shard_starts_.back() + rows);
+  }
+  if (head_starts_.empty() || !std::ranges::is_sorted(head_starts_))
+    fail("tensor {}.head_offsets: expected them in rising order", module);
+  head_biases_ = tensors.take_floats(module + ".head_bias", {std::ssize(head_starts_), width_});
+}
+
+// A value's state has its own symbol in the lowest bits, and those before it above.
+void HostTable::decode_ring(RowPlace row, Bf16* out) const {
+  const float scale = scale_at(row.codes, ScaleType::kF16, 0);
+  const auto bits = static_cast<int>((code_bytes_ - 2) * 8 / width_);
+  uint32_t state = 0;
+  for (int at = -15; at < width_; ++at) {
+    state = state << bits | affine_code(row.codes + 2, bits, at >= 0 ? at : (at + 16 * width_) % width_);
+    if (at >= 0) out[at] = to_bf16(mul1_value(state & 0xFFFF) * scale + row.head_bias[at]);
+  }
 }
 
 void HostTable::tabulate_values(TensorStore& tensors, const std::string& module) {
@@ -125,8 +173,11 @@ HostTable::RowPlace HostTable::locate(int64_t row) const {
   const auto shard = static_cast<size_t>(std::ranges::upper_bound(shard_starts_, row) - shard_starts_.begin() - 1);
   const auto index = static_cast<size_t>(row - shard_starts_[shard]);
   const std::byte* const* starts = &places_[kShardSources * shard];
-  const RowPlace place{starts[0] + index * code_bytes_, starts[1] + index * scale_bytes_,
-                       starts[2] + index * bias_bytes_};
+  RowPlace place{starts[0] + index * code_bytes_, starts[1] + index * scale_bytes_, starts[2] + index * bias_bytes_};
+  if (!head_biases_.empty()) {
+    const auto later = std::upper_bound(head_starts_.begin() + 1, head_starts_.end(), row);
+    place.head_bias = &head_biases_[(later - head_starts_.begin() - 1) * width_];
+  }
   prefetch_bytes(place.codes, code_bytes_);
   prefetch_bytes(place.scales, scale_bytes_);
   prefetch_bytes(place.biases, bias_bytes_);
@@ -152,8 +203,21 @@ void HostTable::decode_affine(RowPlace row, Bf16* out) const {
   }
 }
 
+void HostTable::decode_block_row(RowPlace row, Bf16* out) const {
+  std::array<float, 256> values{};  // whole blocks of every type
+  for (size_t first = 0; std::cmp_less(first, width_); first += values.size()) {
+    const std::span<float> own = std::span(values).first(std::min(values.size(), width_ - first));
+    decode_blocks(block_, row.codes + block_bytes(block_, first), own);
+    std::ranges::transform(own, out + first, [&](float value) { return to_bf16(value * block_scale_); });
+  }
+}
+
 void HostTable::decode(RowPlace row, Bf16* out) const {
-  if (type_ == ElementType::kBf16) {
+  if (type_ == ElementType::kBlocks) {
+    decode_block_row(row, out);
+  } else if (type_ == ElementType::kI16) {
+    decode_ring(row, out);
+  } else if (type_ == ElementType::kBf16) {
     std::memcpy(out, row.codes, code_bytes_);
   } else if (type_ == ElementType::kU8) {
     const Bf16* values = values_.data();

@@ -10,17 +10,19 @@
 namespace lockstep {
 
 // An embedding too large for a device, read row by row on the host from where its shards are mapped. It may be
-// BF16, F16, F32, FP8 with one scale, MXFP8, NVFP4, or affine.
+// BF16, F16, F32, FP8 with one scale, MXFP8, NVFP4, affine, GGUF's blocks, or EXL3's rings.
 class HostTable {
  public:
   struct RowPlace {
     const std::byte* codes = nullptr;
     const std::byte* scales = nullptr;
     const std::byte* biases = nullptr;
+    const float* head_bias = nullptr;
   };
 
   // Takes module.shard_0, module.shard_1 and so on; or module.0, module.1 and so on; or else `module` itself.
-  HostTable(TensorStore& tensors, const std::string& module, int width);
+  // `head_starts` are the first rows of its heads, each of which has a bias in EXL3.
+  HostTable(TensorStore& tensors, const std::string& module, int width, std::span<const int64_t> head_starts = {});
   // Makes the rows readable. Call it once, before `locate`.
   void open(TensorStore& tensors);
 
@@ -43,11 +45,16 @@ class HostTable {
   void take_shard(TensorStore& tensors, const std::string& module);
   void take_affine_shard(TensorStore& tensors, const std::string& module, int64_t rows);
   void decode_affine(RowPlace row, Bf16* out) const;
+  void decode_block_row(RowPlace row, Bf16* out) const;
+  void take_rings(TensorStore& tensors, const std::string& module);
+  void decode_ring(RowPlace row, Bf16* out) const;
   void tabulate_values(TensorStore& tensors, const std::string& module);
 
   int width_;
-  ElementType type_ = ElementType::kBf16;  // of the codes: U8 is NVFP4, and U32 affine
-  size_t code_bytes_ = 0;                  // of a row
+  ElementType type_ = ElementType::kBf16;  // of the codes: U8 is NVFP4, U32 affine, and I16 EXL3
+  BlockType block_ = BlockType::kPlain;
+  float block_scale_ = 1;
+  size_t code_bytes_ = 0;  // of a row
   size_t scale_bytes_ = 0;
   size_t bias_bytes_ = 0;
   ScaleType scale_type_ = ScaleType::kBf16;  // affine
@@ -56,6 +63,8 @@ class HostTable {
   std::vector<const std::byte*> places_;
   // FP8: [code]; MXFP8: [scale][code]; NVFP4: [scale][byte of codes][2]. With the global scale
   std::vector<Bf16> values_;
+  std::vector<int64_t> head_starts_;
+  std::vector<float> head_biases_;
 };
 
 }  // namespace lockstep

@@ -6,6 +6,8 @@
 #include <optional>
 #include <string>
 
+#include "checkpoint/blocks/block_form.h"
+#include "checkpoint/formats/trellis.h"
 #include "checkpoint/synthetic/recipe.h"
 
 namespace lockstep {
@@ -27,8 +29,29 @@ enum class WeightFormat : int32_t {
   kBlockFp8,
   // Unsigned `bits`-bit codes, with a scale and a bias for each `group` columns of a row: w = scale * code + bias
   kAffine,
-  kFp8,    // E4M3 codes [rows, columns]; scales [rows], or none but the global scale: w = scale * code
-  kMxfp4,  // codes as NVFP4's; E8M0 scales [rows, columns / 32]
+  kFp8,     // E4M3 codes [rows, columns]; scales [rows], or none but the global scale: w = scale * code
+  kMxfp4,   // codes as NVFP4's; E8M0 scales [rows, columns / 32]
+  kBlocks,  // GGUF's, in `codes`
+  // EXL3's tiles, [tile of columns][tile of rows]; F16 `scales` for the columns, and F16 `biases` that scale the rows
+  kTrellis,
+};
+
+// From row `first` on, a matrix is made of tables [outer][inner] of runs of `width` rows, each stored as
+// [inner][outer].
+struct RowOrder {
+  int first = 0;
+  int outer = 1;
+  int inner = 1;
+  int width = 1;
+
+  [[nodiscard]] bool suits(int64_t rows) const {
+    return inner > 0 && rows >= first && rows <= INT32_MAX && (rows - first) % (int64_t{outer} * inner * width) == 0;
+  }
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE int stored(int row) const {
+    if (row < first || outer == 1) return row;
+    const int place = (row - first) / width % (outer * inner);
+    return row + (place % inner * outer + place / inner - place) * width;
+  }
 };
 
 // How affine weights lie in their tensors. A stream is a run of `bits`-bit numbers in little-endian 32-bit words. In
@@ -68,6 +91,10 @@ struct MatrixSource {
   int bits = 0;                             // affine: 2, 3, 4, 5, 6 or 8
   int group = 0;                            // affine: a multiple of 32 that divides `columns`
   AffinePacking packing = AffinePacking::kMlx;
+
+  BlockType block = BlockType::kPlain;  // NVFP4 and MXFP4 may come in blocks too, and then have no `scales`
+  RowOrder row_order;                   // of blocks, and of weights that have no `scales` for their rows
+  TrellisForm trellis;
 };
 
 LOCKSTEP_HOST_DEVICE constexpr int scale_type_bytes(ScaleType type) { return type == ScaleType::kF32 ? 4 : 2; }

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/workers.h"
+#include "checkpoint/blocks/blocks.h"
 
 namespace lockstep {
 namespace {
@@ -71,8 +72,17 @@ std::optional<ElementType> find_element_type(std::string_view name) {
   return static_cast<ElementType>(found - kElements.begin());
 }
 
-std::string_view element_name(ElementType type) { return kElements.at(static_cast<size_t>(type)).name; }
-size_t element_bytes(ElementType type) { return kElements.at(static_cast<size_t>(type)).size_bytes; }
+std::string_view element_name(ElementType type) {
+  return type == ElementType::kBlocks ? "blocks" : kElements.at(static_cast<size_t>(type)).name;
+}
+
+size_t element_bytes(ElementType type) {
+  return type == ElementType::kBlocks ? 0 : kElements.at(static_cast<size_t>(type)).size_bytes;
+}
+
+size_t Tensor::bytes_of(size_t elements) const {
+  return type == ElementType::kBlocks ? block_bytes(block, elements) : elements * element_bytes(type);
+}
 
 std::string format_shape(const Shape& shape) {
   std::string text;
@@ -102,6 +112,13 @@ void TensorStore::enter_all() {
 
 void TensorStore::add(std::string name, Tensor tensor) {
   enter(groups_.emplace_back().emplace_back(NamedTensor{std::move(name), std::move(tensor)}));
+}
+
+void TensorStore::add_copy(std::string name, ElementType type, Shape shape, std::span<const std::byte> bytes) {
+  const Mapping memory = map_memory(bytes.size());
+  std::ranges::copy(bytes, memory.data.get());
+  add(std::move(name), {type, std::move(shape), {memory.data.get(), std::nullopt, bytes.size()}});
+  keep(memory);
 }
 
 void TensorStore::replace(const std::string& name, Tensor tensor) { entries_.at(name)->tensor = std::move(tensor); }
@@ -158,9 +175,15 @@ const Tensor& TensorStore::take(const std::string& name, const Shape& shape, Ele
 
 std::vector<float> TensorStore::take_floats(const std::string& name, const Shape& shape) {
   const Tensor& tensor = take(name, shape);
-  expect_floats(name, tensor);
+  if (tensor.type != ElementType::kBlocks) expect_floats(name, tensor);
   std::vector<std::byte> stored(tensor.bytes.size_bytes);
   read_bytes(tensor.bytes, 0, stored);
+  if (tensor.type == ElementType::kBlocks) {
+    const BlockFacts& facts = facts_of(tensor.block);
+    std::vector<float> values(stored.size() / facts.size_bytes * facts.columns);
+    decode_blocks(tensor.block, stored.data(), values);
+    return values;
+  }
   std::vector<float> values(stored.size() / element_bytes(tensor.type));
   for (size_t i = 0; i < values.size(); ++i) values[i] = float_at(stored.data(), tensor.type, i);
   return values;

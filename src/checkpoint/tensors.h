@@ -31,7 +31,8 @@ enum class ElementType : uint8_t {
   kU32,
   kI32,
   kU64,
-  kI64
+  kI64,
+  kBlocks,  // of a GGUF file
 };
 
 // Names are those of safetensors.
@@ -50,6 +51,11 @@ struct Tensor {
   ElementType type = ElementType::kU8;
   Shape shape;
   ByteSource bytes;  // its size follows from the type and the shape
+  BlockType block = BlockType::kPlain;
+  RowOrder row_order;
+  bool has_dealt_heads = false;  // of DeltaNet's out_proj: see DeltaNet::deals_heads
+
+  [[nodiscard]] size_t bytes_of(size_t elements) const;
 };
 
 struct NamedTensor {
@@ -71,6 +77,7 @@ class TensorStore {
   ~TensorStore() = default;
 
   void add(std::string name, Tensor tensor);
+  void add_copy(std::string name, ElementType type, Shape shape, std::span<const std::byte> bytes);
   void replace(const std::string& name, Tensor tensor);
   // `new_name` returns nothing for a tensor that keeps its name.
   void rename(std::optional<std::string> (*new_name)(std::string_view));
@@ -95,7 +102,7 @@ class TensorStore {
   const Tensor& take(const std::string& name);
   const Tensor& take(const std::string& name, const Shape& shape);
   const Tensor& take(const std::string& name, const Shape& shape, ElementType type);
-  std::vector<float> take_floats(const std::string& name, const Shape& shape);  // from BF16, F16 or F32
+  std::vector<float> take_floats(const std::string& name, const Shape& shape);  // from BF16, F16, F32 or blocks
   std::vector<int64_t> take_integers(const std::string& name, const Shape& shape);
 
   [[nodiscard]] std::vector<std::string_view> unused() const;

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <nlohmann/json.hpp>
 
+#include "base/error.h"
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/contents.h"
 #include "checkpoint/settings/tokenizer_files.h"
@@ -36,13 +37,14 @@ std::vector<Mapping> borrow(TensorStore& tensors, const CheckpointContents& load
 }
 
 CheckpointContents read_update(const std::filesystem::path& folder, const CheckpointContents& loaded) {
+  if (loaded.is_gguf) fail("the loaded model is in GGUF, and only one in safetensors can be updated");
   CheckpointContents contents{.name = loaded.name,
                               .config = read_text_if_present(folder / "config.json").value_or(loaded.config),
                               .generation_config = read_text_if_present(folder / "generation_config.json"),
                               .tokenizer = loaded.tokenizer,
                               .tokenizer_config = loaded.tokenizer_config,
-                              .processors = read_processor_files(folder),
-                              .tensors = read_folder_tensors(folder)};
+                              .processors = read_processor_files(folder)};
+  contents.tensors = read_folder_tensors(folder, contents.config);
   if (!contents.generation_config) contents.generation_config = loaded.generation_config;
   if (std::filesystem::exists(folder / "tokenizer.json")) read_tokenizer_files(folder, contents);
   if (contents.chat_template.empty() || loaded.is_template_given) {

@@ -4,17 +4,21 @@
 #include <filesystem>
 #include <string>
 
-#include "engine/engine.h"
+#include "checkpoint/gguf/catalog.h"
+#include "cli/flags.h"
 #include "ops/backend.h"
 
 namespace lockstep {
 
-// Brings a hub model up to date. It need not fit this machine.
+// Brings a hub model up to date, and returns its folder or its GGUF file. It need not fit this machine.
 std::filesystem::path pull_checked(const std::string& name);
 
-// These two do nothing for a folder, a synthetic model or one that is cached.
+// These two do nothing for a folder, a file, a synthetic model or one that is cached.
 void fetch_checked(const std::string& model);
-// Also refuses a model that does not fit `backend` with `options`.
-void fetch_fitting(const std::string& model, const Backend& backend, const EngineOptions& options);
+// Also refuses a model that does not fit `backend` with those flags.
+void fetch_fitting(const ServeFlags& flags, const Backend& backend);
+
+// Prints a repository's GGUF models, with which of them fit, and throws an Error that asks for one.
+[[noreturn]] void offer_choice(const GgufChoiceNeeded& needed, const ServeFlags& flags, const Backend& backend);
 
 }  // namespace lockstep

@@ -116,7 +116,11 @@ void BackendFlags::declare(Options& options) {
 }
 
 void ServeFlags::declare(Options& options) {
-  options.model(model, "A folder, a Hugging Face name, or synthetic:flash-next-fp4");
+  options.model(model, "A folder, a GGUF file, a Hugging Face name, or synthetic:flash-next-fp4");
+  options.add({"--draft-model", "PATH", "The GGUF file of a GGUF model's MTP head (default: one beside it)",
+               [this](const std::string& path) { draft_model = path; }});
+  options.add({"--mmproj", "PATH", "The GGUF file of a GGUF model's vision tower (default: one beside it)",
+               [this](const std::string& path) { mmproj = path; }});
   options.text("--host", host, "Address to listen on (default 127.0.0.1)");
   options.integer("--port", port, "Port to listen on; 0 picks a free one (default 8080)", 0, 65535);
   options.text("--name", service.name, "The model's name in /v1/models (default: MODEL's)");

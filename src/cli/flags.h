@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/model_files.h"
 #include "cli/command.h"
 #include "engine/engine.h"
 #include "server/service.h"
@@ -25,6 +26,8 @@ struct BackendFlags {
 // MODEL and every flag of `serve`. Commands that open no socket take them all too, so that one line suits each.
 struct ServeFlags {
   std::string model;
+  std::string draft_model;
+  std::string mmproj;
   BackendFlags device;
   EngineOptions engine;  // `declare` starts its ablations from the TF_FLASHNEXT_* variables
 
@@ -36,6 +39,7 @@ struct ServeFlags {
   ServiceOptions service;
 
   void declare(Options& options);
+  [[nodiscard]] GivenFiles given_files() const { return {draft_model, mmproj, engine.picture_rows > 0}; }
   // For a command that has a use for only a few.
   void declare_some(Options& options, const std::vector<std::string>& names);
 };

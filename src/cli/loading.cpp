@@ -28,8 +28,8 @@ std::unique_ptr<Backend> open_backend(const BackendFlags& flags) {
 LoadedModel::LoadedModel(const ServeFlags& flags) : backend(open_backend(flags.device)) {
   if (!flags.engine.prompt_cache_dir.empty()) PrefixFolder::prepare(flags.engine.prompt_cache_dir);
   // After the backend: a missing GPU should not be found out at the end of a long download.
-  fetch_fitting(flags.model, *backend, flags.engine);
-  checkpoint = std::make_unique<Checkpoint>(flags.model);
+  fetch_fitting(flags, *backend);
+  checkpoint = std::make_unique<Checkpoint>(flags.model, flags.given_files());
   if (flags.chat_template) checkpoint->replace_template(*flags.chat_template);
   model = load_for_engine(*checkpoint, *backend, flags.engine);
 }

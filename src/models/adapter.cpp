@@ -59,7 +59,8 @@ void add_change(Adapter& adapter, Adapter::Change change, TensorStore& tensors, 
   change.offset = adapter.values.size();
   adapter.values.resize(change.offset + static_cast<size_t>(change.rank) * (site.inputs + outputs));
   Bf16* to = &adapter.values[change.offset];
-  std::ranges::transform(down, to, [](float value) { return to_bf16(value); });
+  for (size_t at = 0; at < down.size(); ++at)
+    to[at - at % site.inputs + site.input_order.stored(static_cast<int>(at % site.inputs))] = to_bf16(down[at]);
   to += ptrdiff_t{change.rank} * site.inputs;
   for (size_t at = 0; at < up.size(); ++at) to[at / rank * change.rank + at % rank] = to_bf16(up[at]);
   adapter.changes.push_back(change);

@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "checkpoint/source.h"
 #include "ops/adaptation.h"
 
 namespace lockstep {
@@ -14,6 +15,7 @@ namespace lockstep {
 struct AdapterSite {
   std::vector<std::string> modules;  // of its parts, from "layers." on
   int inputs = 0;
+  RowOrder input_order;  // where its matrix has each of them
   std::shared_ptr<Adaptation> adaptation;
 };
 

@@ -135,8 +135,11 @@ Mixer Mixer::deltanet(WeightLoader& loader, const std::string& layer, MixerScrat
   core.a_log = loader.vector(prefix + "A_log", {core.value_heads});
   core.dt_bias = loader.vector(prefix + "dt_bias", {core.value_heads});
   core.norm = loader.norm(prefix + "norm", core.value_width, 0);
+  const Tensor* out_proj = loader.tensors().find(prefix + "out_proj.weight");
+  core.deals_heads = out_proj != nullptr && out_proj->has_dealt_heads;
+  const RowOrder heads{0, core.deals_heads ? core.key_heads : 1, core.value_heads / core.key_heads, core.value_width};
   loader.give_lane_memory(core);
-  return {std::move(core), std::move(in_proj), {loader, {{prefix + "out_proj", width}}, values}, scratch};
+  return {std::move(core), std::move(in_proj), {loader, {{prefix + "out_proj", width}}, values, heads}, scratch};
 }
 
 Mixer Mixer::attention(WeightLoader& loader, const std::string& layer, MixerScratch& scratch, AttentionKind kind) {

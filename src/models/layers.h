@@ -21,8 +21,8 @@ struct AttentionKind {
 // A dense matrix that adapters may change.
 class Projection {
  public:
-  Projection(WeightLoader& loader, const std::vector<WeightLoader::Part>& parts, int columns)
-      : matrix_(loader.stack(parts, columns)), adaptation_(loader.adaptable(parts, columns)) {}
+  Projection(WeightLoader& loader, const std::vector<WeightLoader::Part>& parts, int columns, RowOrder input_order = {})
+      : matrix_(loader.stack(parts, columns)), adaptation_(loader.adaptable(parts, columns, input_order)) {}
 
   [[nodiscard]] const Matrix& matrix() const { return *matrix_; }
   void forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const;

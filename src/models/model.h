@@ -113,9 +113,9 @@ struct MatrixShape {
 // What a model would take, found from its checkpoint's headers.
 struct ModelSurvey {
   ModelInfo info;
-  std::map<WeightFormat, size_t> matrix_bytes;  // by stored format
-  std::vector<MatrixShape> matrices;            // in the order of loading
-  std::shared_ptr<Model> outline;               // its matrices have shapes and no contents: only for sizing its passes
+  std::map<std::string_view, size_t> matrix_bytes;  // by the name of the stored format
+  std::vector<MatrixShape> matrices;                // in the order of loading
+  std::shared_ptr<Model> outline;  // its matrices have shapes and no contents: only for sizing its passes
 };
 
 // Checks every tensor against the config and loads none. Throws an Error that names what is wrong.

@@ -35,7 +35,7 @@ NgramRows::NgramRows(WeightLoader& loader, const std::string& prefix)
       head_sizes_(loader.tensors().take_integers(prefix + "ngram_heads_vocab_sizes", {ngram_heads(loader.config())})),
       head_offsets_(loader.tensors().take_integers(prefix + "ngram_heads_offsets", {std::ssize(head_sizes_)})),
       table_(loader.tensors(), prefix + "ngram_embedding",
-             loader.config().size("ple_embed_dim") / ngram_heads(loader.config())) {
+             loader.config().size("ple_embed_dim") / ngram_heads(loader.config()), head_offsets_) {
   for (size_t head = 0; head < head_sizes_.size() && !loader.tensors().is_headers_only(); ++head) {
     const int64_t size = head_sizes_[head];
     const int64_t offset = head_offsets_[head];

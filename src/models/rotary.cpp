@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numbers>
+#include <utility>
 
 namespace lockstep {
 namespace {
@@ -59,6 +60,7 @@ Rotary read_rotary(const Config& config, int head_width) {
   }
   const double factor = type == "default" ? 1 : rope.positive("factor");
 
+  const std::vector<double> divisors = rope.numbers("divisors");  // a GGUF file's way to say llama3
   std::vector<int> sections = holder("mrope_section").integers("mrope_section");
   if (sections.size() != 3) sections = {11, 11, 10};
   Rotary rotary{.spatial = {3 * std::min(sections[1], width), 3 * std::min(sections[2], width)}};
@@ -70,7 +72,8 @@ Rotary read_rotary(const Config& config, int head_width) {
       const int positions = rope.size("original_max_position_embeddings", config.size("max_position_embeddings"));
       share = yarn_share(rope, positions, theta, width, pair);
     }
-    rotary.frequencies.push_back(static_cast<float>(frequency * (share + (1 - share) / factor)));
+    const double divisor = std::cmp_less(pair, divisors.size()) ? divisors[pair] : 1;
+    rotary.frequencies.push_back(static_cast<float>(frequency * (share + (1 - share) / factor) / divisor));
   }
   if (type == "yarn") {
     if (rope.has("mscale_all_dim")) rope.refuse("mscale_all_dim", "nothing");

@@ -63,7 +63,12 @@ Tower::Tower(WeightLoader& loader, const std::string& prefix, int most_rows)
   const int text_width = loader.config().size("hidden_size");
   expect_served_tower(config, text_width);
   const auto biased = [&](const std::string& module, int rows, int columns) {
-    return Biased{loader.matrix(prefix + module, rows, columns), loader.vector(prefix + module + ".bias", {rows})};
+    // EXL3 pads a bias as it does its matrix.
+    const Tensor* stored = loader.tensors().find(prefix + module + ".bias");
+    const Shape padded = {round_up(rows, kTurnedValues)};
+    const std::vector<float> bias = loader.tensors().take_floats(
+        prefix + module + ".bias", stored != nullptr && stored->shape == padded ? padded : Shape{rows});
+    return Biased{loader.matrix(prefix + module, rows, columns), loader.load(std::span(bias).first(rows))};
   };
   const auto norm = [&](const std::string& module) {
     return LayerNorm{loader.vector(prefix + module + ".weight", {width_}),

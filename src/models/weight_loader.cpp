@@ -33,8 +33,15 @@ MatrixPtr WeightLoader::embedding(const std::string& module, int rows, int colum
   return table;
 }
 
-MatrixPtr WeightLoader::stack(const std::vector<Part>& parts, int columns, MatrixLayout layout) {
+MatrixPtr WeightLoader::stack(std::vector<Part> parts, int columns, MatrixLayout layout) {
   constexpr size_t kTakenTogether = 32;
+  // A file may store the last rows apart, and in another format.
+  if (const Tensor* tail = tensors_.find(parts.back().module + ".tail.weight");
+      tail != nullptr && !tail->shape.empty()) {
+    const auto rows = static_cast<int>(std::min<int64_t>(tail->shape.front(), parts.back().rows));
+    parts.back().rows -= rows;
+    parts.push_back({parts.back().module + ".tail", rows});
+  }
   std::vector<MatrixSource> sources(parts.size());
   workers_.for_each(parts.size(), kTakenTogether, [&](size_t index) {
     sources[index] = take_matrix(tensors_, parts[index].module, parts[index].rows, columns);
@@ -44,11 +51,20 @@ MatrixPtr WeightLoader::stack(const std::vector<Part>& parts, int columns, Matri
 
 MatrixPtr WeightLoader::load(std::span<const MatrixSource> parts, MatrixLayout layout) {
   for (const MatrixSource& part : parts) {
-    const bool has_groups = part.format == WeightFormat::kAffine || part.format == WeightFormat::kBlockFp8;
+    const bool has_groups = part.format == WeightFormat::kAffine || part.format == WeightFormat::kBlockFp8 ||
+                            part.block != BlockType::kPlain;
     if (has_groups && layout.kind == MatrixLayout::Kind::kHcDown && part.columns / layout.streams % 32 != 0) {
-      fail("tensor {}.weight: {} needs a hidden_size that is a multiple of 32", part.name, format_name(part.format));
+      fail("tensor {}.weight: {} needs a hidden_size that is a multiple of 32", part.name, format_name(part));
     }
-    survey_.matrix_bytes[part.format] += loaded_bytes(part);
+    // Its outputs come 128 at a time, so no other rows can be woven into them.
+    const bool is_woven = layout.kind != MatrixLayout::Kind::kStacked || layout.experts > 0;
+    const bool is_trellis = part.format == WeightFormat::kTrellis;
+    if (is_woven && is_trellis != (parts.front().format == WeightFormat::kTrellis))
+      fail("{}: expected EXL3 in both it and {}, or in neither", part.name, parts.front().name);
+    if (is_trellis && (layout.kind == MatrixLayout::Kind::kHcDown || layout.kind == MatrixLayout::Kind::kHcUp ||
+                       part.name.ends_with("embed_tokens")))
+      fail("tensor {}.trellis: embeddings and hyper-connections are not served in EXL3", part.name);
+    survey_.matrix_bytes[format_name(part)] += loaded_bytes(part);
     const bool is_rounded = part.format == WeightFormat::kF16 || part.format == WeightFormat::kF32;
     if (!is_loading())
       survey_.matrices.push_back(
@@ -90,8 +106,8 @@ RouteNotes WeightLoader::give_route_notes(int chosen) {
   return {part.offset + sizeof(uint16_t) * chosen * routed_layers_++, part.layers * chosen};
 }
 
-std::shared_ptr<Adaptation> WeightLoader::adaptable(const std::vector<Part>& parts, int columns) {
-  AdapterSite site{.inputs = columns, .adaptation = std::make_shared<Adaptation>()};
+std::shared_ptr<Adaptation> WeightLoader::adaptable(const std::vector<Part>& parts, int columns, RowOrder input_order) {
+  AdapterSite site{.inputs = columns, .input_order = input_order, .adaptation = std::make_shared<Adaptation>()};
   Adaptation& adaptation = *site.adaptation;
   if (!parts.front().module.starts_with(trunk_)) return site.adaptation;
   for (const Part& part : parts) {

@@ -45,7 +45,7 @@ class WeightLoader {
   MatrixPtr matrix(const std::string& module, int rows, int columns) { return stack({{module, rows}}, columns); }
   // One that is only looked up. Where experts are split, its room is better spent on them.
   MatrixPtr embedding(const std::string& module, int rows, int columns);
-  MatrixPtr stack(const std::vector<Part>& parts, int columns, MatrixLayout layout = {});
+  MatrixPtr stack(std::vector<Part> parts, int columns, MatrixLayout layout = {});
   MatrixPtr load(std::span<const MatrixSource> parts, MatrixLayout layout);
   Buffer load(std::span<const float> values);
   Buffer vector(const std::string& name, const Shape& shape) { return load(tensors_.take_floats(name, shape)); }
@@ -67,7 +67,7 @@ class WeightLoader {
   // For each layer's experts in turn. Those of the MTP layer get no notes.
   RouteNotes give_route_notes(int chosen);
   // Lets adapters change a matrix of the trunk.
-  std::shared_ptr<Adaptation> adaptable(const std::vector<Part>& parts, int columns);
+  std::shared_ptr<Adaptation> adaptable(const std::vector<Part>& parts, int columns, RowOrder input_order = {});
   void count_host_table(size_t size_bytes) { survey_.info.host_table_bytes += size_bytes; }
 
   // Call it last. Throws an Error if a tensor was passed over.

@@ -32,7 +32,7 @@ class WeightStore {
   virtual void read_ahead(const ByteSource& /*codes*/) {}
 
   // A matrix of `rows` zero rows that can take rows of `full`, which is stacked from one part. A dry run's is an
-  // outline.
+  // outline. Null for EXL3, which stores no row apart from its neighbours.
   virtual MatrixPtr make_subset(const Matrix& full, int rows, Fidelity fidelity, RunKind kind) = 0;
   // Queues subset[first + i] = full[rows[i]]; `rows` is in the device's memory.
   virtual void fill_subset(Matrix& subset, const Matrix& full, int first, const int32_t* rows, int count) = 0;

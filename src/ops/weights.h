@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 
+#include "checkpoint/source.h"
 #include "ops/adaptation.h"
 #include "ops/batch.h"
 #include "ops/expert_cache.h"
@@ -30,10 +31,10 @@ struct MatrixLayout {
 
 // A matrix, or a bank of equal ones, packed as its backend likes.
 //
-// Block FP8 and affine weights are not exact in bf16, so a product never forms them. It sums code * x over a group of
-// columns in fp32, from zero, and adds the groups in rising order: total = fma(scale, sum, total), and for affine
-// weights then total = fma(bias, the group's sum of x, total). A backend may cut groups into equal smaller ones. A row
-// that is read out, as by embed, is bf16(fma(scale, code, bias)).
+// Block FP8, affine weights and GGUF's blocks are not exact in bf16, so a product never forms them. It sums code * x
+// over a group of columns in fp32, from zero, and adds the groups in rising order: total = fma(scale, sum, total), and
+// for affine weights then total = fma(bias, the group's sum of x, total). A backend may cut groups into equal smaller
+// ones. A row that is read out, as by embed, is bf16(fma(scale, code, bias)).
 class Matrix {
  public:
   Matrix(int outputs, int inputs) : outputs_(outputs), inputs_(inputs) {}
@@ -118,6 +119,12 @@ struct DeltaNet {
   Buffer dt_bias;
   Norm norm;
   LayerBytes offset;
+  // The output has the first value head of every key head, then the second of each, and so on.
+  bool deals_heads = false;
+
+  [[nodiscard]] int place_of(int head) const {
+    return RowOrder{0, deals_heads ? key_heads : 1, value_heads / key_heads}.stored(head);
+  }
 };
 inline constexpr int kConvolutionTaps = 4;
 

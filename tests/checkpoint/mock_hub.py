@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import quote, unquote
@@ -33,6 +34,8 @@ class Handler(BaseHTTPRequestHandler):
         if not at_store and (step := int(step or 0)) < len(hub.detours):
             parts = {"url": hub.url, "host": self.headers["Host"], "path": path, "name": path.split("/")[-1]}
             return self.answer(307, {"Location": f"{hub.detours[step].format(**parts)}?step={step + 1}"})
+        if path.startswith("/api/"):
+            return self.send_listing(unquote(path))
         repository, _, rest = path[1:].partition("/resolve/")
         revision, _, name = (unquote(part) for part in rest.partition("/"))
         if repository == "owner/old-name":
@@ -42,11 +45,11 @@ class Handler(BaseHTTPRequestHandler):
         if name not in hub.files:
             return self.answer(404, {"X-Error-Code": "EntryNotFound"})
         data = hub.files[name]
-        if name.endswith(".safetensors") and not at_store:
+        if name.endswith((".safetensors", ".gguf")) and not at_store:
             return self.answer(
                 302,
                 {
-                    "Location": f"{hub.store_location}/{NAME}/resolve/{hub.commit}/{quote(name)}",
+                    "Location": f"{hub.store_location}/{hub.name}/resolve/{hub.commit}/{quote(name)}",
                     "X-Repo-Commit": hub.commit,
                     "X-Linked-Etag": hub.etag or f'"{hashlib.sha256(data).hexdigest()}"',
                     "X-Linked-Size": hub.announced_size or len(data),
@@ -54,6 +57,13 @@ class Handler(BaseHTTPRequestHandler):
             )
         git_hash = hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()
         return self.send_file(hub.spoil(name, data), {"X-Repo-Commit": hub.commit, "ETag": f'"{git_hash}"'})
+
+    def send_listing(self, path):
+        hub = self.server.hub
+        if path not in [f"/api/models/{hub.name}/revision/{name}?blobs=true" for name in (hub.branch, hub.commit)]:
+            return self.answer(404)
+        files = [{"rfilename": name, "size": len(data)} for name, data in hub.files.items()]
+        return self.send_file(json.dumps({"sha": hub.commit, "siblings": files}).encode(), {})
 
     def send_file(self, data, headers):
         hub = self.server.hub

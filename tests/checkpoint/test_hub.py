@@ -133,14 +133,9 @@ def test_what_the_hub_lacks_is_named(hub):
 
 
 def test_an_unserved_format_is_refused_before_its_weights_are_fetched(hub):
-    hub.files["config.json"] = b'{"quantization_config": {"quant_method": "exl3"}}'
-    assert_refused(pull(hub), "exl3")
+    hub.files["config.json"] = b'{"quantization_config": {"quant_method": "exl2"}}'
+    assert_refused(pull(hub), "exl2")
     assert hub.downloads() == []
-
-
-def test_a_gguf_repository_is_refused_as_such(hub):
-    hub.name, hub.files = "owner/model-GGUF", {"model.gguf": b"GGUF"}
-    assert_refused(pull(hub, hub.name), "no config.json", "not GGUF")
 
 
 def test_no_answer_can_name_a_path_outside_the_cache(hub):

@@ -59,6 +59,10 @@ inline uint32_t __funnelshift_l(uint32_t low, uint32_t high, uint32_t shift) {
   return (uint64_t{high} << 32 | low) << (shift % 32) >> 32;
 }
 
+inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t shift) {
+  return (uint64_t{high} << 32 | low) >> (shift % 32);
+}
+
 template <typename T>
 T __ldg(const T* from) {
   return *from;

@@ -29,6 +29,7 @@ function(lockstep_fuzzer name)
 endfunction()
 
 lockstep_fuzzer(safetensors SOURCES ${toy_copy} LINK lockstep_checkpoint)
+lockstep_fuzzer(gguf LINK lockstep_checkpoint)
 lockstep_fuzzer(jinja LINK lockstep_text)
 lockstep_fuzzer(tokenizer LINK lockstep_text GTest::gtest)
 lockstep_fuzzer(replies LINK lockstep_text GTest::gtest)

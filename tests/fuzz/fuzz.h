@@ -15,6 +15,7 @@
 namespace lockstep {
 
 void fuzz_safetensors(std::string_view input);
+void fuzz_gguf(std::string_view input);
 void fuzz_jinja(std::string_view input);
 void fuzz_tokenizer(std::string_view input);
 void fuzz_replies(std::string_view input);

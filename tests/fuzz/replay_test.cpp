@@ -19,6 +19,7 @@ void replay(const std::string& name, void (*target)(std::string_view)) {
 }
 
 TEST(FuzzInputs, Safetensors) { replay("safetensors", fuzz_safetensors); }
+TEST(FuzzInputs, Gguf) { replay("gguf", fuzz_gguf); }
 TEST(FuzzInputs, Jinja) { replay("jinja", fuzz_jinja); }
 TEST(FuzzInputs, Tokenizer) { replay("tokenizer", fuzz_tokenizer); }
 TEST(FuzzInputs, Replies) { replay("replies", fuzz_replies); }

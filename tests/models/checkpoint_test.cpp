@@ -116,14 +116,17 @@ TEST_F(Synthetic, RecipesHaveTheDeviationAskedOfThem) {
 TEST_F(Synthetic, EachFormatHoldsItsOwnMatrices) {
   const auto formats = [&](const char* name) {
     Checkpoint checkpoint(fmt::format("synthetic:flash-next-fp4,layers=4,experts=16,format={}", name));
-    std::set<WeightFormat> found;
+    std::set<std::string_view> found;
     for (const auto& [format, size_bytes] : survey_model(checkpoint, *backend_).matrix_bytes) found.insert(format);
     return found;
   };
-  using enum WeightFormat;
-  EXPECT_EQ(formats("fp4-local"), (std::set{kBf16, kNvfp4, kMxfp8}));
-  EXPECT_EQ(formats("fp8"), (std::set{kBf16, kBlockFp8}));
-  EXPECT_EQ(formats("mlx4"), (std::set{kBf16, kAffine}));
+  using Names = std::set<std::string_view>;
+  EXPECT_EQ(formats("fp4-local"), (Names{"BF16", "NVFP4", "MXFP8"}));
+  EXPECT_EQ(formats("fp8"), (Names{"BF16", "block FP8"}));
+  EXPECT_EQ(formats("mlx4"), (Names{"BF16", "affine"}));
+  EXPECT_EQ(formats("q4_k"), (Names{"BF16", "Q8_0", "Q4_K", "Q5_1"}));
+  EXPECT_EQ(formats("iq3"), (Names{"BF16", "Q8_0", "IQ3_S", "IQ4_NL"}));
+  EXPECT_EQ(formats("exl3"), (Names{"BF16", "EXL3"}));
   EXPECT_THROW(formats("gguf"), Error);
 }
 

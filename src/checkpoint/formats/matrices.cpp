@@ -4,7 +4,9 @@
 #include <cmath>
 
 #include "base/error.h"
+#include "checkpoint/blocks/blocks.h"
 #include "checkpoint/formats/affine_view.h"
+#include "checkpoint/formats/exl3.h"
 #include "checkpoint/formats/packed_integers.h"
 
 namespace lockstep {
@@ -161,6 +163,18 @@ void take_affine(TensorStore& tensors, int experts, MatrixSource& matrix) {
   matrix.biases = tensors.take(matrix.name + ".biases", shape, tensors.take(scales).type).bytes;
 }
 
+void take_blocks(TensorStore& tensors, MatrixSource& matrix) {
+  const std::string name = matrix.name + ".weight";
+  const Tensor& tensor = tensors.take(name, {matrix.rows, matrix.columns});
+  matrix.block = tensor.block;
+  matrix.format = tensor.block == kNvfp4Blocks   ? WeightFormat::kNvfp4
+                  : tensor.block == kMxfp4Blocks ? WeightFormat::kMxfp4
+                                                 : WeightFormat::kBlocks;
+  expect_whole_groups(matrix, "columns", matrix.columns, facts_of(tensor.block).columns);
+  matrix.codes = tensor.bytes;
+  if (tensors.has(name + "_scale_2")) matrix.global_scale = take_scale(tensors, name + "_scale_2");
+}
+
 // `whole` has the bytes of `count` matrices of its shape.
 std::vector<MatrixSource> cut_matrices(TensorStore& tensors, const MatrixSource& whole, int count) {
   std::vector<MatrixSource> matrices(count, whole);
@@ -175,7 +189,8 @@ std::vector<MatrixSource> cut_matrices(TensorStore& tensors, const MatrixSource&
 }  // namespace
 
 bool has_matrix(const TensorStore& tensors, const std::string& module) {
-  return tensors.has(module + ".weight") || tensors.has(module + ".weight_packed") || tensors.has(module + ".qweight");
+  return tensors.has(module + ".weight") || tensors.has(module + ".weight_packed") ||
+         tensors.has(module + ".qweight") || tensors.has(module + ".trellis");
 }
 
 MatrixSource take_matrix(TensorStore& tensors, const std::string& module, int rows, int columns) {
@@ -185,10 +200,17 @@ MatrixSource take_matrix(TensorStore& tensors, const std::string& module, int ro
     take_qweight(tensors, matrix);
     return matrix;
   }
+  if (!tensors.has(name) && tensors.has(module + ".trellis")) {
+    take_trellis(tensors, matrix);
+    return matrix;
+  }
   const bool is_packed = !tensors.has(name) && tensors.has(name + "_packed");  // by compressed-tensors
   const std::string codes = is_packed ? name + "_packed" : name;
   const Tensor& weight = tensors.take(codes);
-  if (weight.type == ElementType::kU8) {
+  matrix.row_order = weight.row_order;
+  if (weight.type == ElementType::kBlocks) {
+    take_blocks(tensors, matrix);
+  } else if (weight.type == ElementType::kU8) {
     take_fp4(tensors, codes, matrix);
   } else if (is_packed) {
     take_pack_quantized(tensors, matrix);
@@ -287,8 +309,16 @@ std::string_view format_name(WeightFormat format) {
       return "FP8";
     case WeightFormat::kMxfp4:
       return "MXFP4";
+    case WeightFormat::kBlocks:
+      return "GGUF blocks";
+    case WeightFormat::kTrellis:
+      return "EXL3";
   }
   return "unknown";
+}
+
+std::string_view format_name(const MatrixSource& matrix) {
+  return matrix.block == BlockType::kPlain ? format_name(matrix.format) : facts_of(matrix.block).name;
 }
 
 size_t loaded_bytes(const MatrixSource& matrix) {
@@ -297,6 +327,12 @@ size_t loaded_bytes(const MatrixSource& matrix) {
     return values / 2 + values / kNvfp4Group;
   if (matrix.format == WeightFormat::kMxfp8 || matrix.format == WeightFormat::kFp8)
     return values + values / kMxfp8Group;
+  if (matrix.format == WeightFormat::kTrellis)
+    return matrix.codes.size_bytes + matrix.scales.size_bytes + matrix.biases.size_bytes;
+  if (matrix.format == WeightFormat::kBlocks) {
+    const BlockForm& form = facts_of(matrix.block).form;
+    return values * (form.code_bytes() + 2 * form.record_halves()) / kStripColumns;
+  }
   if (matrix.format == WeightFormat::kAffine) {
     return values * matrix.bits / 8 + values / loaded_group(matrix.group) * 2 * scale_type_bytes(matrix.scale_type);
   }

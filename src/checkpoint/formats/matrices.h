@@ -37,6 +37,7 @@ int affine_bits(const std::string& name, const Tensor& codes, int64_t words, int
 float take_scale(TensorStore& tensors, const std::string& name);
 
 std::string_view format_name(WeightFormat format);
+std::string_view format_name(const MatrixSource& matrix);  // of blocks, their type
 // In memory, with compressed scales expanded, the scales of larger groups repeated, and wider numbers rounded to bf16.
 size_t loaded_bytes(const MatrixSource& matrix);
 

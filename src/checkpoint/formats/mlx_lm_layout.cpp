@@ -1,7 +1,6 @@
 #include "checkpoint/formats/mlx_lm_layout.h"
 
 #include <algorithm>
-#include <cstring>
 #include <numeric>
 
 #include "base/error.h"
@@ -59,10 +58,7 @@ std::vector<int64_t> hash_multipliers(const Config& text, uint64_t ordinal) {
 
 void add_if_absent(TensorStore& tensors, const std::string& name, const std::vector<int64_t>& values) {
   if (tensors.has(name) || values.empty()) return;
-  Mapping memory = map_memory(values.size() * sizeof(int64_t));
-  std::memcpy(memory.data.get(), values.data(), memory.size_bytes);
-  tensors.add(name, {ElementType::kI64, {std::ssize(values)}, {memory.data.get(), {}, memory.size_bytes}});
-  tensors.keep(std::move(memory));
+  tensors.add_copy(name, ElementType::kI64, {std::ssize(values)}, std::as_bytes(std::span(values)));
 }
 
 void add_hash_constants(TensorStore& tensors, const Config& text) {

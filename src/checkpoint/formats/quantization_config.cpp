@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <array>
 
+#include "checkpoint/formats/exl3.h"
+
 namespace lockstep {
 namespace {
 
@@ -58,9 +60,9 @@ AffinePacking awq_packing(const Config& quantization) {
 
 std::optional<AffinePacking> read_qweight_packing(const Config& quantization) {
   const std::string method = quantization.text("quant_method", "");
-  if (method == "exl3" || method == "exl2" || method == "bitsandbytes") {
+  if (method == "exl2" || method == "bitsandbytes") {
     quantization.refuse("quant_method",
-                        "BF16, FP8, NVFP4, MXFP4, MXFP8, GPTQ, AWQ, compressed-tensors or MLX affine weights");
+                        "BF16, FP8, NVFP4, MXFP4, MXFP8, GPTQ, AWQ, EXL3, compressed-tensors or MLX affine weights");
   }
   if (method == "gptq") return gptq_packing(quantization);
   if (method == "awq") return awq_packing(quantization);
@@ -94,8 +96,14 @@ void refuse_unserved_formats(const Config& config) {
   std::ranges::for_each(quantization->sections("quantized_layers"), expect_known_scale_encoding);
 }
 
+bool is_exl3(const Config& config) {
+  const std::optional<Config> quantization = find_quantization(config);
+  return quantization && quantization->text("quant_method", "") == "exl3";
+}
+
 void apply_quantization_config(TensorStore& tensors, const Config& config) {
   refuse_unserved_formats(config);
+  if (is_exl3(config)) undo_exl3_layout(tensors);
   const std::optional<Config> quantization = find_quantization(config);
   const std::optional<AffinePacking> packing = quantization ? read_qweight_packing(*quantization) : std::nullopt;
   if (!packing) return;

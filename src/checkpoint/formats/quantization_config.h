@@ -12,4 +12,7 @@ void refuse_unserved_formats(const Config& config);
 // Does that, and tells the store how its `qweight` tensors are packed.
 void apply_quantization_config(TensorStore& tensors, const Config& config);
 
+// Such a pack's index is not whole: it is all the safetensors files in its folder.
+bool is_exl3(const Config& config);
+
 }  // namespace lockstep

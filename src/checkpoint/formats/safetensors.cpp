@@ -93,7 +93,7 @@ using ListedTensors = std::vector<std::string_view>;
 
 // A reused shard may hold stale tensors besides those that are `listed`. Without a list all are taken.
 TensorStore::Group read_header(const Mapping& shard, const std::string& file, const ListedTensors* listed) {
-  if (shard.text().starts_with("GGUF")) fail("{} is a GGUF file; only safetensors checkpoints are served", file);
+  if (shard.text().starts_with("GGUF")) fail("{} is a GGUF file under another name: give it the ending .gguf", file);
   if (shard.size_bytes < kLengthBytes) fail("{} is cut off: it has {} bytes", file, shard.size_bytes);
   uint64_t header_bytes = 0;
   std::memcpy(&header_bytes, shard.data.get(), kLengthBytes);
@@ -118,7 +118,6 @@ TensorStore::Group read_header(const Mapping& shard, const std::string& file, co
   for (const auto [name, entry] : header.object()) {
     const auto wanted = is_found.find(name);
     if (name == "__metadata__" || (listed != nullptr && wanted == is_found.end())) continue;
-    if (name.ends_with(".trellis")) fail("{} holds EXL3 weights, which are not served", file);
     if (listed != nullptr) wanted->second = true;
     tensors.push_back({std::string(name), read_header_entry(file, name, entry, data)});
   }
@@ -179,6 +178,22 @@ TensorStore open_shards(const std::filesystem::path& folder, const std::vector<s
 }  // namespace
 
 std::vector<std::string> indexed_shards(const std::filesystem::path& index) { return ShardIndex(index).shards(); }
+
+TensorStore open_safetensors(const std::filesystem::path& folder, const std::vector<std::string>& names,
+                             const ShardMapper& stand_ins) {
+  if (names.empty()) fail("{} has no weights: expected files named *.safetensors", folder.string());
+  return open_shards(folder, names, nullptr, stand_ins);
+}
+
+std::vector<std::string> safetensors_files(const std::filesystem::path& folder) {
+  std::vector<std::string> names;
+  for (const auto& entry : std::filesystem::directory_iterator(folder)) {
+    const std::string name = entry.path().filename();
+    if (name.ends_with(".safetensors") && !name.starts_with('.')) names.push_back(name);
+  }
+  std::ranges::sort(names);
+  return names;
+}
 
 TensorStore open_safetensors_file(const std::filesystem::path& file) {
   return open_shards(file.parent_path(), {file.filename()}, nullptr, {});

@@ -21,6 +21,10 @@ using ShardMapper = std::function<Mapping(const std::string&)>;
 
 // Maps the folder's shards and checks their headers. No weight is read. With `stand_ins` the shards need not be there.
 TensorStore open_safetensors(const std::filesystem::path& folder, const ShardMapper& stand_ins = {});
+// All that these files hold, whatever an index says.
+TensorStore open_safetensors(const std::filesystem::path& folder, const std::vector<std::string>& names,
+                             const ShardMapper& stand_ins);
+std::vector<std::string> safetensors_files(const std::filesystem::path& folder);
 TensorStore open_safetensors_file(const std::filesystem::path& file);
 
 }  // namespace lockstep

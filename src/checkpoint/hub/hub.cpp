@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstring>
 
 #include "base/error.h"
 #include "base/log.h"
@@ -25,7 +26,7 @@ constexpr std::array kOptionalFiles = {
 
 HubName expect_hub_name(const std::string& text) {
   std::optional<HubName> name = parse_hub_name(text);
-  if (!name) fail("{}: expected a hub name, OWNER/NAME[@REVISION]", text);
+  if (!name) fail("{}: expected a hub name, OWNER/NAME[@REVISION][:CHOICE]", text);
   return std::move(*name);
 }
 
@@ -34,11 +35,45 @@ std::vector<std::string> weight_files(const std::filesystem::path& snapshot) {
   return indexed_shards(snapshot / kShardIndexFile);
 }
 
-std::optional<std::string> whole_cached_commit(const HubName& name) {
+std::vector<std::string> pack_files(const FileSizes& listed) {
+  std::vector<std::string> names;
+  for (const auto& [name, size_bytes] : listed) {
+    if (name.ends_with(".safetensors") && name.find('/') == std::string::npos) names.push_back(name);
+  }
+  return names;
+}
+
+// A model, with the best MTP head and the best tower that its repository has.
+struct GgufChoice {
+  GgufChoice(const GgufCatalog& catalog, const GgufEntry& model, const std::filesystem::path& snapshot)
+      : files{.model = snapshot / model.files.front(), .is_repository = true}, names(model.files) {
+    for (const auto& [entries, paths] : {std::pair(&catalog.heads, &files.heads), {&catalog.towers, &files.towers}}) {
+      if (entries->empty()) continue;
+      const std::vector<std::string>& parts = entries->front().files;
+      paths->push_back(snapshot / parts.front());
+      names.insert(names.end(), parts.begin(), parts.end());
+    }
+  }
+
+  GgufFiles files;
+  std::vector<std::string> names;
+};
+
+std::optional<HubModel> whole_cached_model(const HubName& name) {
   const CachedRepository cache(name.repository);
-  std::optional<std::string> commit = cache.commit_of(name.revision);
-  if (commit && !is_whole_snapshot(cache.snapshot(*commit))) commit.reset();
-  return commit;
+  const std::optional<std::string> commit = cache.commit_of(name.revision);
+  if (!commit) return std::nullopt;
+  const std::filesystem::path snapshot = cache.snapshot(*commit);
+  if (name.choice.empty() && is_whole_snapshot(snapshot)) return HubModel{snapshot};
+  // With no choice, a repository that has both kinds means its safetensors.
+  if (name.choice.empty() && !cache.is_known_absent(*commit, kSingleShardFile) && !hub_is_offline())
+    return std::nullopt;
+  const GgufCatalog catalog(listed_weight_files(snapshot));
+  const std::vector<const GgufEntry*> models = catalog.matching(name.choice);
+  if (models.size() != 1) return std::nullopt;
+  const GgufChoice choice(catalog, *models.front(), snapshot);
+  const auto is_there = [&](const std::string& file) { return std::filesystem::exists(snapshot / file); };
+  return std::ranges::all_of(choice.names, is_there) ? std::optional(HubModel{snapshot, choice.files}) : std::nullopt;
 }
 
 // One revision's way from the hub into the cache.
@@ -46,40 +81,85 @@ class Pull {
  public:
   // Fetches the small files, so that what is missing shows before the long wait.
   explicit Pull(const HubName& name, bool retries = true)
-      : name_(name), cache_(name.repository), hub_(name.repository, retries), commit_(hub_.resolve(name.revision)) {
-    for (const char* file : kRequiredFiles) download(find_lacking({file}, true));
-    refuse_unserved_formats(Config(read_text(snapshot() / "config.json"), "config.json"));
-    for (const char* file : kOptionalFiles) download(find_lacking({file}, false));
-    download(find_lacking({kShardIndexFile}, false));
-    shards_ = weight_files(snapshot());
-    lacking_shards_ = find_lacking(shards_, true);
+      : name_(name), cache_(name.repository), hub_(name.repository, retries) {
+    try {
+      commit_ = hub_.resolve(name.revision);
+      if (name.choice.empty()) find_safetensors();
+    } catch (const MissingHubFile& missing) {
+      if (name.choice.empty()) find_gguf_in_place_of(missing);
+    }
+    if (!name.choice.empty()) find_gguf(hub_.list(name.revision));
   }
 
   ModelPreview preview(const std::string& name) {
-    ModelPreview preview{name, snapshot()};
+    ModelPreview preview{name, {snapshot(), gguf_}};
     std::vector<Mapping> headers(lacking_shards_.size());
     hub_.for_each(headers.size(), [&](HubClient& client, size_t index) {
       headers[index] = fetch_shard_header(client.http(), lacking_shards_[index]);
     });
     for (size_t index = 0; index < headers.size(); ++index)
-      preview.shards[lacking_shards_[index].name] = headers[index];
+      preview.shards[snapshot() / lacking_shards_[index].name] = headers[index];
     for (const std::string& shard : shards_) {
-      if (!preview.shards.contains(shard)) preview.shards[shard] = map_file(snapshot() / shard);
+      if (!preview.shards.contains(snapshot() / shard))
+        preview.shards[snapshot() / shard] = map_file(snapshot() / shard);
     }
     return preview;
   }
 
-  std::filesystem::path finish(const std::string& name, const Vetting& vet) {
+  HubModel finish(const std::string& name, const Vetting& vet) {
     expect_disk_space(lacking_shards_);
     if (vet && !lacking_shards_.empty()) vet(preview(name));
     download(lacking_shards_);
     // Last, so that a pull that breaks off leaves the older snapshot in use.
     cache_.remember_commit(name_.revision, commit_);
-    return snapshot();
+    return {snapshot(), gguf_};
   }
 
  private:
   [[nodiscard]] std::filesystem::path snapshot() const { return cache_.snapshot(commit_); }
+
+  void find_safetensors() {
+    for (const char* file : kRequiredFiles) download(find_lacking({file}, true));
+    const Config config(read_text(snapshot() / "config.json"), "config.json");
+    refuse_unserved_formats(config);
+    for (const char* file : kOptionalFiles) download(find_lacking({file}, false));
+    if (is_exl3(config)) {
+      const FileSizes listed = hub_.list(commit_).weight_files;
+      cache_.remember_weight_files(commit_, listed);
+      shards_ = pack_files(listed);
+    }
+    if (shards_.empty()) {
+      download(find_lacking({kShardIndexFile}, false));
+      shards_ = weight_files(snapshot());
+    }
+    lacking_shards_ = find_lacking(shards_, true);
+  }
+
+  void find_gguf(const HubListing& listing) {
+    commit_ = listing.commit;
+    const GgufCatalog catalog(listing.weight_files);
+    const std::string how = fmt::format("Choose with {}:CHOICE", name_.repository);
+    GgufChoice choice(catalog, catalog.choose(name_.choice, name_.repository, how), snapshot());
+    cache_.remember_weight_files(commit_, listing.weight_files);
+    gguf_ = std::move(choice.files);
+    shards_ = std::move(choice.names);
+    lacking_shards_ = find_lacking(shards_, true);
+  }
+
+  void find_gguf_in_place_of(const MissingHubFile& missing) {
+    HubListing listing;
+    try {
+      listing = hub_.list(name_.revision);
+    } catch (const Error& error) {
+      fail("{}. Looking for GGUF files: {}", missing.what(), error.what());
+    }
+    if (listing.weight_files.empty() && strcasestr(name_.repository.c_str(), "exl3") != nullptr)
+      fail("{} at {} has no weights. An EXL3 pack is a branch: name it as {}@BRANCH", name_.repository, name_.revision,
+           name_.repository);
+    if (GgufCatalog(listing.weight_files).models.empty()) throw Error(missing.what());
+    find_gguf(listing);
+    find_lacking({kSingleShardFile}, false);
+  }
 
   // Links those that the cache holds for another commit.
   std::vector<RemoteFile> find_lacking(std::vector<std::string> files, bool required) {
@@ -134,6 +214,7 @@ class Pull {
   CachedRepository cache_;
   HubClient hub_;
   std::string commit_;
+  std::optional<GgufFiles> gguf_;
   std::vector<std::string> shards_;
   std::vector<RemoteFile> lacking_shards_;
 };
@@ -142,42 +223,47 @@ class Pull {
 
 bool is_whole_snapshot(const std::filesystem::path& snapshot) {
   const auto is_there = [&](const std::string& file) { return std::filesystem::exists(snapshot / file); };
-  return std::ranges::all_of(kRequiredFiles, is_there) && std::ranges::all_of(weight_files(snapshot), is_there);
+  if (!std::ranges::all_of(kRequiredFiles, is_there)) return false;
+  const std::vector<std::string> listed = pack_files(listed_weight_files(snapshot));
+  const bool is_pack = !listed.empty() && is_exl3(Config(read_text(snapshot / "config.json"), "config.json"));
+  return std::ranges::all_of(is_pack ? listed : weight_files(snapshot), is_there);
 }
 
 bool needs_download(const std::string& model) {
   std::error_code ignored;
-  if (hub_is_offline() || model.ends_with(".gguf") || std::filesystem::exists(model, ignored)) return false;
+  if (hub_is_offline() || std::filesystem::exists(model, ignored)) return false;
   const std::optional<HubName> name = parse_hub_name(model);
-  return name && !whole_cached_commit(*name);
+  return name && !whole_cached_model(*name);
 }
 
 ModelPreview preview_model(const std::string& name) { return Pull(expect_hub_name(name)).preview(name); }
 
-std::filesystem::path pull_model(const std::string& name, const Vetting& vet) {
+HubModel pull_model(const std::string& name, const Vetting& vet) {
   if (hub_is_offline()) return find_or_pull_model(name);
   return Pull(expect_hub_name(name)).finish(name, vet);
 }
 
-std::filesystem::path find_or_pull_model(const std::string& name) {
+HubModel find_or_pull_model(const std::string& name) {
   const HubName hub_name = expect_hub_name(name);
   const CachedRepository cache(hub_name.repository);
-  const std::optional<std::string> commit = whole_cached_commit(hub_name);
-  if (!commit) {
+  const std::optional<HubModel> cached = whole_cached_model(hub_name);
+  if (!cached) {
     if (hub_is_offline())
       fail("{}: no such folder, it is not in {}, and HF_HUB_OFFLINE is set", name, hub_cache_folder().string());
     return Pull(hub_name).finish(name, {});
   }
+  if (cached->gguf) return *cached;
+  const std::string commit = cached->snapshot.filename();
   // Another program may have fetched only the files that it needed. They are not worth waiting for a busy hub.
   const bool is_settled = std::ranges::all_of(kOptionalFiles, [&](const char* file) {
-    return std::filesystem::exists(cache.snapshot(*commit) / file) || cache.is_known_absent(*commit, file);
+    return std::filesystem::exists(cached->snapshot / file) || cache.is_known_absent(commit, file);
   });
   try {
-    if (!is_settled && !hub_is_offline()) Pull({hub_name.repository, *commit}, false).finish(name, {});
+    if (!is_settled && !hub_is_offline()) Pull({hub_name.repository, commit}, false).finish(name, {});
   } catch (const std::runtime_error& error) {
     log_info("Using the cached files as they are. {}", error.what());
   }
-  return cache.snapshot(*commit);
+  return *cached;
 }
 
 }  // namespace lockstep

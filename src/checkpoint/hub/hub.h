@@ -1,20 +1,28 @@
-// Models from the Hugging Face hub. Names are OWNER/NAME[@REVISION], and a model's folder is its snapshot in the cache.
+// Models from the Hugging Face hub. Names are OWNER/NAME[@REVISION][:CHOICE].
 #pragma once
 
 #include <filesystem>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 
 #include "checkpoint/files.h"
+#include "checkpoint/model_files.h"
 
 namespace lockstep {
+
+// A model in the cache.
+struct HubModel {
+  std::filesystem::path snapshot;
+  std::optional<GgufFiles> gguf;
+};
 
 // All of a model but its weights.
 struct ModelPreview {
   std::string name;
-  std::filesystem::path folder;           // holds the config, the tokenizer and the index
-  std::map<std::string, Mapping> shards;  // by name: a shard's header, and then zeros up to its size
+  HubModel model;
+  std::map<std::filesystem::path, Mapping> shards;  // a shard's header, and then zeros up to its size
 };
 
 // Whether it has the config, the tokenizer and every shard.
@@ -29,9 +37,9 @@ ModelPreview preview_model(const std::string& name);
 // Asks the hub what the revision stands for now, and downloads what the cache lacks of it. If that includes weights,
 // `vet` sees a preview first, and stops the download by throwing.
 using Vetting = std::function<void(const ModelPreview&)>;
-std::filesystem::path pull_model(const std::string& name, const Vetting& vet);
+HubModel pull_model(const std::string& name, const Vetting& vet);
 
 // Takes the cached snapshot if it is whole, so that a restart never changes the weights. Else it pulls.
-std::filesystem::path find_or_pull_model(const std::string& name);
+HubModel find_or_pull_model(const std::string& name);
 
 }  // namespace lockstep

@@ -6,6 +6,7 @@
 #include <cctype>
 #include <fstream>
 #include <set>
+#include <sstream>
 
 #include "base/error.h"
 #include "checkpoint/files.h"
@@ -14,6 +15,7 @@ namespace lockstep {
 namespace {
 
 constexpr std::string_view kRepositoryPrefix = "models--";
+constexpr const char* kListings = ".weight_files";
 
 bool is_name_part(std::string_view part) {
   const auto is_allowed = [](unsigned char letter) {
@@ -42,15 +44,21 @@ void write_small_file(const std::filesystem::path& path, const std::string& cont
 }  // namespace
 
 std::optional<HubName> parse_hub_name(std::string_view text) {
-  const size_t at = text.find('@');
-  const std::string_view repository = text.substr(0, at);
-  const std::string_view revision = at == std::string_view::npos ? "main" : text.substr(at + 1);
+  const auto after = [&](char mark, char other) -> std::optional<std::string_view> {
+    const size_t at = text.find(mark);
+    if (at == std::string_view::npos) return std::nullopt;
+    return text.substr(at + 1, text.find(other, at) - at - 1);
+  };
+  const std::string_view repository = text.substr(0, text.find_first_of("@:"));
+  const std::string_view revision = after('@', ':').value_or("main");
+  const std::optional<std::string_view> choice = after(':', '@');
   const size_t slash = repository.find('/');
   if (slash == std::string_view::npos || !is_name_part(repository.substr(0, slash)) ||
-      !is_name_part(repository.substr(slash + 1)) || !stays_inside(revision)) {
+      !is_name_part(repository.substr(slash + 1)) || !stays_inside(revision) ||
+      (choice ? !stays_inside(*choice) : is_gguf_name(text))) {
     return std::nullopt;
   }
-  return HubName{std::string(repository), std::string(revision)};
+  return HubName{std::string(repository), std::string(revision), std::string(choice.value_or(""))};
 }
 
 std::string hub_name_of_address(const std::string& text) {
@@ -71,6 +79,7 @@ std::string hub_name_of_address(const std::string& text) {
   const bool has_revision = skip("tree/") || skip("blob/") || skip("resolve/");
   if (const std::string revision = has_revision ? next_part() : ""; !revision.empty() && revision != "main")
     name += "@" + revision;
+  if (has_revision && is_gguf_name(rest)) name += ":" + std::string(rest);
   return parse_hub_name(name) ? name : text;
 }
 
@@ -104,6 +113,24 @@ void CachedRepository::remember_absent(const std::string& commit, const std::str
   write_small_file(folder_ / ".no_exist" / commit / file, "");
 }
 
+FileSizes listed_weight_files(const std::filesystem::path& snapshot) {
+  const auto listing = read_text_if_present(snapshot.parent_path().parent_path() / kListings / snapshot.filename());
+  if (!listing) return list_gguf_files(snapshot);
+  FileSizes files;
+  std::istringstream lines(*listing);
+  uint64_t size_bytes = 0;
+  for (std::string name; lines >> size_bytes && std::getline(lines.ignore(), name);) {
+    if (stays_inside(name)) files[name] = size_bytes;
+  }
+  return files;
+}
+
+void CachedRepository::remember_weight_files(const std::string& commit, const FileSizes& files) const {
+  std::string listing;
+  for (const auto& [name, size_bytes] : files) listing += fmt::format("{} {}\n", size_bytes, name);
+  write_small_file(folder_ / kListings / commit, listing);
+}
+
 void CachedRepository::link(const std::string& commit, const std::string& file, const std::string& hash) const {
   const std::filesystem::path path = snapshot(commit) / file;
   replace_file(path, [&](const std::filesystem::path& temporary) {
@@ -125,10 +152,25 @@ std::vector<std::filesystem::path> CachedRepository::files_of(const std::optiona
     }
   }
   if (!commit || is_last) return {folder_};
-  std::vector<fs::path> files = {snapshot(*commit), folder_ / ".no_exist" / *commit};
+  std::vector<fs::path> files = {snapshot(*commit), folder_ / ".no_exist" / *commit, folder_ / kListings / *commit};
   for (const auto& name : fs::recursive_directory_iterator(folder_ / "refs", absent)) {
     if (name.is_regular_file() && trim_space(read_text(name)) == *commit) files.push_back(name);
   }
+  std::ranges::set_difference(own, others, std::back_inserter(files));
+  return files;
+}
+
+std::vector<std::filesystem::path> CachedRepository::files_of(const std::string& commit,
+                                                              const std::vector<std::string>& names) const {
+  namespace fs = std::filesystem;
+  std::set<fs::path> links;
+  for (const std::string& name : names) links.insert(snapshot(commit) / name);
+  std::set<fs::path> own;
+  std::set<fs::path> others;
+  for (const auto& file : fs::recursive_directory_iterator(folder_ / "snapshots")) {
+    if (file.is_symlink()) (links.contains(file) ? own : others).insert(blob(fs::read_symlink(file).filename()));
+  }
+  std::vector<fs::path> files(links.begin(), links.end());
   std::ranges::set_difference(own, others, std::back_inserter(files));
   return files;
 }
@@ -144,8 +186,17 @@ std::vector<CachedModel> cached_models() {
     const std::optional<std::string> main = CachedRepository(name).commit_of("main");
     for (const auto& snapshot : std::filesystem::directory_iterator(entry.path() / "snapshots", absent)) {
       const std::string commit = snapshot.path().filename();
-      if (!std::filesystem::exists(snapshot.path() / "config.json", absent)) continue;
-      models.push_back({commit == main ? name : fmt::format("{}@{}", name, commit), snapshot.path()});
+      const std::string whole = commit == main ? name : fmt::format("{}@{}", name, commit);
+      const auto is_here = [&](const std::string& file) {
+        return std::filesystem::exists(snapshot.path() / file, absent);
+      };
+      const GgufCatalog catalog(listed_weight_files(snapshot.path()));
+      for (const GgufEntry& model : catalog.models) {
+        if (std::ranges::any_of(model.files, is_here))
+          models.push_back({fmt::format("{}:{}", whole, model.label), snapshot.path(), model.files});
+      }
+      if (is_here("config.json") && (catalog.models.empty() || is_here("tokenizer.json")))
+        models.push_back({whole, snapshot.path()});
     }
   }
   std::ranges::sort(models, {}, &CachedModel::name);

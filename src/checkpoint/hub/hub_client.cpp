@@ -3,12 +3,14 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <cstring>
 #include <exception>
+#include <nlohmann/json.hpp>
 #include <thread>
 #include <vector>
 
 #include "base/error.h"
+#include "checkpoint/config.h"
+#include "checkpoint/files.h"
 #include "checkpoint/hub/hub_cache.h"
 #include "checkpoint/hub/retries.h"
 
@@ -22,9 +24,7 @@ std::string HubClient::url_of(const std::string& revision, const std::string& fi
 }
 
 void HubClient::refuse_missing(const std::string& file) const {
-  const bool is_gguf = strcasestr(repository_.c_str(), "gguf") != nullptr;
-  fail("{}: the hub has no {} for it{}", repository_, file,
-       is_gguf ? "; only safetensors checkpoints are served, not GGUF" : "");
+  throw MissingHubFile(fmt::format("{}: the hub has no {} for it", repository_, file));
 }
 
 // Any other redirect describes the file itself, and leads where the token must not go.
@@ -68,6 +68,30 @@ std::string HubClient::resolve(const std::string& revision) {
     fail("{}: {} does not answer as a hub does: it names no commit", repository_, url_origin(endpoint_));
   }
   return commit;
+}
+
+HubListing HubClient::list(const std::string& revision) {
+  constexpr size_t kMostBytes = size_t{32} << 20;
+  const std::string url =
+      fmt::format("{}/api/models/{}/revision/{}?blobs=true", endpoint_, repository_, escape_url(revision));
+  std::string body;
+  for (int failures = 1;; ++failures) {
+    body.clear();
+    const HttpReply reply = http_.get(
+        url, {}, [&](uint64_t /*offset*/, std::string_view bytes) { return (body += bytes).size() < kMostBytes; });
+    if (reply.status == 200 && reply.failure.empty()) break;
+    if (!retries_ || body.size() >= kMostBytes || !wait_to_retry(reply, failures))
+      fail("{}: the hub does not list its files: {}", repository_, reply.problem());
+  }
+  const Config facts(body, fmt::format("the hub's list of {}", repository_));
+  HubListing listing{facts.text("sha")};
+  if (!is_hexadecimal(listing.commit, kSha1Digits)) facts.refuse("sha", "a commit");
+  for (const Config& file : facts.sections("siblings")) {
+    const std::string name = file.text("rfilename");
+    if ((is_gguf_name(name) || name.ends_with(".safetensors")) && stays_inside(name))
+      listing.weight_files[name] = static_cast<uint64_t>(std::clamp(file.number("size", 0), 0.0, 1e15));
+  }
+  return listing;
 }
 
 std::optional<RemoteFile> HubClient::describe(const std::string& commit, const std::string& file) {

@@ -4,9 +4,20 @@
 #include <optional>
 #include <string>
 
+#include "base/error.h"
+#include "checkpoint/gguf/catalog.h"
 #include "checkpoint/hub/download.h"
 
 namespace lockstep {
+
+struct MissingHubFile : Error {
+  using Error::Error;
+};
+
+struct HubListing {
+  std::string commit;
+  FileSizes weight_files;
+};
 
 // Asks the hub about one repository's files.
 class HubClient {
@@ -16,6 +27,7 @@ class HubClient {
 
   // The commit that a branch, tag or commit stands for.
   std::string resolve(const std::string& revision);
+  HubListing list(const std::string& revision);
   // Nothing if the commit has no such file.
   std::optional<RemoteFile> describe(const std::string& commit, const std::string& file);
   [[noreturn]] void refuse_missing(const std::string& file) const;

@@ -7,6 +7,8 @@
 
 #include "base/error.h"
 #include "base/progress.h"
+#include "checkpoint/gguf/catalog.h"
+#include "checkpoint/gguf/container.h"
 #include "checkpoint/hub/retries.h"
 
 namespace lockstep {
@@ -41,9 +43,19 @@ Mapping with_zeros_after(const std::string& prefix, const RemoteFile& file, size
   return memory;
 }
 
+// Nothing in it says how long its header is.
+Mapping fetch_gguf_header(HttpClient& client, const RemoteFile& file) {
+  std::string prefix;
+  for (uint64_t end = uint64_t{256} << 10;; end *= 4) {
+    const uint64_t size_bytes = extend_prefix(client, file, end, prefix);
+    if (end >= size_bytes || !is_part_of_gguf_header(prefix)) return with_zeros_after(prefix, file, size_bytes);
+  }
+}
+
 }  // namespace
 
 Mapping fetch_shard_header(HttpClient& client, const RemoteFile& file) {
+  if (is_gguf_name(file.name)) return fetch_gguf_header(client, file);
   constexpr uint64_t kMostFetchedBytes = 100'000'000;  // the format's limit on a header
   uint64_t header_bytes = 0;
   std::string prefix;

@@ -5,8 +5,8 @@
 
 namespace lockstep {
 
-// A stand-in for a safetensors file, from two range requests. It has the file's size and its header, and then zeros
-// that take no memory. The header is not checked here.
+// A stand-in for a safetensors or GGUF file, from a few range requests. It has the file's size and its header, and then
+// zeros that take no memory. The header is not checked here.
 Mapping fetch_shard_header(HttpClient& client, const RemoteFile& file);
 
 }  // namespace lockstep

@@ -15,6 +15,7 @@ struct Recipe {
     kIdentityBf16,  // `mean` on the diagonal of a matrix `period` wide
     kBytes,         // each byte is byte_base + (random & byte_mask), which must not carry
     kCsfScales,     // slabs of `period` bytes: 16 of byte_base, then random & byte_mask
+    kBlocks,        // blocks of `period` bytes: the lowest `head_bytes` of `head`, then random ones
   };
   Kind kind = Kind::kBytes;
   uint64_t seed = 0;
@@ -24,6 +25,8 @@ struct Recipe {
   uint64_t tail_start = UINT64_MAX;
   uint64_t period = 1;
   uint64_t rows = 1;
+  uint32_t head = 0;
+  uint8_t head_bytes = 0;
   uint8_t byte_base = 0;
   uint8_t byte_mask = 0xFF;
 };
@@ -75,6 +78,14 @@ LOCKSTEP_HOST_DEVICE inline uint64_t recipe_word(const Recipe& recipe, uint64_t 
       return word;
     case Recipe::Kind::kBytes:
       return recipe.byte_base * kEveryByte + (recipe_random(recipe.seed, index) & (recipe.byte_mask * kEveryByte));
+    case Recipe::Kind::kBlocks:
+      word = recipe_random(recipe.seed, index);
+      for (uint64_t i = 0, place = 8 * index % recipe.period; i < 8;
+           ++i, place = place + 1 == recipe.period ? 0 : place + 1) {
+        if (place < recipe.head_bytes)
+          word = (word & ~(uint64_t{255} << (8 * i))) | uint64_t{recipe.head >> (8 * place) & 255} << (8 * i);
+      }
+      return word;
     case Recipe::Kind::kCsfScales:
       if (8 * index % recipe.period < 16) return recipe.byte_base * kEveryByte;
       return recipe_random(recipe.seed, index) & (recipe.byte_mask * kEveryByte);

@@ -55,7 +55,7 @@ constexpr double kNormDeviation = 0.01;
 // then the same 74 times in 100, which makes 2.7 tokens a round with three drafts.
 constexpr double kDeltaNetGain = 1.27;
 
-enum class SyntheticFormat : uint8_t { kFp4Local, kFp8, kMlx4 };
+enum class SyntheticFormat : uint8_t { kFp4Local, kFp8, kMlx4, kQ4k, kIq3, kExl3 };
 
 struct SyntheticOptions {
   SyntheticFormat format = SyntheticFormat::kFp4Local;
@@ -80,7 +80,11 @@ Number parse_synthetic_value(std::string_view key, std::string_view text, Number
 SyntheticFormat parse_synthetic_format(std::string_view text) {
   if (text == "fp8") return SyntheticFormat::kFp8;
   if (text == "mlx4") return SyntheticFormat::kMlx4;
-  if (text != "fp4-local") fail("synthetic option format: expected fp4-local, fp8 or mlx4, found \"{}\"", text);
+  if (text == "q4_k") return SyntheticFormat::kQ4k;
+  if (text == "iq3") return SyntheticFormat::kIq3;
+  if (text == "exl3") return SyntheticFormat::kExl3;
+  if (text != "fp4-local")
+    fail("synthetic option format: expected fp4-local, fp8, mlx4, q4_k, iq3 or exl3, found \"{}\"", text);
   return SyntheticFormat::kFp4Local;
 }
 
@@ -223,22 +227,36 @@ class FlashNextRecipes {
     out_.normal(module + ".weight", kBf16, {rows, columns}, gain / std::sqrt(columns));
   }
 
-  [[nodiscard]] bool is_mlx() const { return options_.format == SyntheticFormat::kMlx4; }
+  [[nodiscard]] bool is(SyntheticFormat format) const { return options_.format == format; }
+  [[nodiscard]] bool is_gguf() const { return is(SyntheticFormat::kQ4k) || is(SyntheticFormat::kIq3); }
 
-  void add_plain_unless_mlx(const std::string& module, int rows, int columns, double gain = 1) {
-    if (!is_mlx()) return add_bf16(module, rows, columns, gain);
-    out_.affine4(module, module, rows, columns, gain / std::sqrt(columns));
+  // A matrix that only MLX's and GGUF's quantizers touch. Those with the same `seed` hold the same values.
+  void add_small(const std::string& module, const std::string& seed, int rows, int columns, double gain = 1) {
+    const double deviation = gain / std::sqrt(columns);
+    if (is(SyntheticFormat::kMlx4)) return out_.affine4(module, seed, rows, columns, deviation);
+    if (is_gguf() && rows > 1) return out_.blocks(module, seed, "Q8_0", rows, columns, deviation);
+    out_.add(module + ".weight", kBf16, {rows, columns}, normal_recipe(seed + ".weight", kBf16, deviation));
   }
 
   void add_dense(const std::string& module, int rows, int columns, double gain = 1) {
-    if (!in_trunk_ || options_.format != SyntheticFormat::kFp4Local)
-      return add_plain_unless_mlx(module, rows, columns, gain);
-    out_.mxfp8(module, rows, columns, gain / std::sqrt(columns));
+    const double deviation = gain / std::sqrt(columns);
+    const bool is_indexer = module.ends_with("index_qk_proj");
+    if (is_gguf() && is_indexer) return add_bf16(module, rows, columns, gain);
+    if (is(SyntheticFormat::kExl3) && rows % kTurnedValues == 0)
+      return out_.trellis(module, is_indexer ? 3 : 5, rows, columns, deviation);
+    if (!in_trunk_ || !is(SyntheticFormat::kFp4Local)) return add_small(module, module, rows, columns, gain);
+    out_.mxfp8(module, rows, columns, deviation);
   }
 
+  // Rows of 640 cannot hold GGUF's blocks of 256.
   void add_expert_matrix(const std::string& module, int rows, int columns, double gain = 1) {
     const double deviation = gain / std::sqrt(columns);
-    if (is_mlx()) return out_.affine4(module, module, rows, columns, deviation);
+    if (is(SyntheticFormat::kMlx4)) return out_.affine4(module, module, rows, columns, deviation);
+    if (is(SyntheticFormat::kQ4k))
+      return out_.blocks(module, module, columns == kWidth ? "Q4_K" : "Q5_1", rows, columns, deviation);
+    if (is(SyntheticFormat::kIq3))
+      return out_.blocks(module, module, columns == kWidth ? "IQ3_S" : "IQ4_NL", rows, columns, deviation);
+    if (is(SyntheticFormat::kExl3)) return out_.trellis(module, 3, rows, columns, deviation);
     if (options_.format == SyntheticFormat::kFp8) return out_.block_fp8(module, rows, columns, deviation);
     out_.nvfp4(module, rows, columns, in_trunk_);
     out_.nvfp4_global_scale(module, deviation);
@@ -246,22 +264,18 @@ class FlashNextRecipes {
 
   // Mixers with the same `seed` hold the same values.
   void add_mix(const std::string& prefix, const std::string& seed) {
-    const auto add = [&](const std::string& part, ElementType type, Shape shape, double deviation) {
-      out_.add(prefix + part, type, std::move(shape), normal_recipe(seed + part, type, deviation));
-    };
-    add("hc_norm.weight", in_trunk_ ? ElementType::kF32 : kBf16, {kStreamsWidth}, kNormDeviation);
-    const auto add_matrix = [&](const std::string& part, int rows, int columns) {
-      if (is_mlx()) return out_.affine4(prefix + part, seed + part, rows, columns, 1 / std::sqrt(columns));
-      add(part + ".weight", kBf16, {rows, columns}, 1 / std::sqrt(columns));
-    };
-    add_matrix("input_mix_weight_down", kMixerRank, kStreamsWidth);
-    add_matrix("input_mix_weight_up", kStreamsWidth, kMixerRank);
+    const ElementType type = in_trunk_ ? ElementType::kF32 : kBf16;
+    out_.add(prefix + "hc_norm.weight", type, {kStreamsWidth},
+             normal_recipe(seed + "hc_norm.weight", type, kNormDeviation));
+    add_small(prefix + "input_mix_weight_down", seed + "input_mix_weight_down", kMixerRank, kStreamsWidth);
+    add_small(prefix + "input_mix_weight_up", seed + "input_mix_weight_up", kStreamsWidth, kMixerRank);
   }
 
   void add_layer(const std::string& prefix, bool attention) {
     for (const char* connection : {"attn_hyper_connection.", "mlp_hyper_connection."}) {
       add_mix(prefix + connection, prefix + connection);
-      add_plain_unless_mlx(prefix + connection + "block_inject_weight", kStreams, kStreamsWidth);
+      const std::string inject = prefix + connection + "block_inject_weight";
+      add_small(inject, inject, kStreams, kStreamsWidth);
     }
     attention ? add_attention(prefix + "self_attn.") : add_deltanet(prefix + "linear_attn.");
     add_experts(prefix + "mlp.");
@@ -309,7 +323,7 @@ class FlashNextRecipes {
       add_expert_matrix(expert + "up_proj", kExpertWidth, kWidth);
       add_expert_matrix(expert + "down_proj", kWidth, kExpertWidth, options_.scale);
     }
-    add_plain_unless_mlx(prefix + "shared_expert_gate", 1, kWidth);
+    add_small(prefix + "shared_expert_gate", prefix + "shared_expert_gate", 1, kWidth);
     add_dense(prefix + "shared_expert.gate_proj", kExpertWidth, kWidth);
     add_dense(prefix + "shared_expert.up_proj", kExpertWidth, kWidth);
     add_dense(prefix + "shared_expert.down_proj", kWidth, kExpertWidth, options_.scale);

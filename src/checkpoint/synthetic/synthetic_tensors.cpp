@@ -1,8 +1,9 @@
 #include "checkpoint/synthetic/synthetic_tensors.h"
 
 #include <cmath>
-#include <cstring>
+#include <numeric>
 
+#include "checkpoint/blocks/blocks.h"
 #include "checkpoint/formats/matrices.h"
 
 namespace lockstep {
@@ -26,6 +27,34 @@ Recipe byte_recipe(const std::string& name, int base, uint8_t mask) {
   return {.seed = hash_bytes(name), .byte_base = static_cast<uint8_t>(base), .byte_mask = mask};
 }
 
+Recipe block_recipe(const std::string& seed, const BlockFacts& facts, double scale, double offset) {
+  return {.kind = Recipe::Kind::kBlocks,
+          .seed = hash_bytes(seed),
+          .period = static_cast<uint64_t>(facts.size_bytes),
+          .head = to_f16(static_cast<float>(scale)) | uint32_t{to_f16(static_cast<float>(offset))} << 16,
+          .head_bytes = static_cast<uint8_t>(2 * facts.form.planes())};
+}
+
+struct UnitBlocks {
+  double offset = 0;  // that makes the weights' mean 0 when the scale is 1
+  double deviation = 0;
+};
+
+UnitBlocks measure_blocks(BlockType type) {
+  constexpr size_t kValues = 1 << 16;
+  const auto sample = [&](double scale, double offset) {
+    std::vector<std::byte> bytes(block_bytes(type, kValues));
+    read_bytes({nullptr, block_recipe("sample", facts_of(type), scale, offset), bytes.size()}, 0, bytes);
+    std::vector<float> values(kValues);
+    decode_blocks(type, bytes.data(), values);
+    return values;
+  };
+  const auto sum = [](const std::vector<float>& values) { return std::accumulate(values.begin(), values.end(), 0.0); };
+  const double offset = facts_of(type).form.has_offsets ? -sum(sample(1, 0)) / sum(sample(0, 1)) : 0;
+  const std::vector<float> values = sample(1, offset);
+  return {offset, std::sqrt(std::inner_product(values.begin(), values.end(), values.begin(), 0.0) / kValues)};
+}
+
 }  // namespace
 
 Recipe normal_recipe(const std::string& seed_name, ElementType type, double deviation, double mean) {
@@ -46,10 +75,7 @@ void RecipeWriter::normal(const std::string& name, ElementType type, Shape shape
 }
 
 void RecipeWriter::integers(const std::string& name, const std::vector<int64_t>& values) {
-  const Mapping memory = map_memory(values.size() * sizeof(int64_t));
-  std::memcpy(memory.data.get(), values.data(), memory.size_bytes);
-  store_.add(name, {ElementType::kI64, {std::ssize(values)}, {memory.data.get(), std::nullopt, memory.size_bytes}});
-  store_.keep(memory);
+  store_.add_copy(name, ElementType::kI64, {std::ssize(values)}, std::as_bytes(std::span(values)));
 }
 
 void RecipeWriter::mxfp8(const std::string& module, int rows, int columns, double deviation) {
@@ -104,6 +130,31 @@ void RecipeWriter::affine4(const std::string& module, const std::string& seed, i
   add(module + ".weight", ElementType::kU32, {rows, columns / 8}, byte_recipe(seed, 0, UINT8_MAX));
   normal(module + ".scales", ElementType::kBf16, {rows, columns / kGroup}, 0, scale);
   normal(module + ".biases", ElementType::kBf16, {rows, columns / kGroup}, 0, -kMeanCode * scale);
+}
+
+void RecipeWriter::blocks(const std::string& module, const std::string& seed, std::string_view type, int rows,
+                          int columns, double deviation) {
+  const BlockType block = find_block_type(type);
+  if (!unit_blocks_.contains(block)) {
+    const UnitBlocks unit = measure_blocks(block);
+    unit_blocks_[block] = {1 / unit.deviation, unit.offset / unit.deviation};
+  }
+  const auto [scale, offset] = unit_blocks_.at(block);
+  const ByteSource bytes{nullptr, block_recipe(seed, facts_of(block), deviation * scale, deviation * offset),
+                         block_bytes(block, static_cast<size_t>(rows) * columns)};
+  store_.add(module + ".weight", {ElementType::kBlocks, {rows, columns}, bytes, block});
+}
+
+// The codebook's deviation is 1.
+void RecipeWriter::trellis(const std::string& module, int bits, int rows, int columns, double deviation) {
+  const auto repeated = [](uint32_t value, uint8_t size_bytes) {
+    return Recipe{.kind = Recipe::Kind::kBlocks, .period = size_bytes, .head = value, .head_bytes = size_bytes};
+  };
+  add(module + ".trellis", ElementType::kI16, {columns / 16, rows / 16, int64_t{16} * bits},
+      byte_recipe(module, 0, UINT8_MAX));
+  add(module + ".suh", ElementType::kF16, {columns}, repeated(to_f16(1), 2));
+  add(module + ".svh", ElementType::kF16, {rows}, repeated(to_f16(static_cast<float>(deviation)), 2));
+  add(module + ".mul1", ElementType::kI32, {}, repeated(kCodebookMultipliers[static_cast<int>(Codebook::kMul1)], 4));
 }
 
 }  // namespace lockstep

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -28,9 +29,14 @@ class RecipeWriter {
   void block_fp8(const std::string& module, int rows, int columns, double deviation);
   // Four bits in groups of 32. Modules with the same `seed` hold the same values.
   void affine4(const std::string& module, const std::string& seed, int rows, int columns, double deviation);
+  // Of a GGUF type whose blocks start with their F16s.
+  void blocks(const std::string& module, const std::string& seed, std::string_view type, int rows, int columns,
+              double deviation);
+  void trellis(const std::string& module, int bits, int rows, int columns, double deviation);
 
  private:
   TensorStore& store_;
+  std::map<BlockType, std::pair<double, double>> unit_blocks_;  // the scale and the offset for a deviation of 1
 };
 
 Recipe normal_recipe(const std::string& seed_name, ElementType type, double deviation, double mean = 0);

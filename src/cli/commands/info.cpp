@@ -4,8 +4,8 @@
 #include "base/error.h"
 #include "base/progress.h"
 #include "checkpoint/checkpoint.h"
-#include "checkpoint/formats/matrices.h"
 #include "checkpoint/hub/hub.h"
+#include "cli/fetching.h"
 #include "cli/loading.h"
 #include "engine/round/workspace.h"
 #include "server/json/json_writer.h"
@@ -17,7 +17,7 @@ namespace {
 Json facts_json(const std::string& name, const ModelSurvey& survey, const ModelPlace& place, const DeviceInfo& device) {
   const auto& [model, forecast] = place;
   Json formats = Json::object();
-  for (const auto& [format, size_bytes] : survey.matrix_bytes) formats.set(format_name(format), size_bytes);
+  for (const auto& [format, size_bytes] : survey.matrix_bytes) formats.set(format, size_bytes);
   Json plan;
   if (forecast.plan) {
     plan = Json::object({{"context", forecast.plan->context},
@@ -48,16 +48,17 @@ Json facts_json(const std::string& name, const ModelSurvey& survey, const ModelP
 class InfoCommand : public Command {
  public:
   void declare(Options& options) override {
-    flags_.declare_some(options, {"MODEL", "--backend", "--context", "--parallel", "--prompt-chunk", "--drafts",
-                                  "--prompt-cache-gib", "--gpu-memory-gib", "--no-vision", "--picture-tokens"});
+    flags_.declare_some(
+        options, {"MODEL", "--backend", "--context", "--parallel", "--prompt-chunk", "--drafts", "--prompt-cache-gib",
+                  "--gpu-memory-gib", "--no-vision", "--picture-tokens", "--draft-model", "--mmproj"});
     options.flag("--json", json_, "Print one JSON object, with sizes in bytes");
     options.example("lockstep info Qwen/Qwen3.5-0.8B --context 32768 --parallel 16");
   }
 
   int run() override {
     const std::unique_ptr<Backend> backend = open_backend(flags_.device);
-    Checkpoint checkpoint =
-        needs_download(flags_.model) ? Checkpoint(preview_model(flags_.model)) : Checkpoint(flags_.model);
+    Checkpoint checkpoint = needs_download(flags_.model) ? Checkpoint(preview(*backend), flags_.given_files())
+                                                         : Checkpoint(flags_.model, flags_.given_files());
     checkpoint.limit_picture_rows(flags_.engine.picture_rows);
     const ModelSurvey survey = survey_model(checkpoint, *backend);
     const ModelInfo& model = survey.info;
@@ -75,13 +76,21 @@ class InfoCommand : public Command {
     line("positions", std::to_string(model.max_positions));
     line("weights", format_bytes(model.weight_bytes));
     for (const auto& [format, size_bytes] : survey.matrix_bytes)
-      line(fmt::format("  {}", format_name(format)), format_bytes(size_bytes));
+      line(fmt::format("  {}", format), format_bytes(size_bytes));
     if (model.host_table_bytes > 0) line("n-gram table", format_bytes(model.host_table_bytes) + ", on the host");
     print_fit(place, device);
     return 0;
   }
 
  private:
+  [[nodiscard]] ModelPreview preview(const Backend& backend) const {
+    try {
+      return preview_model(flags_.model);
+    } catch (const GgufChoiceNeeded& needed) {
+      offer_choice(needed, flags_, backend);
+    }
+  }
+
   static void line(const std::string& name, const std::string& value) { fmt::print("{:<14}{}\n", name, value); }
 
   void print_fit(const ModelPlace& place, const DeviceInfo& device) const {

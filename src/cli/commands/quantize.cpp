@@ -91,6 +91,7 @@ class QuantizeCommand : public Command {
     const std::unique_ptr<Backend> backend = open_backend(device_);
     fetch_checked(model_);
     Checkpoint original(model_);
+    if (original.is_gguf()) fail("{} is in GGUF, and only safetensors are quantized", model_);
     const int vocabulary = survey_model(original, *backend).info.vocabulary;
     const std::vector<Token> tokens = skips_loss_ ? std::vector<Token>() : tokens_of(text, original, vocabulary);
     print_sizes(write());
@@ -123,7 +124,7 @@ class QuantizeCommand : public Command {
 
   [[nodiscard]] QuantizeReport write() const {
     const std::filesystem::path source =
-        std::filesystem::is_directory(model_) ? model_ : find_or_pull_model(model_).string();
+        std::filesystem::is_directory(model_) ? model_ : find_or_pull_model(model_).snapshot.string();
     const InterruptsDeferred deferred;
     return quantize_checkpoint(source, out_, options_, quantize_interrupted);
   }

@@ -115,6 +115,7 @@ void add_adapt_cases(Cases& cases) {
   cases.slow = true;
   mlp("adapt/rows without one keep their bits, nvfp4", 96, 80, Stored::kNvfp4, false);
   mlp("adapt/rows without one keep their bits, affine", 96, 64, Stored::kAffine4, false);
+  mlp("adapt/mlp, exl3", 96, 40, trellis_of(4), true);
   cases.slow = false;
   if (!cases.published) return;
   cases.add("adapt/published", [](Trial& trial) { check_adapt(trial, 2560, {10240, 6144, 48, 48}); });

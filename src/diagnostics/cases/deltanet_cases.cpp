@@ -15,6 +15,7 @@ struct DeltaNetShape {
   int value_width;
   bool sigmoid_gate;
   int longest_text = 4400;
+  bool deals_heads = false;
 
   [[nodiscard]] int keys() const { return key_heads * key_width; }
   [[nodiscard]] int values() const { return value_heads * value_width; }
@@ -70,6 +71,7 @@ class HostDeltaNet {
     layer.a_log = trial.constant("A_log", a_log_);
     layer.dt_bias = trial.constant("dt_bias", dt_bias_);
     layer.offset = kLayerOffset;
+    layer.deals_heads = shape.deals_heads;
   }
 
   // Every head of a short text. Of a long one the first, the last and a seeded few.
@@ -157,8 +159,10 @@ class HostDeltaNet {
         read[column] = rounded(sum.total() + Approx{0, variance[column]});
       }
       read = normed(read, norm_.weight, width);
+      const int group = shape_.value_heads / shape_.key_heads;
+      const int place = shape_.deals_heads ? head % group * shape_.key_heads + head / group : head;
       for (int at = 0; at < width; ++at) {
-        expected[asked][head * width + at] = read[at] * (shape_.sigmoid_gate ? sigmoid_of : silu_of)(step.gate[at]);
+        expected[asked][place * width + at] = read[at] * (shape_.sigmoid_gate ? sigmoid_of : silu_of)(step.gate[at]);
       }
     }
   }
@@ -225,6 +229,7 @@ void add_deltanet_cases(Cases& cases) {
   add("1 and 3 heads of 128", {1, 3, 128, 128, true});
   add("2 and 2 heads of 64, silu", {2, 2, 64, 64, false, 1200});
   add("2 and 4 heads of 24 and 40", {2, 4, 24, 40, false});
+  add("2 and 6 heads of 32, dealt", {2, 6, 32, 32, true, 300, true});
   if (cases.published) add("published", {16, 48, 128, 128, true});
 
   const auto control = [&](const std::string& name, Gate gate, DeltaNetFault fault) {

@@ -221,18 +221,24 @@ void add_experts_cases(Cases& cases) {
   add("fp8 by row 3 of 7", {96, 64, 7, 3, kFp8ByRow, 32, kFp8ByRow});
   add("mxfp4 3 of 9", {128, 64, 9, 3, kMxfp4, 32, kBf16});
   add("gptq and awq 2 of 5", {128, 128, 5, 2, kGptq4By128F16, 32, kAwqF16});
+  add("Q5_1 2 of 21", {96, 32, 21, 2, blocks_of("Q5_1"), 32, blocks_of("Q8_0")});
+  add("exl3 2 of 5", {72, 40, 5, 2, trellis_of(2), 32, trellis_of(4)});
+  add("nvfp4 beside Q8_0 2 of 5", {64, 32, 5, 2, kNvfp4, 32, blocks_of("Q8_0")});
   const auto add_cached = [&](const std::string& name, const ExpertsShape& shape, Stored second, int kept) {
     cases.add("experts/cached " + name, [=](Trial& trial) { check_cached_experts(trial, shape, second, kept); });
   };
   add_cached("nvfp4 and bf16, 5 of 21", {128, 64, 21, 3, kCompressedNvfp4, 64, kMxfp8}, kBf16, 5);
   add_cached("mxfp8, 4 of 19", {96, 32, 19, 4, kMxfp8}, kMxfp8, 4);
   add_cached("block-fp8 and affine4, 2 of 7", {128, 64, 7, 3, kBlockFp8}, kAffine4, 2);
+  add_cached("exl3 and Q4_0, 2 of 5", {64, 32, 5, 2, trellis_of(3)}, blocks_of("Q4_0"), 2);
   if (!cases.published) return;
   add_cached("published, 24 of 96", {2560, 640, 96, 10, kCompressedNvfp4, 640, kMxfp8}, kCompressedNvfp4, 24);
   add("published mxfp4", {2560, 640, 24, 10, kMxfp4, 640, kBf16});
   add("published fp8 by row", {2560, 640, 24, 10, kFp8ByRow, 640, kFp8ByRow});
   add("published block-fp8", {2560, 640, 24, 10, kBlockFp8, 640, kBf16});
   add("published affine6", {2560, 640, 24, 10, kAffine6, 640, kAffine6, true, Ties::kNone, kBf16, kAffine6});
+  add("published exl3", {2560, 640, 12, 10, trellis_of(3), 640, trellis_of(5)});
+  add("published Q5_1", {2560, 640, 24, 10, blocks_of("Q5_1"), 640, blocks_of("Q8_0")});
   add("published trunk", {2560, 640, 512, 10, kCompressedNvfp4, 640, kMxfp8});
   add("published head", {2560, 640, 512, 10, kNvfp4, 640, kBf16});
   add("published bf16", {2560, 640, 64, 10, kBf16, 640, kBf16});

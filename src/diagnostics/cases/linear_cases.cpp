@@ -1,4 +1,6 @@
 // linear, on whole matrices and on subsets of their rows, and mlp.
+#include <fmt/format.h>
+
 #include "diagnostics/cases/cases.h"
 #include "diagnostics/contract/host_matrix.h"
 #include "diagnostics/contract/row_op.h"
@@ -218,6 +220,26 @@ void add_linear_cases(Cases& cases) {
   linear("int4 and 3 123x192", {192, {{kInt4Symmetric, 37}, {kInt4By64, 45}, {kInt3ByRowF32, 41}}, {}, 513});
   linear("gptq and awq 194x512",
          {512, {{kGptq4By128F16, 72}, {kGptq8By256, 37}, {kGptqV2Of3F16, 45}, {kAwqF16, 40}}, {}, 513});
+  const auto blocks = [&](int columns, std::initializer_list<const char*> types) {
+    LinearShape shape{columns, {}, {}, 129};
+    for (const char* type : types) shape.parts.push_back({blocks_of(type), 19});
+    linear(fmt::format("{}, {} columns", fmt::join(types, " "), columns), shape);
+  };
+  blocks(160, {"Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "IQ4_NL", "MXFP4"});
+  blocks(192, {"Q2_0", "NVFP4"});
+  blocks(256, {"Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_XS"});
+  blocks(256, {"IQ3_S", "IQ3_XXS", "IQ2_S", "IQ2_XS", "IQ2_XXS", "IQ1_S", "IQ1_M"});
+  blocks(1280, {"Q4_K", "IQ2_S"});
+  linear(
+      "exl3 beside bf16 299x200",
+      {200,
+       {{trellis_of(3), 141}, {trellis_of(8, Codebook::kMcg), 24}, {kBf16, 6}, {trellis_of(1, Codebook::k3inst), 128}},
+       {},
+       129});
+  linear("exl3 in half widths 48x128",
+         {128, {{trellis_of(1.5), 16}, {trellis_of(2.5), 16}, {trellis_of(3.5), 16}}, {}, 17});
+  linear("exl3 40x1664", {1664, {{trellis_of(7), 40}}, {}, 1025});
+  linear("Q5_0 in another order of rows 52x96", {96, {{blocks_of("Q5_0"), 52}}, {.row_order = {4, 2, 3, 4}}, 17});
 
   const auto subset = [&](const std::string& name, Stored stored, int full_rows, int columns, int rows) {
     cases.add("linear/subset " + name, [=](Trial& trial) { check_subset(trial, stored, full_rows, columns, rows); });
@@ -231,6 +253,8 @@ void add_linear_cases(Cases& cases) {
   subset("fp8 by row", kFp8ByRow, 211, 96, 75);
   subset("mxfp4", kMxfp4Faint, 211, 96, 75);
   subset("gptq", kGptq4By128F16, 211, 256, 75);
+  subset("Q6_K", blocks_of("Q6_K"), 211, 256, 75);
+  subset("IQ2_XXS", blocks_of("IQ2_XXS"), 211, 256, 75);
 
   const auto mlp = [&](const std::string& name, const MlpShape& shape) {
     cases.add("mlp/" + name, [=](Trial& trial) { check_mlp(trial, shape); });
@@ -245,8 +269,14 @@ void add_linear_cases(Cases& cases) {
   mlp("mxfp4 beside others 128x64", {128, 64, kMxfp4, kNvfp4, kMxfp4});
   mlp("int4 beside others 128x64", {128, 64, kAwqF16, kFp8ByRow, kInt4By64});
   mlp("int4 beside affine 128x64", {128, 64, kInt4By64, kAffine4, kAwqF16});
+  mlp("Q4_K beside IQ2_XS 256x64", {256, 64, blocks_of("Q4_K"), blocks_of("IQ2_XS"), blocks_of("IQ4_NL")});
+  mlp("exl3 136x152", {136, 152, trellis_of(4), trellis_of(5, Codebook::kMcg), trellis_of(6)});
+  mlp("IQ1_S beside bf16 256x32", {256, 32, blocks_of("IQ1_S"), kBf16, blocks_of("Q8_0")});
 
   if (cases.published) {
+    linear("published exl3", {6144, {{trellis_of(5), 2560}}, {}, 513});
+    linear("published Q8_0", {2560, {{blocks_of("Q8_0"), 6144}}, {}, 513});
+    mlp("published K types", {1024, 3584, blocks_of("Q4_K"), blocks_of("IQ4_XS"), blocks_of("Q6_K")});
     linear("published fp8 by row", {6144, {{kFp8ByRow, 2560}}, {}, 513});
     linear("published gptq", {2560, {{kGptq4By128F16, 640}}, {}, 513});
     linear("published deltanet in", {2560, {{kMxfp8, 10240}, {kMxfp8, 6144}, {kMxfp8, 48}, {kMxfp8, 48}}});

@@ -106,7 +106,8 @@ void add_norm_controls(Cases& cases) {
 }  // namespace
 
 void add_row_cases(Cases& cases) {
-  const auto embed = [&](const char* name, Stored stored, int vocabulary, int width, int copies, TokenField field) {
+  const auto embed = [&](const std::string& name, Stored stored, int vocabulary, int width, int copies,
+                         TokenField field) {
     cases.add(name, [=](Trial& trial) { check_embed(trial, stored, vocabulary, width, copies, field); });
   };
   embed("embed/bf16 1009x72", Stored::kBf16, 1009, 72, 4, TokenField::kToken);
@@ -118,6 +119,8 @@ void add_row_cases(Cases& cases) {
   embed("embed/fp8 by row 77x96", Stored::kFp8ByRow, 77, 96, 1, TokenField::kToken);
   embed("embed/mxfp4 faint 77x96", Stored::kMxfp4Faint, 77, 96, 1, TokenField::kToken);
   embed("embed/awq 72x96", Stored::kAwqF16, 72, 96, 1, TokenField::kToken);
+  for (const char* type : {"Q4_1", "Q3_K", "IQ4_XS", "IQ3_XXS"})
+    embed(fmt::format("embed/{} 45x256", type), blocks_of(type), 45, 256, 1, TokenField::kToken);
   if (cases.published) embed("embed/published", Stored::kBf16, 248320, 2560, 4, TokenField::kToken);
 
   cases.add("gather/136", [](Trial& trial) { check_gather(trial, 136); });

@@ -2,7 +2,12 @@
 
 #include <algorithm>
 #include <cstring>
+#include <functional>
+#include <numeric>
 
+#include "checkpoint/blocks/blocks.h"
+#include "diagnostics/contract/random_blocks.h"
+#include "diagnostics/contract/random_trellis.h"
 #include "diagnostics/contract/zero_points.h"
 
 namespace lockstep::contract {
@@ -126,9 +131,34 @@ void repeat_start_at_end(uint8_t* row, size_t row_bytes, int columns) {
 
 }  // namespace
 
-HostMatrix::HostMatrix(Dice& dice, Stored stored, int rows, int columns, Options options) : stored_(stored) {
+Stored blocks_of(std::string_view type) {
+  return static_cast<Stored>(static_cast<int>(Stored::kBlocks) + static_cast<int>(find_block_type(type)));
+}
+
+Stored trellis_of(double bits, Codebook codebook) {
+  return static_cast<Stored>(static_cast<int>(Stored::kTrellis) + 32 * static_cast<int>(codebook) +
+                             static_cast<int>(2 * bits));
+}
+
+HostMatrix::HostMatrix(Dice& dice, Stored stored, int rows, int columns, Options options)
+    : stored_(stored), shape_{.name = "a matrix of the contract", .rows = rows, .columns = columns} {
+  if (is_trellis()) {
+    const int form = static_cast<int>(stored) - static_cast<int>(Stored::kTrellis);
+    shape_.trellis = {static_cast<uint8_t>(form % 32), static_cast<Codebook>(form / 32)};
+    choose_trellis_recipes(dice, shape_, options.gain / std::sqrt(static_cast<float>(columns)));
+    hold_bytes(dice);
+    trellis_weights_ = decode_trellis(source());
+    return;
+  }
+  if (stored > Stored::kBlocks) {
+    shape_.block = static_cast<BlockType>(static_cast<int>(stored) - static_cast<int>(Stored::kBlocks));
+    shape_.row_order = options.row_order;
+    codes_ = at_odd_address(random_blocks(dice, shape_, options.gain / std::sqrt(static_cast<float>(columns))));
+    scales_ = biases_ = {0};
+    return;
+  }
   const StoredFacts& facts = kStoredFacts[static_cast<int>(stored)];
-  shape_ = {"a matrix of the contract", facts.format, rows, columns};
+  shape_.format = facts.format;
   shape_.scale_type = facts.scale_type;
   shape_.bits = facts.bits;
   shape_.group = facts.bits > 0 && facts.group == 0 ? columns : facts.group;
@@ -183,6 +213,9 @@ void HostMatrix::choose_recipes(Dice& dice, Options options) {
     }
     case WeightFormat::kMxfp4:
       choose_mxfp4_recipes(dice, deviation, options.coarse);
+      break;
+    case WeightFormat::kBlocks:
+    case WeightFormat::kTrellis:
       break;
     case WeightFormat::kFp8:
     case WeightFormat::kBlockFp8:
@@ -272,6 +305,7 @@ void HostMatrix::hold_bytes(Dice& dice) {
   codes_ = at_odd_address(bytes_of(shape_.codes, 0, shape_.codes.size_bytes));
   scales_ = at_odd_address(bytes_of(shape_.scales, 0, shape_.scales.size_bytes));
   biases_ = at_odd_address(bytes_of(shape_.biases, 0, shape_.biases.size_bytes));
+  if (is_trellis()) return;
   if (has_groups() && cancels()) mirror_groups();
   const int columns = shape_.columns;
   const size_t row_bytes = shape_.codes.size_bytes / outputs();
@@ -311,6 +345,7 @@ MatrixSource HostMatrix::source() const {
 
 HostMatrix HostMatrix::plain_twin() const {
   HostMatrix twin = *this;
+  if (stored_ > Stored::kBlocks) return twin;
   twin.biases_ = at_odd_address(bytes_of(source().biases, 0, shape_.biases.size_bytes));
   if (has_groups()) {
     twin.codes_ = at_odd_address(bytes_of(source().codes, 0, shape_.codes.size_bytes));
@@ -365,10 +400,18 @@ std::vector<uint8_t> HostMatrix::row_scales(int index) const {
 }
 
 std::vector<float> HostMatrix::row(int index) const {
+  if (is_trellis()) {
+    const auto first = trellis_weights_.begin() + ptrdiff_t{index} * shape_.columns;
+    return {first, first + shape_.columns};
+  }
   const ByteSource stored = codes_.empty() ? shape_.codes : held_source(codes_);
   const size_t row_bytes = stored.size_bytes / outputs();
-  const std::vector<uint8_t> codes = bytes_of(stored, index * row_bytes, row_bytes);
+  const std::vector<uint8_t> codes = bytes_of(stored, shape_.row_order.stored(index) * row_bytes, row_bytes);
   std::vector<float> weights(shape_.columns);
+  if (has_blocks()) {
+    decode_blocks(shape_.block, reinterpret_cast<const std::byte*>(codes.data()), weights);
+    return weights;
+  }
   const auto decode = [&](const auto& weight_at) {
     for (size_t at = 0; at < weights.size(); ++at) weights[at] = weight_at(at);
     return std::move(weights);
@@ -414,11 +457,20 @@ Approx HostMatrix::times(int index, std::span<const Approx> in) const {
   ProductSum sum;
   for (size_t at = 0; at < weights.size(); ++at) sum.add({weights[at]}, in[at]);
   Approx total = sum.total() * shape_.global_scale;
-  if (shape_.format != WeightFormat::kAffine) return total;
+  if (is_trellis()) {
+    // Turned inputs may be rounded to F16. Each of those errors reaches every weight of its run.
+    const auto squares = [](const auto& all, auto value) {
+      return std::transform_reduce(all.begin(), all.end(), 0.0, std::plus(),
+                                   [&](auto one) { return std::pow(std::invoke(value, one), 2); });
+    };
+    total.variance += 0x1p-22 / 3 * squares(weights, std::identity()) * squares(in, &Approx::value) / shape_.columns;
+  }
+  if (shape_.format != WeightFormat::kAffine && !has_blocks()) return total;
   // Codes and biases are summed apart, and each of those sums rounds at the size of the biases' terms.
-  const std::vector<float> biases = row_biases(index);
+  const std::vector<float> biases = has_blocks() ? block_offsets(source(), index) : row_biases(index);
   ProductSum of_biases;
-  for (size_t at = 0; at < weights.size(); ++at) of_biases.add({biases[at / shape_.group]}, {in[at].value});
+  for (size_t at = 0; at < weights.size(); ++at)
+    of_biases.add({biases[has_blocks() ? at : at / shape_.group]}, {in[at].value});
   total.variance += 2 * of_biases.total().variance;
   return total;
 }

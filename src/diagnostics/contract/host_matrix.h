@@ -1,4 +1,5 @@
 // Random weights in every stored format, decoded for the references by code that no backend shares.
+// GGUF's unpackers are shared: tests hold them to the `gguf` package.
 #pragma once
 
 #include <span>
@@ -41,7 +42,12 @@ enum class Stored : int {
   kGptq8By256,
   kGptqV2Of3F16,
   kAwqF16,
+  kBlocks = 64,    // plus GGUF's id: see blocks_of. These too are always held
+  kTrellis = 128,  // plus its form: see trellis_of. And so are these
 };
+
+Stored blocks_of(std::string_view type);
+Stored trellis_of(double bits, Codebook codebook = Codebook::kMul1);
 
 // A matrix whose products with unit inputs have a deviation near `gain`. A large one is a recipe. A small one is held
 // as a file would be, at an odd address, and its last 32 columns repeat its first: see `add_cancelling_terms`.
@@ -49,14 +55,17 @@ class HostMatrix {
  public:
   struct Options {
     float gain = 1;
-    bool coarse = false;  // so few bits that sums with small integers are exact in fp32; not block FP8 or affine
-    bool recipe = false;  // even if it is small
+    bool coarse = false;      // so few bits that sums with small integers are exact in fp32; not block FP8 or affine
+    bool recipe = false;      // even if it is small
+    RowOrder row_order = {};  // of blocks
   };
   HostMatrix(Dice& dice, Stored stored, int rows, int columns, Options options);
   HostMatrix(Dice& dice, Stored stored, int rows, int columns) : HostMatrix(dice, stored, rows, columns, Options{}) {}
 
   [[nodiscard]] int outputs() const { return shape_.rows; }
-  [[nodiscard]] bool cancels() const { return !codes_.empty() && shape_.columns >= 64 && !has_zero_points(); }
+  [[nodiscard]] bool cancels() const {
+    return !codes_.empty() && shape_.columns >= 64 && !has_zero_points() && stored_ < Stored::kBlocks;
+  }
   [[nodiscard]] MatrixSource source() const;  // valid while this lives
 
   // The same weights held as a file in the plainest form: bf16 for F16 and F32, and scales that are not compressed.
@@ -73,6 +82,8 @@ class HostMatrix {
   void choose_group_recipes(Dice& dice, float deviation);
   void choose_mxfp4_recipes(Dice& dice, float deviation, bool coarse);
   void hold_bytes(Dice& dice);
+  [[nodiscard]] bool has_blocks() const { return shape_.block != BlockType::kPlain; }
+  [[nodiscard]] bool is_trellis() const { return stored_ > Stored::kTrellis; }
   void mirror_groups();
   [[nodiscard]] bool has_groups() const { return group_columns() > 0; }  // FP8, block FP8 or affine
   [[nodiscard]] bool has_zero_points() const { return shape_.packing != AffinePacking::kMlx; }
@@ -88,6 +99,7 @@ class HostMatrix {
   std::vector<uint8_t> scales_;
   std::vector<uint8_t> biases_;
   std::vector<uint32_t> exceptions_;
+  std::vector<float> trellis_weights_;
 };
 
 MatrixPtr load_parts(Backend& backend, std::span<const HostMatrix> parts, MatrixLayout layout = {});

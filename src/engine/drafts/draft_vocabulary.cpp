@@ -24,6 +24,7 @@ DraftVocabulary::DraftVocabulary(const Backend& backend, const Matrix& lm_head, 
 
   tokens_.resize(columns, kNone);
   subset_ = backend.weights.make_subset(lm_head, columns, Fidelity::kCoarse, kind);
+  if (!subset_) return;
   device_tokens_ = Allocator(backend.device, kind).allocate(columns * sizeof(Token));
   if (kind == RunKind::kDry) return;
   backend.device.upload(device_tokens_.data(), tokens_.data(), columns * sizeof(Token));

@@ -8,7 +8,7 @@
 namespace lockstep {
 
 // The tokens that the MTP layer may draft: the low ids, the added tokens, and a ring of the others that were last seen
-// in use, so that no language is shut out. A small vocabulary is used whole.
+// in use, so that no language is shut out. A small vocabulary is used whole, and so is one whose rows cannot be copied.
 class DraftVocabulary {
  public:
   DraftVocabulary(const Backend& backend, const Matrix& lm_head, int low_ids, std::span<const Token> added_tokens,

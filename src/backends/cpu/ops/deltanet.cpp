@@ -111,8 +111,8 @@ class DeltaPass {
       float* read = reads_[row] + head * shape_.head_tiles * kStateTileColumns;
       normalize(read, width, layer_.norm.weight.data<float>(), layer_.norm.epsilon);
       for (int at = 0; at < width; ++at) gates[head * width + at] *= read[at];
+      narrow(gates + head * width, width, out + layer_.place_of(head) * width);
     }
-    narrow(gates, shape_.values, out);
   }
 
  private:

@@ -52,6 +52,8 @@ void multiply(ThreadPool& pool, InputChunk* room, const Product& product, std::s
   const int rows = groups.empty() ? 0 : groups.back().first + groups.back().count;
   if (rows == 0) return;
   const CpuMatrix& matrix = CpuMatrix::of(product.matrix);
+  multiply_trellises(pool, product, groups);
+  if (matrix.panels(0).empty()) return;
   const int columns = matrix.inputs();
   const PackedInputs in{room, rows};
   pool.run(rows, columns / 2, [&](int row, int /*thread*/) {

@@ -31,5 +31,7 @@ InputChunk* take_input_room(Context& work, int rows, int columns);
 // The groups follow each other from row 0.
 void multiply(ThreadPool& pool, InputChunk* room, const Product& product, std::span<const ExpertRows> groups);
 void multiply(ThreadPool& pool, InputChunk* room, const Product& product);
+// What `multiply` calls for the parts in EXL3.
+void multiply_trellises(ThreadPool& pool, const Product& product, std::span<const ExpertRows> groups);
 
 }  // namespace lockstep

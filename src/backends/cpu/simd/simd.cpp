@@ -11,6 +11,9 @@
 #include <type_traits>
 #include <utility>
 
+#include "backends/cpu/weights/trellis_part.h"
+#include "checkpoint/blocks/blocks.h"
+
 // Each target costs build time. These add little, or have vectors of no fixed size. Every release of Highway adds some
 // ahead of AVX3_DL and of NEON, in lower bits, and one of those would be chosen in their place.
 #define HWY_DISABLED_TARGETS \
@@ -27,7 +30,9 @@
 #include "backends/cpu/simd/simd_vectors-inl.h"
 #include "backends/cpu/simd/simd_codes-inl.h"
 #include "backends/cpu/simd/simd_terms-inl.h"
+#include "backends/cpu/simd/simd_strips-inl.h"
 #include "backends/cpu/simd/simd_products-inl.h"
+#include "backends/cpu/simd/simd_trellis-inl.h"
 #include "backends/cpu/simd/simd_attention-inl.h"
 // clang-format on
 
@@ -39,6 +44,7 @@ SimdKernels list_kernels() {
   return {.target = kTermColumns == 2 ? "AVX3_BF16" : hwy::TargetName(HWY_TARGET),
           .pack_input = pack_input,
           .multiply_panel = multiply_panel,
+          .multiply_trellis = multiply_trellis,
           .round_sums = round_sums,
           .widen = widen,
           .narrow = narrow,

@@ -46,11 +46,14 @@ struct LogitScale {
 struct SimdKernels {
   const char* target;
 
-  // Writes the first row of `out`. Only affine weights need its sums, and their columns are a multiple of 32.
+  // Writes the first row of `out`. Only affine weights and blocks need its sums, and their columns are a multiple
+  // of 32.
   void (*pack_input)(const Bf16* in, int columns, bool with_sums, PackedInputs out);
   // sums[i * kSumStride + r] = input i . panel row r. As many bytes as the panel has are fetched from `ahead`
   // meanwhile.
   void (*multiply_panel)(const Panel& panel, PackedInputs in, int count, float* sums, const std::byte* ahead);
+  // sums[i][row % 16][row / 16] += inputs[i] . that row of 128 by 128 weights, for each column in turn.
+  void (*multiply_trellis)(TrellisForm form, const uint32_t* square, const float* inputs, int count, float* sums);
   // out[i][r] = bf16(sums[i * kSumStride + r]). If `gated`, that sum is a gate, and the second panel's is its up.
   void (*round_sums)(const float* sums, bool gated, RowsView out);
 

@@ -168,6 +168,7 @@ inline const FormatKernels& kernels_for(const PanelLayout& layout) {
     return kFormatKernels<Nvfp4Codes, 2>;
   if (layout.format == WeightFormat::kMxfp8) return kFormatKernels<E4m3Codes<32>, 2>;
   if (layout.format == WeightFormat::kBlockFp8) return kFormatKernels<E4m3Codes<0>, 2>;
+  if (layout.form.codes != BlockForm::Codes::kLinear) return kFormatKernels<AffineCodes<8>, kDirectAffineInputs>;
   if (layout.code_bits == 2) return kFormatKernels<AffineCodes<2>, 1>;
   if (layout.code_bits == 3) return kFormatKernels<AffineCodes<3>, 1>;
   if (layout.code_bits == 4) return kFormatKernels<AffineCodes<4>, kDirectAffineInputs>;
@@ -179,22 +180,26 @@ inline const FormatKernels& kernels_for(const PanelLayout& layout) {
 inline void multiply_panel(const Panel& panel, PackedInputs in, int count, float* sums, const std::byte* ahead) {
   const PanelLayout layout = panel.layout;
   const FormatKernels& own = kernels_for(layout);
-  const bool direct = count <= own.direct_inputs;
+  // A unit of 3-bit codes has 32 columns, and no scale can be applied within it.
+  const bool direct = count <= own.direct_inputs && (layout.code_bits != 3 || layout.group >= 32);
   const TileKernel* tiles = direct ? own.tiles : kFormatKernels<DecodedCodes, kFullTileInputs>.tiles;
   const int tile_count = ceil_div(count, kFullTileInputs);
   const int tile_inputs = count / tile_count;
   const int larger_tiles = count % tile_count;
-  const int planes = layout.scale_bytes > 1 ? layout.planes() : 0;
+  const int planes = layout.has_strips() ? 2 : layout.scale_bytes > 1 ? layout.planes() : 0;
   const int scale_bytes = layout.chunk_scale_bytes();
   const int chunk_bytes = layout.chunk_bytes();
-  alignas(64) float scales[kChunkColumns / 16 * kPanelRows];
+  alignas(64) float scales[2 * kChunkColumns / 16 * kPanelRows];
+  alignas(64) uint32_t widened[kChunkColumns / 4 * kPanelRows];
   alignas(64) uint32_t decoded[kChunkColumns / kTermColumns * kPanelRows];
 
   for (int i = 0; i < count; ++i) std::fill_n(sums + i * kSumStride, kPanelRows, 0.0F);
   const std::byte* stored = panel.data;
   for (int first = 0; first < layout.columns; first += kChunkColumns, stored += chunk_bytes) {
     float* scale = scales;
-    for (int at = 0; at < scale_bytes; at += kWideLanes * layout.scale_bytes, scale += kWideLanes) {
+    if (layout.has_strips()) decode_records(layout.form, stored, scales);
+    for (int at = 0; !layout.has_strips() && at < scale_bytes;
+         at += kWideLanes * layout.scale_bytes, scale += kWideLanes) {
       hn::Store(load_scales(layout, stored + at), kWide, scale);
     }
     for (float* group = scales; layout.has_zero_points && group < scale; group += 2 * kPanelRows) {
@@ -204,11 +209,15 @@ inline void multiply_panel(const Panel& panel, PackedInputs in, int count, float
     }
     Chunk chunk{reinterpret_cast<const uint32_t*>(stored + scale_bytes), scales,
                 std::min(kChunkColumns, layout.columns - first), planes > 0 ? layout.group : kChunkColumns, planes};
+    if (layout.form.codes != BlockForm::Codes::kLinear) {
+      widen_strip(layout, stored, chunk.columns, widened);
+      chunk.words = widened;
+    }
     if (!direct) {
       own.decode(chunk, decoded);
       chunk.words = decoded;
     }
-    const int share = (scale_bytes + chunk.columns * layout.code_bits * (kPanelRows / 8)) / tile_count;
+    const int share = (scale_bytes + (chunk_bytes - scale_bytes) / kChunkColumns * chunk.columns) / tile_count;
     for (int tile = 0, done = 0; tile < tile_count; ++tile, ahead += share) {
       const int inputs = tile_inputs + (tile < larger_tiles ? 1 : 0);
       tiles[inputs - 1](chunk, in.chunk_at(first) + done, sums + done * kSumStride, {ahead, share});
@@ -233,6 +242,13 @@ inline void pack_input(const Bf16* in, int columns, bool with_sums, PackedInputs
         parts = hn::Add(parts, load_bf16(kWide, in + first + at));
       }
       chunk.sums[4 + quarter] = total_of(parts);
+    }
+    for (int eighth = 0; eighth < 8; ++eighth) {
+      Wide parts = hn::Zero(kWide);
+      for (int at = 16 * eighth; at < std::min(16 * (eighth + 1), count); at += kWideLanes) {
+        parts = hn::Add(parts, load_bf16(kWide, in + first + at));
+      }
+      chunk.sums[8 + eighth] = total_of(parts);
     }
     for (int node = 3; node > 0; --node) chunk.sums[node] = chunk.sums[2 * node] + chunk.sums[2 * node + 1];
   }

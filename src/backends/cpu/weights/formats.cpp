@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "checkpoint/blocks/blocks.h"
 #include "checkpoint/formats/affine_view.h"
 
 namespace lockstep {
@@ -46,6 +47,13 @@ PanelLayout panel_layout(const MatrixSource& source) {
     PanelLayout layout = scaled(8, kFp8Block, sizeof(float), 4);
     layout.format = WeightFormat::kBlockFp8;
     layout.scale_type = ScaleType::kF32;
+    return layout;
+  }
+  if (source.format == WeightFormat::kBlocks) {
+    const BlockFacts& facts = facts_of(source.block);
+    PanelLayout layout = scaled(facts.form.bits, facts.form.group, 2, facts.columns);
+    layout.block = source.block;
+    layout.form = facts.form;
     return layout;
   }
   if (source.format != WeightFormat::kAffine) return {.columns = source.columns};
@@ -96,6 +104,23 @@ void read_source(const ByteSource& source, size_t offset, size_t size_bytes, voi
     const uint64_t word = recipe_word(*source.recipe, (offset + done) / 8) >> (8 * skipped);
     memcpy(bytes + done, &word, taken);
     done += taken;
+  }
+}
+
+std::vector<std::byte> read_row_blocks(const MatrixSource& source, int row) {
+  std::vector<std::byte> blocks(block_bytes(source.block, source.columns));
+  read_source(source.codes, row * blocks.size(), blocks.size(), blocks.data());
+  return blocks;
+}
+
+void read_fp4_blocks(const MatrixSource& source, int row, uint32_t* words, uint8_t* scales) {
+  const std::vector<std::byte> blocks = read_row_blocks(source, row);
+  const int group = facts_of(source.block).form.group;
+  for (int first = 0; first < source.columns; first += kStripColumns) {
+    const int columns = std::min(kStripColumns, source.columns - first);
+    const Strip strip = unpack_strip(source.block, blocks.data(), first, columns);
+    words = std::copy_n(strip.codes, columns / 8, words);
+    for (int column = 0; column < columns; column += 16) *scales++ = static_cast<uint8_t>(strip.record(column / group));
   }
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <vector>
 
 #include "backends/cpu/weights/panel.h"
 #include "checkpoint/source.h"
@@ -17,8 +18,12 @@ float weight_of(const PanelLayout& layout, uint32_t code, const std::byte* scale
 // Copies part of a file, or makes part of a recipe.
 void read_source(const ByteSource& source, size_t offset, size_t size_bytes, void* out);
 
-// Each takes one row, of any weights but those with zero points. F16 and F32 become bf16, and compressed scales are
-// expanded, but for their exceptions.
+std::vector<std::byte> read_row_blocks(const MatrixSource& source, int row);
+// NVFP4 or MXFP4 in blocks, as the next two give them.
+void read_fp4_blocks(const MatrixSource& source, int row, uint32_t* words, uint8_t* scales);
+
+// Each takes one stored row, of any weights but blocks and those with zero points. F16 and F32 become bf16, and
+// compressed scales are expanded, but for their exceptions.
 void read_row_words(const MatrixSource& source, int row, uint32_t* words);
 // The row's scales, then its biases.
 void read_row_scales(const MatrixSource& source, int row, uint8_t* scales);

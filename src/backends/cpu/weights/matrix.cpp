@@ -5,6 +5,7 @@
 
 #include "backends/cpu/weights/formats.h"
 #include "backends/cpu/weights/integer_rows.h"
+#include "backends/cpu/weights/strips.h"
 #include "base/error.h"
 
 namespace lockstep {
@@ -107,11 +108,18 @@ void fill_panel(const Panel& panel, const MatrixSource& source, int first_source
   std::optional<IntegerRows> integers;
   if (layout.has_zero_points) integers.emplace(source, first_source_row, panel.rows);
   for (int row = 0; row < panel.rows; ++row) {
+    const int stored_row = source.row_order.stored(first_source_row + row);
+    if (layout.has_strips()) {
+      fill_strips(panel, row, read_row_blocks(source, stored_row).data());
+      continue;
+    }
     if (integers) {
       integers->read(row, words.data(), scales.data());
+    } else if (source.block != BlockType::kPlain) {
+      read_fp4_blocks(source, stored_row, words.data(), scales.data());
     } else {
-      read_row_words(source, first_source_row + row, words.data());
-      read_row_scales(source, first_source_row + row, scales.data());
+      read_row_words(source, stored_row, words.data());
+      read_row_scales(source, stored_row, scales.data());
     }
     // The vector decoder knows no NaN code, so the group's scale carries it: all ones is NaN in every type.
     for (int at = 0; e4m3 && at < std::ssize(words); ++at) {
@@ -138,8 +146,11 @@ void patch_scales(const Panel* panels, const MatrixSource& source) {
 
 size_t CpuMatrix::bytes_for(std::span<const MatrixSource> parts) {
   size_t size_bytes = 0;
-  for (const MatrixSource& part : parts)
-    size_bytes += ceil_div(part.rows, kPanelRows) * panel_layout(part).size_bytes();
+  for (const MatrixSource& part : parts) {
+    size_bytes += part.format == WeightFormat::kTrellis
+                      ? TrellisPart::of(part).size_bytes()
+                      : ceil_div(part.rows, kPanelRows) * panel_layout(part).size_bytes();
+  }
   return size_bytes;
 }
 
@@ -147,14 +158,20 @@ CpuMatrix::CpuMatrix(WeightArena& arena, std::span<const MatrixSource> parts, in
     : Matrix(rows_of_one_expert(parts, experts), parts.empty() ? 0 : parts[0].columns),
       size_bytes_(bytes_for(parts)),
       parts_per_expert_(static_cast<int>(parts.size()) / experts) {
-  for (const MatrixSource& part : parts) has_biases_ |= part.format == WeightFormat::kAffine;
+  for (const MatrixSource& part : parts)
+    has_biases_ |= part.format == WeightFormat::kAffine || part.format == WeightFormat::kBlocks;
   storage_ = arena.allocate(size_bytes_);
   std::byte* next = storage_.get();
   int first_row = 0;
   for (const MatrixSource& part : parts) {
     part_starts_.push_back(static_cast<int>(panels_.size()));
     const PanelLayout layout = panel_layout(part);
-    for (int row = 0; row < part.rows; row += kPanelRows, next += layout.size_bytes()) {
+    const bool is_trellis = part.format == WeightFormat::kTrellis;
+    if (is_trellis) {
+      trellises_.push_back({part.trellis, next, first_row, part.rows, part.columns});
+      next += trellises_.back().size_bytes();
+    }
+    for (int row = 0; !is_trellis && row < part.rows; row += kPanelRows, next += layout.size_bytes()) {
       panels_.push_back({layout, next, part.global_scale, first_row + row, std::min(kPanelRows, part.rows - row)});
     }
     first_row += part.rows;
@@ -170,7 +187,13 @@ MatrixPtr CpuMatrix::load(ThreadPool& pool, WeightArena& arena, std::span<const 
     const auto part = std::upper_bound(starts.begin(), starts.end(), panel) - starts.begin() - 1;
     fill_panel(matrix->panels_[panel], parts[part], (panel - starts[part]) * kPanelRows);
   });
+  const TrellisPart* trellis = matrix->trellises_.data();
   for (size_t part = 0; part < parts.size(); ++part) {
+    if (parts[part].format == WeightFormat::kTrellis) {
+      pool.run(trellis->runs(), int64_t{16} * matrix->inputs(),
+               [&](int run, int /*thread*/) { trellis->fill_run(parts[part], run); });
+      ++trellis;
+    }
     if (parts[part].compressed_scales) patch_scales(&matrix->panels_[starts[part]], parts[part]);
   }
   return matrix;
@@ -181,6 +204,11 @@ std::span<const Panel> CpuMatrix::panels(int expert) const {
   return {panels_.data() + part_starts_[first_part], panels_.data() + part_starts_[first_part + parts_per_expert_]};
 }
 
+std::span<const TrellisPart> CpuMatrix::trellises(int expert) const {
+  const size_t each = trellises_.size() * parts_per_expert_ / (part_starts_.size() - 1);
+  return std::span(trellises_).subspan(expert * each, each);
+}
+
 const Panel& CpuMatrix::panel_of(int row) const {
   if (row < 0 || row >= outputs()) fail("expected a row of a matrix of {} rows, found {}", outputs(), row);
   const std::span<const Panel> all = panels(0);
@@ -189,6 +217,7 @@ const Panel& CpuMatrix::panel_of(int row) const {
 }
 
 MatrixPtr CpuMatrix::zeros_like(WeightArena& arena, int rows) const {
+  if (!trellises_.empty()) return nullptr;
   if (part_starts_.size() != 2) fail("a subset needs a matrix of one part, found {}", part_starts_.size() - 1);
   const PanelLayout& layout = panels_[0].layout;
   const MatrixSource shape{.name = "subset",
@@ -199,7 +228,8 @@ MatrixPtr CpuMatrix::zeros_like(WeightArena& arena, int rows) const {
                            .scale_type = layout.scale_type,
                            .bits = layout.code_bits,
                            .group = layout.group,
-                           .packing = layout.has_zero_points ? AffinePacking::kCompressedTensors : AffinePacking::kMlx};
+                           .packing = layout.has_zero_points ? AffinePacking::kCompressedTensors : AffinePacking::kMlx,
+                           .block = layout.block};
   auto matrix = std::make_unique<CpuMatrix>(arena, std::span(&shape, 1), 1);
   for (const Panel& panel : matrix->panels_) clear_panel(panel);
   return matrix;
@@ -208,6 +238,7 @@ MatrixPtr CpuMatrix::zeros_like(WeightArena& arena, int rows) const {
 void CpuMatrix::copy_row(int row, const CpuMatrix& from, int from_row) {
   const Panel& to = panel_of(row);
   const Panel& panel = from.panel_of(from_row);
+  if (panel.layout.has_strips()) return copy_strips(to, row - to.first_row, panel, from_row - panel.first_row);
   const PanelRow source(panel, from_row - panel.first_row);
   PanelRow(to, row - to.first_row).write(source.words(), [&](int group, int plane) {
     return source.scale(group, plane);
@@ -217,6 +248,7 @@ void CpuMatrix::copy_row(int row, const CpuMatrix& from, int from_row) {
 void CpuMatrix::read_row(int row, Bf16* out) const {
   const Panel& panel = panel_of(row);
   const PanelLayout& layout = panel.layout;
+  if (layout.has_strips()) return read_strips(panel, row - panel.first_row, out);
   const PanelRow source(panel, row - panel.first_row);
   std::vector<uint32_t> words = source.words();
   words.push_back(0);

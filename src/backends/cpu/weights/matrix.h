@@ -6,6 +6,7 @@
 #include "backends/cpu/host.h"
 #include "backends/cpu/thread_pool.h"
 #include "backends/cpu/weights/panel.h"
+#include "backends/cpu/weights/trellis_part.h"
 #include "ops/weights.h"
 
 namespace lockstep {
@@ -24,6 +25,7 @@ class CpuMatrix final : public Matrix {
   [[nodiscard]] size_t size_bytes() const override { return size_bytes_; }
   [[nodiscard]] bool has_biases() const { return has_biases_; }
   [[nodiscard]] std::span<const Panel> panels(int expert) const;
+  [[nodiscard]] std::span<const TrellisPart> trellises(int expert) const;  // the parts that have no panels
 
   [[nodiscard]] MatrixPtr zeros_like(WeightArena& arena, int rows) const;
   void copy_row(int row, const CpuMatrix& from, int from_row);
@@ -36,6 +38,7 @@ class CpuMatrix final : public Matrix {
   size_t size_bytes_ = 0;
   bool has_biases_ = false;
   std::vector<Panel> panels_;
+  std::vector<TrellisPart> trellises_;
   std::vector<int> part_starts_;  // the first panel of each part, then the count of all
   int parts_per_expert_;
 };

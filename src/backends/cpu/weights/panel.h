@@ -22,15 +22,25 @@ struct PanelLayout {
   int group = kChunkColumns;     // columns that share a scale
   int scale_bytes = 0;           // of one scale or bias; 0 where there are none
   bool has_zero_points = false;  // in a bias's place is minus the zero point, which the scale has yet to multiply
+  // A chunk of blocks is a strip: its record as [half][row], then its codes. A grid's lie row by row.
+  BlockType block = BlockType::kPlain;
+  BlockForm form;
 
+  [[nodiscard]] bool has_strips() const { return format == WeightFormat::kBlocks; }
+  [[nodiscard]] bool has_grid() const { return form.codes == BlockForm::Codes::kGrid; }
   [[nodiscard]] int planes() const { return format == WeightFormat::kAffine ? 2 : 1; }
   [[nodiscard]] int words() const { return ceil_div(columns * code_bits, 32); }
   [[nodiscard]] int groups() const { return scale_bytes == 0 ? 0 : ceil_div(columns, group); }
   [[nodiscard]] int chunk_words() const { return kChunkColumns / 32 * code_bits; }
-  [[nodiscard]] int chunk_scale_bytes() const { return kChunkColumns / group * planes() * scale_bytes * kPanelRows; }
-  [[nodiscard]] int chunk_bytes() const { return chunk_scale_bytes() + chunk_words() * 4 * kPanelRows; }
+  [[nodiscard]] int chunk_scale_bytes() const {
+    return (has_strips() ? 2 * form.record_halves() : kChunkColumns / group * planes() * scale_bytes) * kPanelRows;
+  }
+  [[nodiscard]] int chunk_bytes() const {
+    return chunk_scale_bytes() + (has_strips() ? form.code_bytes() : chunk_words() * 4) * kPanelRows;
+  }
   [[nodiscard]] size_t size_bytes() const {
-    return size_t{4} * kPanelRows * words() + ceil_div<size_t>(columns, kChunkColumns) * chunk_scale_bytes();
+    const auto chunks = ceil_div<size_t>(columns, kChunkColumns);
+    return has_grid() ? chunks * chunk_bytes() : size_t{4} * kPanelRows * words() + chunks * chunk_scale_bytes();
   }
 };
 
@@ -46,7 +56,7 @@ struct Panel {
 // A row's share of one chunk of columns. The kernels reach a tile's rows from one pointer, at constant offsets.
 struct InputChunk {
   float terms[kChunkColumns];  // as simd_terms-inl.h stores them
-  // For affine weights: of all columns, at 1; of halves, from 2; of quarters, from 4.
+  // For weights with offsets: of all columns, at 1; of halves, from 2; of quarters, from 4; of eighths, from 8.
   float sums[16];
 };
 

@@ -3,8 +3,8 @@
 namespace lockstep::cuda {
 namespace {
 
-template <Output::Kind K>
-struct DealtExperts : NarrowKernel {
+template <Output::Kind K, bool Scaled>
+struct DealtExperts : NarrowKernel<Scaled> {
   static constexpr bool kKnowsListEarly = K != Output::Kind::kGated;
   DealtProduct dealt;
   const Touched* list;
@@ -16,8 +16,8 @@ struct DealtExperts : NarrowKernel {
     const SharedAddress base = shared_base();
     const int second_offset = plan.tokens * plan.input_stride;
     NarrowProduct<F> narrow(base, product.weights, plan);
-    const NarrowInput first(base, product.weights, plan);
-    const NarrowInput second(base + second_offset, product.weights, plan);
+    const NarrowInput first(base, F, product.weights, plan);
+    const NarrowInput second(base + second_offset, F, product.weights, plan);
     if (!kKnowsListEarly) turn.wait();
 #pragma unroll 1
     for (int i = thread_index(); i < dealt.most; i += static_cast<int>(blockDim.x)) {
@@ -63,7 +63,7 @@ struct DealtExperts : NarrowKernel {
   }
 
   __device__ void run(Turn turn) const {
-    with_format(dealt.product.weights.format, [&](auto format) { multiply<decltype(format)::value>(turn); });
+    with_format<Scaled>(dealt.product.weights.format, [&](auto format) { multiply<decltype(format)::value>(turn); });
   }
 };
 
@@ -81,7 +81,10 @@ DealtProduct::DealtProduct(const Context& context, const Product& of_bank, int m
 
 void multiply_dealt(Context& context, const DealtProduct& dealt, const Touched* list) {
   const auto launch_kind = [&]<Output::Kind K>() {
-    launch(context, DealtExperts<K>{{}, dealt, list}, dealt.blocks, dealt.plan.shared_bytes, 32 * dealt.plan.warps);
+    with_twin(dealt.product.weights.has_group_scales(), [&]<bool Scaled>() {
+      launch(context, DealtExperts<K, Scaled>{{}, dealt, list}, dealt.blocks, dealt.plan.shared_bytes,
+             32 * dealt.plan.warps);
+    });
   };
   if (dealt.product.out.kind == Output::Kind::kGated) return launch_kind.operator()<Output::Kind::kGated>();
   launch_kind.operator()<Output::Kind::kBf16>();

@@ -84,7 +84,8 @@ class FirstPairs {
 
 // Each row is routed by one of the first warps. The block after `routed_blocks` only tells the later kernels what was
 // chosen, and those after it run the shared expert's down projection.
-struct FewExpertsUp : NarrowKernel {
+template <bool Scaled>
+struct FewExpertsUp : NarrowKernel<Scaled> {
   Routing routing;
   Product product;
   NarrowPlan plan;
@@ -108,7 +109,7 @@ struct FewExpertsUp : NarrowKernel {
   template <Format F>
   __device__ __forceinline__ void multiply(Turn turn, SharedAddress base, Choices& choices) const {
     NarrowProduct<F> narrow(base, product.weights, plan);
-    const NarrowInput input(base, product.weights, plan);
+    const NarrowInput input(base, F, product.weights, plan);
     const int row = uniform(warp_index());
     const bool routes = row < routing.row_count && routing.live(row);
     const bool tells = static_cast<int>(blockIdx.x) == routed_blocks;
@@ -141,7 +142,7 @@ struct FewExpertsUp : NarrowKernel {
     own.expert = uniform(own.expert);
     if (own.expert == kNone) return;
     narrow.start_expert(own.expert);
-    narrow.run(own.sink<Output::Kind::kGated>(product));
+    narrow.run(own.template sink<Output::Kind::kGated>(product));
   }
 
   [[nodiscard]] Footprint footprint() const {
@@ -151,12 +152,13 @@ struct FewExpertsUp : NarrowKernel {
 
   __device__ void run(Turn turn) const {
     const int extra = static_cast<int>(blockIdx.x) - routed_blocks - 1;
-    if (extra >= 0) return shared.run<Output::Kind::kBf16>(turn, extra);
+    if (extra >= 0) return shared.template run<Scaled, Output::Kind::kBf16>(turn, extra);
     const SharedAddress base = shared_base();
     Choices& choices = *reinterpret_cast<Choices*>(dynamic_shared() + kNarrowOwnOffset);
     choices.clear();
     __syncthreads();
-    with_format(product.weights.format, [&](auto format) { multiply<decltype(format)::value>(turn, base, choices); });
+    with_format<Scaled>(product.weights.format,
+                        [&](auto format) { multiply<decltype(format)::value>(turn, base, choices); });
   }
 };
 
@@ -169,8 +171,13 @@ bool run_few_experts(Context& context, const Routing& routing, const ExpertProdu
   const int blocks = (rows > 2 ? 2 : 1) * context.multiprocessors();
   const int most_touched = std::min(rows * routing.chosen, routing.count);
   const int shared_blocks = products.shared_down.in.empty() ? 0 : std::max(1, context.multiprocessors() / 11);
+  const bool is_scaled = products.up.weights.has_group_scales();
   NarrowJob shared{products.shared_down};
-  if (shared_blocks > 0) shared.plan = plan_narrow(context, shared.product.weights, {rows, shared_blocks});
+  if (shared_blocks > 0 && suits_twin(is_scaled, shared.product.weights)) {
+    shared.plan =
+        plan_narrow(context, shared.product.weights,
+                    {.tokens = rows, .blocks = shared_blocks, .most_warps = is_scaled ? kScaledWarps : kNarrowWarps});
+  }
   const int up_blocks = std::max(blocks - shared.plan.blocks() - 1, most_touched);
   const NarrowPlan up = plan_narrow(context, products.up.weights,
                                     {.tokens = rows,
@@ -183,9 +190,11 @@ bool run_few_experts(Context& context, const Routing& routing, const ExpertProdu
     return false;
   }
   auto* list = context.scratch<Touched>(most_touched);
-  launch(context, FewExpertsUp{{}, routing, products.up, up, up_blocks, list, shared},
-         up_blocks + 1 + shared.plan.blocks(), std::max({up.shared_bytes, routing_end, shared.plan.shared_bytes}),
-         32 * std::max({up.warps, shared.plan.warps, rows}));
+  with_twin(is_scaled, [&]<bool Scaled>() {
+    launch(context, FewExpertsUp<Scaled>{{}, routing, products.up, up, up_blocks, list, shared},
+           up_blocks + 1 + shared.plan.blocks(), std::max({up.shared_bytes, routing_end, shared.plan.shared_bytes}),
+           32 * std::max({up.warps, shared.plan.warps, rows}));
+  });
   products.between();
   multiply_dealt(context, down, list);
   return true;

@@ -5,12 +5,14 @@
 #include "backends/cuda/experts/experts.h"
 #include "backends/cuda/experts/route.cuh"
 #include "backends/cuda/matmul/piped.h"
+#include "backends/cuda/trellis/trellis.h"
 
 namespace lockstep::cuda {
 namespace {
 
 // Up to this many tokens an expert, reading some experts twice is quicker than the wide kernel.
 constexpr int kMostNarrowMean = 10;
+constexpr int kRoutingWarps = 8;
 constexpr int kDealtTokens = 4;  // of a group, since a block holds two
 
 // The sum over this thread and those before it in the warp.
@@ -35,9 +37,10 @@ struct GroupList {
 // A warp routes each row and appends its pairs to their experts' lists, in no fixed order: a token's place in a group
 // changes none of its sums. The block that ends last cuts the lists into groups. The blocks after
 // `routing_blocks` run the shared expert's down projection.
-struct RouteAndGroup : NarrowKernel {
-  static constexpr int kThreads = 256;
-  static constexpr int kWarps = kThreads / 32;
+template <bool Scaled>
+struct RouteAndGroup : NarrowKernel<Scaled> {
+  static constexpr int kWarps = kRoutingWarps;
+  static constexpr int kThreads = 32 * kWarps;
   static constexpr int kEach = kMostExperts / kThreads;
   Routing routing;
   int32_t* counters;  // one an expert, then one for the blocks
@@ -53,7 +56,7 @@ struct RouteAndGroup : NarrowKernel {
 
   __device__ void run(Turn turn) const {
     const int extra = static_cast<int>(blockIdx.x) - routing_blocks;
-    if (extra >= 0) return shared.run<Output::Kind::kBf16>(turn, extra);
+    if (extra >= 0) return shared.template run<Scaled, Output::Kind::kBf16>(turn, extra);
     turn.wait();
     const auto row = static_cast<int>(blockIdx.x * kWarps + warp_index());
     if (row < routing.row_count && routing.live(row)) {
@@ -134,8 +137,8 @@ struct RouteAndGroup : NarrowKernel {
 };
 
 // Groups of up to eight tokens: a block takes some of one group's tiles.
-template <Output::Kind K>
-struct GroupedExperts : NarrowKernel {
+template <Output::Kind K, bool Scaled>
+struct GroupedExperts : NarrowKernel<Scaled> {
   static constexpr bool kKnowsGroupsEarly = K != Output::Kind::kGated;
   Product product;
   NarrowPlan plan;
@@ -153,12 +156,12 @@ struct GroupedExperts : NarrowKernel {
     if (group.count == 0) return kKnowsGroupsEarly ? turn.skip() : void();
     const int token = thread_in_warp() % 8;
     const int pair = token < group.count ? groups.pairs[group.first + token] : kNone;
-    with_format(product.weights.format, [&](auto format) {
+    with_format<Scaled>(product.weights.format, [&](auto format) {
       const SharedAddress base = shared_base();
       NarrowProduct<decltype(format)::value> narrow(base, product.weights, plan);
       narrow.take_share(static_cast<int>(blockIdx.x), plan.tile_blocks);
       narrow.start_expert(uniform(group.expert));
-      const NarrowInput input(base, product.weights, plan);
+      const NarrowInput input(base, decltype(format)::value, product.weights, plan);
       const int source = __shfl_sync(kWholeWarp, pair, warp_index() % 8);
       if (kKnowsGroupsEarly) turn.wait();
       if (warp_index() < group.count)
@@ -180,10 +183,13 @@ NarrowPlan plan_group(const Context& context, const Packed& weights) {
 
 template <Output::Kind K>
 void multiply_groups(Context& context, const Product& product, const Groups& groups) {
+  if (product.weights.is_trellis()) return multiply_trellis(context, product, groups);
   if (groups.tokens > kNarrowTokens) return multiply_wide(context, product, groups);
   const NarrowPlan plan = plan_group(context, product.weights);
-  launch(context, GroupedExperts<K>{{}, product, plan, groups}, dim3(plan.tile_blocks, groups.most), plan.shared_bytes,
-         32 * std::max(plan.warps, kNarrowTokens));
+  with_twin(product.weights.has_group_scales(), [&]<bool Scaled>() {
+    launch(context, GroupedExperts<K, Scaled>{{}, product, plan, groups}, dim3(plan.tile_blocks, groups.most),
+           plan.shared_bytes, 32 * std::max(plan.warps, kNarrowTokens));
+  });
 }
 
 int pair_count(const Routing& routing) { return routing.row_count * routing.chosen; }
@@ -198,16 +204,18 @@ int most_groups(const Routing& routing, int tokens) {
 const int32_t* route_and_group(Context& context, const Routing& routing, Product& shared_down, const GroupList& first,
                                const GroupList& second = {}) {
   auto* pairs = context.scratch<int32_t>(static_cast<size_t>(routing.count) * routing.row_count);
-  const int blocks = ceil_div(routing.row_count, RouteAndGroup::kWarps);
+  const int blocks = ceil_div(routing.row_count, kRoutingWarps);
   NarrowJob shared;
   if (!shared_down.in.empty()) {
-    const NarrowPlan plan = plan_narrow(
-        context, shared_down.weights,
-        {.tokens = routing.row_count, .blocks = context.multiprocessors(), .most_warps = RouteAndGroup::kWarps});
+    const NarrowPlan plan =
+        plan_narrow(context, shared_down.weights,
+                    {.tokens = routing.row_count, .blocks = context.multiprocessors(), .most_warps = kRoutingWarps});
     if (narrow_pays(plan, shared_down.weights)) shared = {std::exchange(shared_down, {}), plan};
   }
-  launch(context, RouteAndGroup{{}, routing, context.counters(), pairs, {first, second}, blocks, shared},
-         blocks + shared.plan.blocks(), std::max(RouteAndGroup::kWarps * kRoutingBytes, shared.plan.shared_bytes));
+  with_twin(shared.product.weights.has_group_scales(), [&]<bool Scaled>() {
+    launch(context, RouteAndGroup<Scaled>{{}, routing, context.counters(), pairs, {first, second}, blocks, shared},
+           blocks + shared.plan.blocks(), std::max(kRoutingWarps * kRoutingBytes, shared.plan.shared_bytes));
+  });
   return pairs;
 }
 
@@ -248,7 +256,12 @@ bool run_piped(Context& context, const Routing& routing, ExpertProducts& product
 void run_by_group(Context& context, const Routing& routing, ExpertProducts& products) {
   const auto fits = [&](const Product& product) { return plan_group(context, product.weights).token_groups == 1; };
   const bool narrow = mean_tokens(routing) <= kMostNarrowMean && fits(products.up) && fits(products.down);
-  const int tokens = narrow ? kNarrowTokens : wide_group_tokens(mean_tokens(routing));
+  const bool is_trellis = products.up.weights.is_trellis();
+  if (is_trellis != products.down.weights.is_trellis())
+    fail("the CUDA backend needs all of an expert in EXL3, or none");
+  const int tokens = is_trellis ? trellis_group_tokens(mean_tokens(routing))
+                     : narrow   ? kNarrowTokens
+                                : wide_group_tokens(mean_tokens(routing));
   const int most = most_groups(routing, tokens);
   auto* list = context.scratch<Group>(most);
   const int32_t* pairs =

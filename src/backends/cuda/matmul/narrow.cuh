@@ -8,12 +8,15 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/matmul/narrow_plan.h"
 #include "backends/cuda/matmul/output.cuh"
+#include "backends/cuda/matmul/scaled_narrow.cuh"
 #include "backends/cuda/matmul/weight_ring.cuh"
 
 namespace lockstep::cuda {
 
+// Weights with group scales take more registers, so each kernel has a `Scaled` twin for them, with fewer warps.
+template <bool Scaled = false>
 struct NarrowKernel : Kernel {
-  static constexpr int kThreads = 32 * kNarrowWarps;
+  static constexpr int kThreads = 32 * (Scaled ? kScaledWarps : kNarrowWarps);
   static constexpr int kBlocksPerMultiprocessor = kStartsEarly ? 2 : 1;  // so that the next kernel has registers
   static constexpr int kMaxSharedBytes = kPortableSharedBytes;
   static constexpr int kHopperSharedBytes = kHopperAloneBytes;
@@ -22,11 +25,14 @@ struct NarrowKernel : Kernel {
 // A block's tokens in shared memory, padded with zeros to whole units. Chunk i (16 bytes) of token t is in place i ^ t.
 class NarrowInput {
  public:
-  __device__ NarrowInput(SharedAddress base, const Packed& weights, const NarrowPlan& plan)
+  // `format` is a constant.
+  __device__ __forceinline__ NarrowInput(SharedAddress base, Format format, const Packed& weights,
+                                         const NarrowPlan& plan)
       : start_(base + plan.input_offset), stride_(plan.input_stride), chunks_(weights.columns / 8) {
-    if (chunks_ % 8 == 0) return;
-    for (int i = thread_index(); i < 8 * plan.tokens; i += static_cast<int>(blockDim.x)) {
-      if (i % 8 >= chunks_ % 8) store_shared(chunk(i / 8, chunks_ / 8 * 8 + i % 8), uint4{});
+    const int unit = (format == Format::kScaled ? kScaledUnitColumns : kUnitColumns) / 8;
+    if (chunks_ % unit == 0) return;
+    for (int i = thread_index(); i < unit * plan.tokens; i += static_cast<int>(blockDim.x)) {
+      if (i % unit >= chunks_ % unit) store_shared(chunk(i / unit, chunks_ / unit * unit + i % unit), uint4{});
     }
   }
 
@@ -95,9 +101,8 @@ class NarrowProduct {
         team_(warp_ * plan.team_multiplier >> 8),
         slice_(warp_ - team_ * weights.slices),
         units_(min(weights.slice_units, weights.units - slice_ * weights.slice_units)),
-        ring_(base + plan.ring_offset + warp_ * plan.stages * plan.stage_units * unit_bytes(F),
-              base + warp_ * kMostStages * kBarrierBytes, plan.stages, plan.stage_units * unit_bytes(F),
-              plan.read_once) {
+        ring_(base + plan.ring_offset + warp_ * plan.stages * slot_bytes(), base + warp_ * kMostStages * kBarrierBytes,
+              plan.stages, plan.stage_units * stride(), plan.read_once) {
     const int token = min(thread_in_warp() % 8, plan.tokens - 1);
     input_ = base + plan.input_offset + token * plan.input_stride + slice_ * weights.slice_units * kInputBytes +
              (thread_in_warp() / 8 ^ token) * 16;
@@ -122,21 +127,21 @@ class NarrowProduct {
   __device__ void take_tiles(int first, int step) {
     tile_ = first;
     tile_step_ = step;
-    const int tile_bytes = weights_.units * unit_bytes(F);
-    runs_ = {weights_.data + (size_t{1} * tile_ * tile_bytes + slice_ * weights_.slice_units * unit_bytes(F)),
-             uniform(small_quotient(max(weights_.tiles - tile_, 0) + tile_step_ - 1, tile_step_)),
-             units_ * unit_bytes(F), tile_step_ * tile_bytes - units_ * unit_bytes(F)};
+    const int tile_bytes = weights_.units * stride();
+    runs_ = {weights_.data + (size_t{1} * tile_ * tile_bytes + slice_ * weights_.slice_units * stride()),
+             uniform(small_quotient(max(weights_.tiles - tile_, 0) + tile_step_ - 1, tile_step_)), units_ * stride(),
+             tile_step_ * tile_bytes - units_ * stride()};
   }
 
   // Starts to fetch the share's weights, before the kernel's wait. `prepare` must follow the wait.
   __device__ void start(int bank) {
-    runs_.next += size_t{static_cast<uint32_t>(bank * weights_.tiles * weights_.units)} * unit_bytes(F);
+    runs_.next += size_t{static_cast<uint32_t>(bank * weights_.tiles * weights_.units)} * stride();
     ring_.start(runs_, plan_.early_stages, true);
   }
 
   // In place of `start` and `prepare`, for an expert, which may be a cached one.
   __device__ void start_expert(int expert) {
-    int64_t offset = int64_t{expert * weights_.tiles * weights_.units} * unit_bytes(F);
+    int64_t offset = int64_t{expert * weights_.tiles * weights_.units} * stride();
     if (weights_.bank_offsets != nullptr) {
       const int64_t own = weights_.bank_offsets[expert];
       offset =
@@ -197,7 +202,11 @@ class NarrowProduct {
 #pragma unroll 1
       while (tile_ < weights_.tiles) {
         TileSums sums{};
-        sum_slice(sums.at);
+        if constexpr (kScaled) {
+          sums = sum_scaled_slice();
+        } else {
+          sum_slice(sums.at);
+        }
         const int tile = tile_;
         tile_ += tile_step_;
         if (weights_.slices > 1) add_slices(sums.at, tile_ < weights_.tiles);
@@ -207,7 +216,24 @@ class NarrowProduct {
   }
 
  private:
-  static constexpr int kInputBytes = 2 * kUnitColumns;
+  static constexpr bool kScaled = F == Format::kScaled;
+  static constexpr int kInputBytes = 2 * (kScaled ? kScaledUnitColumns : kUnitColumns);
+  static_assert(!kScaled || Held == 0);
+
+  [[nodiscard]] __device__ int stride() const { return kScaled ? weights_.unit_stride : unit_bytes(F); }
+  [[nodiscard]] __device__ int slot_bytes() const {
+    return kScaled ? skewed_slot_bytes(plan_.stage_units * stride()) : plan_.stage_units * stride();
+  }
+
+  __device__ __forceinline__ TileSums sum_scaled_slice() {
+    float4 all{};
+#pragma unroll 1
+    for (int first = 0; first < units_; first += plan_.stage_units, ring_.pop()) {
+      all = add_scaled_units(&weights_.layout, weights_.layout.usual, ring_.front(),
+                             min(units_ - first, plan_.stage_units), input_ + first * kInputBytes, all);
+    }
+    return {{all.x, all.y, all.z, all.w}};
+  }
 
   template <int First, int Count>
   __device__ __forceinline__ void hold_units(const UnitAddress& unit) {
@@ -275,8 +301,8 @@ class NarrowProduct {
   int team_;
   int slice_;
   int units_;
-  WeightRing ring_;
-  UnitAddress offsets_ = UnitAddress::offsets<F>();
+  BasicWeightRing<kScaled> ring_;
+  UnitAddress offsets_ = kScaled ? UnitAddress{} : UnitAddress::offsets<F>();
   SharedAddress input_;
   SharedAddress partial_;
   int stores_partial_;
@@ -354,11 +380,21 @@ struct NarrowShare {
 };
 
 // Calls `body` with the format as a type whose `value` is a constant.
-template <typename Body>
+template <bool Scaled, typename Body>
 __device__ __forceinline__ void with_format(Format format, Body body) {
-  if (format == Format::kNvfp4) return body(std::integral_constant<Format, Format::kNvfp4>());
-  if (format == Format::kMxfp8) return body(std::integral_constant<Format, Format::kMxfp8>());
-  body(std::integral_constant<Format, Format::kBf16>());
+  if constexpr (Scaled) {
+    body(std::integral_constant<Format, Format::kScaled>());
+  } else {
+    if (format == Format::kNvfp4) return body(std::integral_constant<Format, Format::kNvfp4>());
+    if (format == Format::kMxfp8) return body(std::integral_constant<Format, Format::kMxfp8>());
+    body(std::integral_constant<Format, Format::kBf16>());
+  }
+}
+
+// Calls `body.template operator()<Scaled>()`.
+template <typename Body>
+void with_twin(bool is_scaled, const Body& body) {
+  is_scaled ? body.template operator()<true>() : body.template operator()<false>();
 }
 
 // A product of consecutive rows, as blocks of any kernel.
@@ -366,15 +402,15 @@ struct NarrowJob {
   Product product;
   NarrowPlan plan;
 
-  template <Output::Kind K, int Held = 0, bool Short = false>
+  template <bool Scaled, Output::Kind K, int Held = 0, bool Short = false>
   __device__ __forceinline__ void run(Turn turn, int block) const {
-    with_format(product.weights.format, [&](auto format) {
+    const auto multiply = [&](auto format) {
       const SharedAddress base = shared_base();
       const NarrowShare share(plan, block, product.in.count);
       NarrowProduct<decltype(format)::value, Held, Short> narrow(base, product.weights, plan);
       narrow.take_share(share.part, plan.tile_blocks);
       narrow.start(0);
-      const NarrowInput input(base, product.weights, plan);
+      const NarrowInput input(base, decltype(format)::value, product.weights, plan);
       const auto sink = RowSink<K>::consecutive(product.out, product.weights, share.first, share.count);
       const Bf16* mine = product.in.row(share.first) + 8 * thread_index();
       compute_now(mine);
@@ -384,8 +420,17 @@ struct NarrowJob {
       narrow.prepare();
       NarrowInput::wait();
       narrow.run(sink);
-    });
+    };
+    if constexpr (Scaled) {
+      if (product.weights.format == Format::kBf16) return multiply(std::integral_constant<Format, Format::kBf16>());
+    }
+    with_format<Scaled>(product.weights.format, multiply);
   }
 };
+
+// Whether a kernel, or its twin, can take the product as a NarrowJob. Both take bf16, which routers are.
+inline bool suits_twin(bool is_scaled, const Packed& weights) {
+  return weights.format == Format::kBf16 || weights.has_group_scales() == is_scaled;
+}
 
 }  // namespace lockstep::cuda

@@ -25,9 +25,9 @@ void choose_stages(NarrowPlan& plan, const Packed& weights, int ring_units, int 
 NarrowPlan plan_narrow(const Context& context, const Packed& weights, const NarrowWish& wish) {
   const int budget = context.hopper() ? kHopperHalfBytes : kPortableSharedBytes;
   NarrowPlan plan;
-  if (weights.has_group_scales()) return plan;
+  if (weights.is_trellis()) return plan;
   plan.input_offset = round_up(kNarrowOwnOffset + wish.own_bytes, 128);
-  plan.input_stride = weights.units * kUnitColumns * static_cast<int>(sizeof(Bf16));
+  plan.input_stride = weights.units * weights.unit_columns() * static_cast<int>(sizeof(Bf16));
   const int fitting =
       std::min(wish.most_tokens, (budget * 5 / 9 - plan.input_offset) / (wish.inputs * plan.input_stride));
   if (fitting < 1 || (weights.scales != nullptr && !weights.tiles_share_scales)) return plan;
@@ -43,21 +43,28 @@ NarrowPlan plan_narrow(const Context& context, const Packed& weights, const Narr
   const int block_tiles = wish.block_tiles > 0 ? wish.block_tiles : ceil_div(weights.tiles, plan.tile_blocks);
 
   const int room = budget - plan.partial_offset;
-  const int unit = unit_bytes(weights.format);
+  const bool is_scaled = weights.has_group_scales();
+  const auto slot_bytes = [&](int units) {
+    return is_scaled ? skewed_slot_bytes(units * weights.unit_stride) : units * weights.unit_stride;
+  };
+  const int unit = slot_bytes(1);
   const int least_ring_units = std::min(block_tiles * weights.slice_units, weights.format == Format::kNvfp4 ? 8 : 4);
-  const int most_warps = std::min(wish.most_warps, room / (least_ring_units * unit + plan.partial_stride));
+  const int most_warps = std::min({wish.most_warps, is_scaled ? kScaledWarps : kNarrowWarps,
+                                   room / (least_ring_units * unit + plan.partial_stride)});
   const int rounds = ceil_div(block_tiles, std::max(1, most_warps / weights.slices));
   plan.teams = ceil_div(block_tiles, rounds);
   plan.warps = plan.teams * weights.slices;
   plan.team_multiplier = ceil_div(256, weights.slices);
 
-  choose_stages(plan, weights, (room / plan.warps - plan.partial_stride) / unit, rounds);
+  const int ring_units = (room / plan.warps - plan.partial_stride) / unit;
+  if (ring_units < 1) return {};
+  choose_stages(plan, weights, ring_units, rounds);
   plan.ring_offset = plan.partial_offset + plan.warps * plan.partial_stride;
-  plan.shared_bytes = plan.ring_offset + plan.warps * plan.stages * plan.stage_units * unit;
+  plan.shared_bytes = plan.ring_offset + plan.warps * plan.stages * slot_bytes(plan.stage_units);
   // Beside the longer kernels of more tokens, a third stage costs them more than it saves.
   const bool fits = plan.stages * plan.stage_units >= rounds * weights.slice_units;
   plan.early_stages = std::min(plan.stages, fits ? kMostStages : plan.tokens <= 2 ? 3 : 2);
-  const bool even = rounds == 1 && weights.units == weights.slices * weights.slice_units;
+  const bool even = !is_scaled && rounds == 1 && weights.units == weights.slices * weights.slice_units;
   plan.is_short = even && weights.slice_units == kShortUnits && plan.stage_units == kShortUnits;
   plan.can_hold =
       even && weights.slice_units > kHeldUnits && plan.stages > 1 && (plan.stage_units == 2 || plan.stage_units == 4);

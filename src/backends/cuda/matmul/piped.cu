@@ -69,7 +69,7 @@ void launch_jobs(Context& context, const Task& task, int jobs) {
 
 bool suits_piped(const Product& product) {
   const Output& out = product.out;
-  if (product.weights.has_group_scales()) return false;
+  if (product.weights.has_group_scales() || product.weights.is_trellis()) return false;
   if (int64_t{product.in.count} * product.in.stride / 8 > INT_MAX) return false;
   if (out.kind == Output::Kind::kFloat || out.kind == Output::Kind::kPartial) return true;
   return out.columns % 8 == 0 && out.stride % 8 == 0 && reinterpret_cast<uintptr_t>(out.data) % 16 == 0;

@@ -1,8 +1,6 @@
 // As in the wide product, a block takes eight tiles, one a warp, and walks their units through rings in shared memory.
 //
-// The order of the sums: the codes of each 32 columns are summed from zero on the tensor cores, and so are the inputs.
-// Then sum = fma(scale, codes' sum, sum) and sum = fma(bias, inputs' sum, sum), in rising order through a slice. Slices
-// are added in order. Unpacking limits it for a few tokens, and reading the input from shared memory for many.
+// Slices are added in order. Unpacking limits it for a few tokens, and reading the input from shared memory for many.
 #include "backends/cuda/matmul/scaled_product.cuh"
 
 #include "backends/cuda/matmul/scaled_unpack.cuh"
@@ -17,7 +15,6 @@ constexpr int kManyTokens = 64;
 template <int Tokens>
 struct ScaledProduct : Kernel {
   static constexpr int kThreads = 32 * kWideTiles;
-  static constexpr int kBlocksPerMultiprocessor = Tokens == kFewTokens && kHasWarpgroups ? 2 : 1;
   static constexpr int kMaxSharedBytes = kPortableSharedBytes;
   static constexpr int kTokenBytes = 2 * kScaledUnitColumns;
   static constexpr int kInputBytes = Tokens * kTokenBytes;
@@ -56,35 +53,23 @@ struct ScaledProduct : Kernel {
     return share;
   }
 
-  template <bool Biased>
-  __device__ static void add_unit(Sums& sums, const ScaledFragments& weights, uint32_t one, SharedAddress input,
-                                  int count) {
+  template <int Runs, bool Biased>
+  __device__ __forceinline__ static void add_unit(Sums& sums, const ScaledUnit& weights, SharedAddress input,
+                                                  int count) {
     const int token = thread_in_warp() % 8;
-    const uint32_t ones[4] = {one, one, one, one};
 #pragma unroll
-    for (int eight = 0; eight < Tokens / 8; ++eight) {
-      if (8 * eight >= count) break;
-      uint32_t values[kUnitRuns][4];
+    for (int index = 0; index < 4; ++index) {
+      const auto factors = weights.quarter<Runs, Biased>(index);
+      const SharedAddress first = input + token * kTokenBytes + ((4 * index + thread_in_warp() / 8) ^ token) * 16;
+      // Two sets of eight tokens at a time hide each other's latency.
 #pragma unroll
-      for (int run = 0; run < kUnitRuns; ++run) {
-        load_matrices(values[run],
-                      input + (8 * eight + token) * kTokenBytes + ((4 * run + thread_in_warp() / 8) ^ token) * 16);
-      }
-#pragma unroll
-      for (int run = 0; run < kUnitRuns; ++run) {
-        float codes[4] = {};
-        float inputs[4] = {};
-#pragma unroll
-        for (int step = 0; step < 2; ++step) {
-          multiply_add(codes, weights.codes[2 * run + step], values[run][2 * step], values[run][2 * step + 1]);
-          if (Biased) multiply_add(inputs, ones, values[run][2 * step], values[run][2 * step + 1]);
-        }
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const Factors& factors = weights.factors[run][i / 2];
-          sums[eight][i] = fmaf(factors.scale, codes[i], sums[eight][i]);
-          if (Biased) sums[eight][i] = fmaf(factors.bias, inputs[i], sums[eight][i]);
-        }
+      for (int eight = 0; eight < Tokens / 8; eight += 2) {
+        if (8 * eight >= count) break;
+        uint32_t values[2][4];
+        load_matrices(values[0], first + 8 * eight * kTokenBytes);
+        load_matrices(values[1], first + 8 * (eight + 1) * kTokenBytes);
+        weights.add(sums[eight], index, factors, values[0]);
+        weights.add(sums[eight + 1], index, factors, values[1]);
       }
     }
   }
@@ -101,9 +86,9 @@ struct ScaledProduct : Kernel {
     const int tile = min(share.first_tile + warp, weights.tiles - 1);
     const int units = share.end_unit - share.first_unit;
     const SharedAddress base = shared_base();
-    WeightRing ring(base + kRingOffset + warp * weight_stages * weights.unit_stride,
-                    base + kBarriersOffset + warp * kMostWeightStages * kBarrierBytes, weight_stages,
-                    weights.unit_stride, task.read_once);
+    SkewedWeightRing ring(base + kRingOffset + warp * weight_stages * skewed_slot_bytes(weights.unit_stride),
+                          base + kBarriersOffset + warp * kMostWeightStages * kBarrierBytes, weight_stages,
+                          weights.unit_stride, task.read_once);
     ring.start({weights.unit_at(uniform(share.bank), tile, share.first_unit), 1, units * weights.unit_stride, 0},
                weight_stages);
 
@@ -140,18 +125,16 @@ struct ScaledProduct : Kernel {
       Sums sums = {};
 #pragma unroll 1
       for (int index = first; index < min(first + weights.slice_units, units); ++index) {
-        const ScaledFragments fragments(weights.layout, ring.front());
+        const SharedAddress front = ring.front();
+        const ScaledUnit unit(read_anew(weights.layout, front), front);
         wait_for_copies<kInputStages - 2>();
         fence_bulk();
         ring.pop();
         __syncthreads();
         fetch(index + kInputStages - 1);
         const SharedAddress input = base + index % kInputStages * kInputBytes;
-        if (weights.layout.scales == ScaledScales::kFloat) {
-          add_unit<false>(sums, fragments, 0, input, share.count);
-        } else {
-          add_unit<true>(sums, fragments, unit_pair(weights.layout), input, share.count);
-        }
+        with_runs(weights.layout,
+                  [&]<int Runs, bool Biased>() { add_unit<Runs, Biased>(sums, unit, input, share.count); });
       }
 #pragma unroll
       for (int i = 0; i < Tokens / 2; ++i) total[i / 4][i % 4] += sums[i / 4][i % 4];
@@ -179,7 +162,7 @@ template <int Tokens>
 void launch_instance(Context& context, const WideTask& task, int tokens, dim3 grid) {
   using K = ScaledProduct<Tokens>;
   const Packed& weights = task.product.weights;
-  const int stage_bytes = kWideTiles * weights.unit_stride;
+  const int stage_bytes = kWideTiles * skewed_slot_bytes(weights.unit_stride);
   const int stages = std::min({K::kMostWeightStages, (K::kMaxSharedBytes - K::kRingOffset) / stage_bytes,
                                task.slices_apart > 1 ? weights.slice_units : weights.units});
   launch(context, K{{}, task, tokens, stages}, grid, K::kRingOffset + stages * stage_bytes);

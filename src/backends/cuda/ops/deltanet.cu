@@ -57,23 +57,26 @@ LayerBytes layer_bytes(const DeltaNet& layer) {
 
 void run(Context& context, const op::Recur& call) {
   const auto& [layer, batch, projected, out] = call;
-  const delta_net::Arguments args{.batch = batch,
-                                  .projected = projected,
-                                  .out = out,
-                                  .offset = layer.offset,
-                                  .convolution = layer.convolution.data<float4>(),
-                                  .a_log = layer.a_log.data<float>(),
-                                  .dt_bias = layer.dt_bias.data<float>(),
-                                  .norm = layer.norm.weight.data<float>(),
-                                  .epsilon = layer.norm.epsilon,
-                                  .query_scale = 1 / std::sqrt(static_cast<float>(layer.key_width)),
-                                  .key_heads = layer.key_heads,
-                                  .value_heads = layer.value_heads,
-                                  .key_width = layer.key_width,
-                                  .value_width = layer.value_width,
-                                  .sigmoid_gate = layer.sigmoid_gate,
-                                  // Rounds that only decode stay under this, and do not pay for three empty launches.
-                                  .splits_prompts = batch.row_count > 56 + 8 * batch.segment_count};
+  const delta_net::Arguments args{
+      .batch = batch,
+      .projected = projected,
+      .out = out,
+      .offset = layer.offset,
+      .convolution = layer.convolution.data<float4>(),
+      .a_log = layer.a_log.data<float>(),
+      .dt_bias = layer.dt_bias.data<float>(),
+      .norm = layer.norm.weight.data<float>(),
+      .epsilon = layer.norm.epsilon,
+      .query_scale = 1 / std::sqrt(static_cast<float>(layer.key_width)),
+      .key_heads = layer.key_heads,
+      .value_heads = layer.value_heads,
+      .key_width = layer.key_width,
+      .value_width = layer.value_width,
+      .key_head_step = layer.value_width * (layer.deals_heads ? 1 : layer.value_heads / layer.key_heads),
+      .value_head_step = layer.value_width * (layer.deals_heads ? layer.key_heads : 1),
+      .sigmoid_gate = layer.sigmoid_gate,
+      // Rounds that only decode stay under this, and do not pay for three empty launches.
+      .splits_prompts = batch.row_count > 56 + 8 * batch.segment_count};
   delta_net::read_windows(context, args);
   // The largest pass may have so many segments that it is not split, while a smaller one is.
   if (args.splits_prompts || context.sizing()) delta_net::read_prompts(context, args);

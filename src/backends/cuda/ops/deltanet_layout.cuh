@@ -39,6 +39,9 @@ struct Arguments {
   int value_heads;
   int key_width;
   int value_width;
+  // A head's output starts so many columns on for each key head, and for each earlier head of its own key head.
+  int key_head_step;
+  int value_head_step;
   bool sigmoid_gate;
   bool splits_prompts;  // the prompt kernels follow the window kernel
 

@@ -249,13 +249,15 @@ struct Finish : Kernel {
   __device__ void run(Turn turn) const {
     const int thread = thread_in_warp();
     const int head = static_cast<int>(blockIdx.x) * kWarps + warp_index();
+    const int group = args.value_heads / args.key_heads;
+    const int out_column = head / group * args.key_head_step + head % group * args.value_head_step;
     const bool present = thread * 4 < args.value_width;
     const float4 weight = present ? reinterpret_cast<const float4*>(args.norm)[thread] : float4{};
     const PromptChunk chunk = find_chunk(args.batch, static_cast<int>(blockIdx.y));
     if (chunk.rows == 0) return turn.skip();
     turn.wait();
     if (head >= args.value_heads) return;
-    auto* out = reinterpret_cast<uint2*>(args.out.row(chunk.first_row) + head * args.value_width) + thread;
+    auto* out = reinterpret_cast<uint2*>(args.out.row(chunk.first_row) + out_column) + thread;
     const auto* in =
         reinterpret_cast<const uint2*>(args.projected.row(chunk.first_row) + args.column_of(kGate, 0, head)) + thread;
     float4 outputs[kChunk] = {};

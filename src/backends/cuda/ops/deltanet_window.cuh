@@ -250,7 +250,8 @@ class Walk {
   __device__ void finish(int row) const {
     const uint2 gated =
         gated_output(args_, shared_.outputs.four(row - origin_), shared_.norm[thread_in_warp()], raw_four(row, kGate));
-    Bf16* to = args_.out.row(segment_.first_row + row) + head() * args_.value_width;
+    Bf16* to = args_.out.row(segment_.first_row + row) +
+               (blockIdx.y * args_.key_head_step + blockIdx.x * args_.value_head_step);
     if (thread_in_warp() * 4 < args_.value_width) reinterpret_cast<uint2*>(to)[thread_in_warp()] = gated;
   }
 

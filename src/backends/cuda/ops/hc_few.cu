@@ -1,5 +1,5 @@
-// The hyper-connection read of a few rows and four streams, with bf16 weights: write-back, norm and down projection in
-// one launch, and the up projection with the mix in another. Their own instructions limit both.
+// The hyper-connection read of a few rows and four streams, with bf16 weights or group scales: write-back, norm and
+// down projection in one launch, and the up projection with the mix in another. Their own instructions limit both.
 #include "backends/cuda/matmul/narrow.cuh"
 #include "backends/cuda/ops/hc.cuh"
 
@@ -13,8 +13,9 @@ constexpr int kSumsBytes = kDownWarps * 4;  // of one row's sums of squares
 
 // A block takes one stream of up to `Tokens` rows, and some tiles; a thread norms eight columns of each row. Other
 // blocks still read the old streams, so the new ones go to scratch, and HcUp moves them.
-template <int Tokens, int Held>
-struct HcDown : NarrowKernel {
+template <int Tokens, int Held, Format F = Format::kBf16>
+struct HcDown : NarrowKernel<> {
+  static constexpr int kBlocksPerMultiprocessor = F == Format::kScaled ? 1 : NarrowKernel::kBlocksPerMultiprocessor;
   static constexpr int kThreads = 32 * kDownWarps;
   NormTask norm;
   Packed weights;
@@ -31,14 +32,14 @@ struct HcDown : NarrowKernel {
     const SharedAddress base = shared_base();
     const auto stream = static_cast<int>(blockIdx.y);
     const NarrowShare share(plan, static_cast<int>(blockIdx.x), norm.values.count);
-    NarrowProduct<Format::kBf16, Held, (Held > 0)> narrow(base, weights, plan);
+    NarrowProduct<F, Held, (Held > 0)> narrow(base, weights, plan);
     narrow.take_share(share.part, plan.tile_blocks);
     narrow.start(stream);
     const bool inside = thread_index() * 8 < norm.width;
     const int column = inside ? thread_index() * 8 : 0;
     const int offset = stream * norm.width + column;
     const Octet norm_weights = Octet::load(norm.weight + offset);
-    const NarrowInput input(base, weights, plan);
+    const NarrowInput input(base, F, weights, plan);
     const auto sink = RowSink<Output::Kind::kPartial>::consecutive(
         out, weights, stream * norm.values.count + share.first, share.count);
     const SharedAddress sums = base + kNarrowOwnOffset;
@@ -164,8 +165,9 @@ class MixSink {
   Bf16 inputs_[4];
 };
 
-template <int Held>
-struct HcUp : NarrowKernel {
+template <int Held, Format F = Format::kBf16>
+struct HcUp : NarrowKernel<> {
+  static constexpr int kBlocksPerMultiprocessor = F == Format::kScaled ? 1 : NarrowKernel::kBlocksPerMultiprocessor;
   static constexpr int kThreads = 384;
   Packed weights;
   NarrowPlan plan;
@@ -239,10 +241,10 @@ struct HcUp : NarrowKernel {
     turn.release_early();
     const SharedAddress base = shared_base();
     const NarrowShare share(plan, static_cast<int>(blockIdx.x), out.count);
-    NarrowProduct<Format::kBf16, Held, (Held > 0)> narrow(base, weights, plan);
+    NarrowProduct<F, Held, (Held > 0)> narrow(base, weights, plan);
     narrow.take_share(share.part, plan.tile_blocks);
     narrow.start(0);
-    const NarrowInput input(base, weights, plan);
+    const NarrowInput input(base, F, weights, plan);
     MixSink sink(normed, out, share, weights.scale, narrow.first_tile(), narrow.tile_step(), weights.tiles);
     Quad quad = quad_at(thread_index(), share, input);
     compute_now(quad.from);
@@ -272,8 +274,11 @@ struct HcUp : NarrowKernel {
 bool read_few_rows(Context& context, HcTask task, const Packed& up, RowsView out) {
   NormTask& norm = task.norm;
   const int rows = out.count;
+  const auto suits = [](const Packed& weights) {
+    return (weights.format == Format::kBf16 || weights.has_group_scales()) && weights.scales == nullptr;
+  };
   const bool usual = norm.streams == kStreams && rows <= 3 * kDownTokens && norm.groups() <= kDownWarps &&
-                     task.down.format == Format::kBf16 && up.format == Format::kBf16 && up.scales == nullptr;
+                     suits(task.down) && suits(up);
   if (!usual) return false;
   constexpr int kUpWarps = HcUp<0>::kThreads / 32;
   // Every block norms its rows for itself, so two blocks a multiprocessor with half the rows each are quicker.
@@ -293,13 +298,16 @@ bool read_few_rows(Context& context, HcTask task, const Packed& up, RowsView out
   if (!has_pending) norm.pending = norm.values;
   if (!is_gated) norm.gates = sums;
 
-  const auto launch_down = [&]<int Tokens, int Held>() {
+  const auto launch_down = [&]<int Tokens, int Held, Format F = Format::kBf16>() {
     const Output partials{Output::Kind::kPartial, sums, stride, stride};
-    launch(context, HcDown<Tokens, Held>{{}, norm, task.down, down_plan, partials, has_pending, is_gated},
+    launch(context, HcDown<Tokens, Held, F>{{}, norm, task.down, down_plan, partials, has_pending, is_gated},
            dim3(down_plan.blocks(), kStreams), down_plan.shared_bytes,
            32 * std::max({down_plan.warps, norm.groups(), 2}));
   };
-  if (!down_plan.is_short) {
+  if (task.down.has_group_scales()) {
+    rows == 1 ? launch_down.operator()<1, 0, Format::kScaled>()
+              : launch_down.operator()<kDownTokens, 0, Format::kScaled>();
+  } else if (!down_plan.is_short) {
     launch_down.operator()<kDownTokens, 0>();
   } else if (rows == 1) {
     launch_down.operator()<1, 3>();
@@ -309,23 +317,27 @@ bool read_few_rows(Context& context, HcTask task, const Packed& up, RowsView out
     launch_down.operator()<kDownTokens, 1>();
   }
 
-  const auto launch_up = [&]<int Held>() {
+  const auto launch_up = [&]<int Held, Format F = Format::kBf16>() {
     const int warps = std::clamp(ceil_div(up_plan.tokens * (task.rank / 4 + 1), 32), up_plan.warps + 1, kUpWarps);
     launch(context,
-           HcUp<Held>{{},
-                      up,
-                      up_plan,
-                      {sums, 1, rows, stride},
-                      task.down.scale,
-                      task.rank,
-                      task.gates,
-                      norm.normed,
-                      has_pending ? norm.written : RowsView{},
-                      norm.values,
-                      out},
+           HcUp<Held, F>{{},
+                         up,
+                         up_plan,
+                         {sums, 1, rows, stride},
+                         task.down.scale,
+                         task.rank,
+                         task.gates,
+                         norm.normed,
+                         has_pending ? norm.written : RowsView{},
+                         norm.values,
+                         out},
            up_plan.blocks(), up_plan.shared_bytes, 32 * warps);
   };
-  up_plan.is_short ? launch_up.operator()<2>() : launch_up.operator()<0>();
+  if (up.has_group_scales()) {
+    launch_up.operator()<0, Format::kScaled>();
+  } else {
+    up_plan.is_short ? launch_up.operator()<2>() : launch_up.operator()<0>();
+  }
   return true;
 }
 

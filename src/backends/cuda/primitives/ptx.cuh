@@ -174,6 +174,12 @@ __device__ inline uint32_t multiply_bf16(uint32_t a, uint32_t b) {
   return product;
 }
 
+__device__ inline uint32_t multiply_add_bf16(uint32_t a, uint32_t b, uint32_t c) {
+  uint32_t sum;
+  asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(sum) : "r"(a), "r"(b), "r"(c));
+  return sum;
+}
+
 // The low (0) or high (1) half in both halves. Written so, it costs nothing as an operand of `multiply_bf16`.
 __device__ inline uint32_t both_halves(uint32_t pair, int half) {
   uint32_t twice;

@@ -19,6 +19,12 @@ __device__ inline void compute_now(T& value) {
   }
 }
 
+__device__ inline uint32_t load_shared_half(SharedAddress at) {
+  uint32_t v;
+  asm volatile("ld.shared.u16 %0, [%1];" : "=r"(v) : "r"(at) : "memory");
+  return v;
+}
+
 __device__ inline uint32_t load_shared_word(SharedAddress at) {
   uint32_t v;
   asm volatile("ld.shared.u32 %0, [%1];" : "=r"(v) : "r"(at) : "memory");

@@ -6,7 +6,9 @@
 #include "backends/cuda/probes.h"
 #include "backends/cuda/weights/packing_plan.h"
 #include "backends/cuda/weights/row_scales.h"
+#include "backends/cuda/weights/usual_layouts.h"
 #include "base/error.h"
+#include "checkpoint/blocks/blocks.h"
 #include "checkpoint/formats/matrices.h"
 
 namespace lockstep::cuda {
@@ -59,6 +61,9 @@ class StagingPlan {
                       .group = part.group,
                       .rows = part.rows,
                       .columns = part.columns,
+                      .block = part.block,
+                      .form = part.block == BlockType::kPlain ? BlockForm{} : facts_of(part.block).form,
+                      .row_order = part.row_order,
                       .placement = placement};
     if (!part.compressed_scales) return stored;
     stored.compressed_scales = std::exchange(stored.scales, reserve(expanded_bytes(part)));
@@ -271,7 +276,9 @@ void Loader::start_band(Band& band, std::span<const MatrixSource> parts, MatrixL
     const size_t place = i % parts_per_bank;
     const int first_row =
         layout.kind == Kind::kGated ? 8 * static_cast<int>(place) : total_rows(parts.subspan(i - place, place));
-    placements.push_back({layout, static_cast<int>(i / parts_per_bank), first_row});
+    placements.push_back({layout, static_cast<int>(i / parts_per_bank), first_row, static_cast<int>(place)});
+    if (band.packed.is_trellis())
+      placements.back().slot = trellis_slots(parts.subspan(i - place, place + 1), layout).back();
   }
   if (band.packed.scales != nullptr) load_row_scales(context_, band, gather_row_scales(band.packed, parts, placements));
   if (layout.cache == nullptr) allocate_zeros(context_, band);
@@ -312,14 +319,15 @@ Buffer load_values(Context& context, std::span<const float> values) {
 }
 
 MatrixPtr make_subset(Context& context, const Matrix& full, int rows, Fidelity fidelity, RunKind kind) {
+  if (packed_of(full).is_trellis()) return nullptr;
   if (bands_of(full).size() != 1 || packed_of(full).tiles_share_scales) fail("a subset needs a matrix of one part");
   auto subset = std::make_unique<PackedMatrix>(rows, full.inputs());
   Band& band = subset->bands.emplace_back(Band{.packed = packed_of(full), .rows = rows});
   band.packed.tiles = ceil_div(rows, kTileRows);
-  ScaledLayout layout = band.packed.layout;
-  layout.scale_rows = kTileRows / 2;
+  HalfLayout half = band.packed.layout.halves[0];
+  half.shares_record = false;
   const bool narrowed = fidelity == Fidelity::kCoarse && band.packed.format == Format::kBf16;
-  band.packed.set_format(narrowed ? Format::kMxfp8 : band.packed.format, layout);
+  band.packed.set_format(narrowed ? Format::kMxfp8 : band.packed.format, with_usual_index({half, half}));
   if (band.packed.scales != nullptr) outline_row_scales(band);
   if (kind != RunKind::kReal) return subset;
   allocate_zeros(context, band);

@@ -9,13 +9,14 @@
 #include <cstdint>
 #include <vector>
 
+#include "backends/cuda/trellis/layout.h"
 #include "backends/cuda/weights/scaled.h"
 #include "ops/weights.h"
 
 namespace lockstep::cuda {
 
-// The layout of kScaled is in scaled.h, and the functions of a format below are not for it.
-enum class Format : int32_t { kBf16, kMxfp8, kNvfp4, kScaled };
+// The last two are laid out as scaled.h and trellis/layout.h say, and the functions of a format below are not for them.
+enum class Format : int32_t { kBf16, kMxfp8, kNvfp4, kScaled, kTrellis };
 
 inline constexpr int kTileRows = 16;
 inline constexpr int kUnitColumns = 64;
@@ -58,7 +59,6 @@ struct Packed {
   const float* scales = nullptr;          // null: every row has `scale`
   float scale = 1;
   bool tiles_share_scales = false;  // kTileRows scales a bank; else one a packed row of each
-  ScaledLayout layout;
   Format format = Format::kBf16;
   int unit_stride = 0;  // bytes
   int tiles = 0;
@@ -67,9 +67,12 @@ struct Packed {
   int slice_units = 0;
   int slices = 0;
   int banks = 1;
+  TrellisShape trellis;
+  ScaledLayout layout;
 
-  // Whether scales apply to each group's sum. Only the wide product's entry points take such a matrix.
+  // Whether scales apply to each group's sum. Such a matrix has kernels of its own.
   [[nodiscard]] LOCKSTEP_HOST_DEVICE bool has_group_scales() const { return format == Format::kScaled; }
+  [[nodiscard]] bool is_trellis() const { return format == Format::kTrellis; }
   [[nodiscard]] bool is_unscaled_bf16() const { return format == Format::kBf16 && scales == nullptr && scale == 1; }
   [[nodiscard]] LOCKSTEP_HOST_DEVICE int unit_columns() const {
     return has_group_scales() ? kScaledUnitColumns : kUnitColumns;

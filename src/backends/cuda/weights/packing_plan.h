@@ -8,6 +8,8 @@
 
 namespace lockstep::cuda {
 
+// For the parts of one bank.
+std::vector<TrellisSlot> trellis_slots(std::span<const MatrixSource> parts, MatrixLayout layout);
 int total_rows(std::span<const MatrixSource> parts);
 
 // All but its memory.

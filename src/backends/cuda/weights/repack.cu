@@ -1,6 +1,7 @@
 #include "backends/cuda/weights/repack.h"
 
 #include "backends/cuda/matmul/unpack.cuh"
+#include "backends/cuda/trellis/trellis.h"
 #include "backends/cuda/weights/stored.cuh"
 
 namespace lockstep::cuda {
@@ -61,19 +62,19 @@ struct Repack : LoadKernel {
       return (code & 0x80) << 8 | (code & 0x7F) << 4;
     }
     const bool is_mxfp4 = part.format == WeightFormat::kMxfp4;
-    const uint32_t scale = is_mxfp4 ? part.scales[element >> 5] >= kLeastMxfp4Scale : part.scales[element >> 4];
-    const uint32_t code = nvfp4_code(part, element) ^ (scale >> 4 & 8);
+    const uint32_t scale = is_mxfp4 ? fp4_scale(part, element) >= kLeastMxfp4Scale : fp4_scale(part, element);
+    const uint32_t code = fp4_code(part, element) ^ (scale >> 4 & 8);
     return (scale & 0x7F) == 0 ? 0 : (code & 8) << 12 | (code & 7) << 6;
   }
 
   __device__ std::byte packed_scale(const StoredPart& part, int64_t element) const {
     if (F == Format::kNvfp4 && part.format == WeightFormat::kMxfp4) {
-      const int scale = part.scales[element / 32];
+      const int scale = fp4_scale(part, element);
       if (scale > kLargestMxfp4Scale) *unfit = 1;
       return static_cast<std::byte>(max(scale - kLeastMxfp4Scale, 0) << 3);
     }
     if (F == Format::kNvfp4) {
-      return static_cast<std::byte>(bits_of(e4m3_to_float(part.scales[element / 16] & 0x7F) * 0x1p118F) >> 20);
+      return static_cast<std::byte>(bits_of(e4m3_to_float(fp4_scale(part, element) & 0x7F) * 0x1p118F) >> 20);
     }
     const int scale = part.format == WeightFormat::kFp8 ? 127 : part.scales[element / 32];
     if (scale > kLargestMxfp8Scale) *unfit = 1;
@@ -193,6 +194,8 @@ void repack(Context& context, const StagedParts& parts, const Packed& packed, in
       return launch(context, Repack<Format::kNvfp4>{{}, parts.on_device, packed, unfit}, grid);
     case Format::kScaled:
       return repack_scaled(context, parts, packed, unfit);
+    case Format::kTrellis:
+      return repack_trellis(context, parts, packed);
   }
 }
 

@@ -13,6 +13,8 @@ struct Placement {
   MatrixLayout layout;
   int bank = 0;
   int first_row = 0;  // in a gated matrix, 0 for the gate and 8 for the up projection
+  int part = 0;       // in its bank
+  TrellisSlot slot;
 
   [[nodiscard]] LOCKSTEP_HOST_DEVICE int packed_row(int row, int part_rows) const {
     if (layout.kind == MatrixLayout::Kind::kGated) return row / 8 * kTileRows + first_row + row % 8;
@@ -37,6 +39,9 @@ struct StoredPart {
   int group = 0;
   int rows = 0;
   int columns = 0;
+  BlockType block = BlockType::kPlain;
+  BlockForm form;
+  RowOrder row_order;
   Placement placement;
 };
 

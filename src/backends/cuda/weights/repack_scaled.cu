@@ -1,68 +1,120 @@
-// Packs matrices with group scales (scaled.h). Eight threads share a row's unit: one for each c and each 64 columns.
+// Packs matrices with group scales (scaled.h). Four threads share a row's unit, one for each c.
 #include "backends/cuda/primitives/arithmetic.cuh"
 #include "backends/cuda/weights/stored.cuh"
 
 namespace lockstep::cuda {
 namespace {
 
-using Codes = ScaledLayout::Codes;
-using Scales = ScaledLayout::Scales;
+using Codes = HalfLayout::Codes;
+using Scales = HalfLayout::Scales;
 
-constexpr int kRowThreads = 8;
+constexpr int kRowThreads = 4;
 
-__device__ int own_first_column() { return thread_index() % kRowThreads / 4 * 64 + thread_index() % 4 * 2; }
+// Where one row's share of a unit lies.
+struct HalfRow {
+  HalfLayout layout;
+  std::byte* half;
+  int row;
+
+  __device__ HalfRow(const ScaledLayout& whole, std::byte* unit, int tile_row)
+      : layout(whole.half_of(tile_row)), half(unit + whole.half_offset(tile_row)), row(tile_row % kHalfRows) {}
+
+  // This thread's word `index`, counted through both planes.
+  [[nodiscard]] __device__ uint32_t& word(int index) const {
+    const int low = low_plane_bits(layout.form.bits);
+    const int thread = row * 4 + thread_index() % kRowThreads;
+    const int offset = index < low ? plane_word_offset(0, low, thread, index)
+                                   : plane_word_offset(low, layout.form.bits - low, thread, index - low);
+    return *reinterpret_cast<uint32_t*>(half + offset);
+  }
+  [[nodiscard]] __device__ uint16_t* grid_codes() const {
+    return reinterpret_cast<uint16_t*>(half) + row * layout.form.bits;
+  }
+  template <typename T>
+  [[nodiscard]] __device__ T* record() const {
+    return reinterpret_cast<T*>(half + layout.record_offset(row));
+  }
+};
 
 struct RepackScaled : LoadKernel {
   const StoredPart* parts;
   Packed packed;
   int32_t* unfit;
 
-  __device__ uint32_t code(const StoredPart& part, int64_t element) const {
-    if (packed.layout.codes == Codes::kUnsigned) return stored_affine_code(part, element);
-    if (packed.layout.codes == Codes::kBf16) return widened(part, element).bits;
+  __device__ uint32_t code(const StoredPart& part, const HalfLayout& layout, int64_t element) const {
+    if (layout.codes == Codes::kBf16) return widened(part, element).bits;
+    if (part.block != BlockType::kPlain) return stored_block_code(part, element);
+    if (layout.codes == Codes::kInteger) return stored_affine_code(part, element);
     if ((part.codes[element] & 0x7F) == 0x7F) *unfit = 1;
     return part.codes[element];
   }
 
-  // Bits `shift` and up of each code.
-  __device__ void pack_plane(const StoredPart& part, const RowUnit& at, int shift, int width) const {
+  __device__ void pack_planes(const StoredPart& part, const RowUnit& at, const HalfRow& to) const {
+    const BlockForm& form = to.layout.form;
+    const int low = low_plane_bits(form.bits);
 #pragma unroll 1
-    for (int byte = 0; byte < 2 * width; ++byte) {
-      const int first = own_first_column() + byte / 2 * (64 / width) + byte % 2;
+    for (int index = 0; index < form.bits; ++index) {
+      const int first = index < low ? 0 : low;
+      const int width = index < low ? low : form.bits - low;
       uint32_t bits = 0;
 #pragma unroll 1
-      for (int bit = 0, column = first; bit < 8 && column < at.columns; bit += width, column += 8) {
-        bits |= (code(part, at.element + column) >> shift & ((1U << width) - 1)) << bit;
+      for (int own = 0; own < 32 / width; ++own) {
+        const int column = ((index - first) * 16 / width + own / 2) * 8 + thread_index() % kRowThreads * 2 + own % 2;
+        if (column >= at.columns) break;
+        const int shift = form.codes == BlockForm::Codes::kTable ? 4 * own : own % 2 * 16 + own / 2 * width;
+        bits |= (code(part, to.layout, at.element + column) >> first & ((1U << width) - 1)) << shift;
       }
-      at.to[ScaledLayout::byte_offset(at.tile_row, first, shift + byte / 2)] = static_cast<std::byte>(bits);
+      to.word(index) = bits;
     }
   }
 
-  __device__ void pack_scales(const StoredPart& part, const RowUnit& at, int group) const {
-    const ScaledLayout& layout = packed.layout;
-    const int offset = group * kRunColumns << layout.group_shift;
-    if (offset >= at.columns) return;
-    auto* to = reinterpret_cast<uint32_t*>(at.to + layout.scale_offset(at.tile_row, group));
-    float scale = 1;
-    float bias = 0;
+  __device__ static void pack_grid(const StoredPart& part, const RowUnit& at, const HalfRow& to) {
+    uint16_t* next = to.grid_codes();
+    uint64_t window = 0;
+    int filled = 0;
+#pragma unroll 1
+    for (int column = 0; column < kScaledUnitColumns; column += kGridRun) {
+      window |= uint64_t{stored_block_code(part, at.element + column)} << filled;
+      for (filled += to.layout.form.bits; filled >= 16; filled -= 16, window >>= 16)
+        *next++ = static_cast<uint16_t>(window);
+    }
+  }
+
+  __device__ static void pack_record(const StoredPart& part, const RowUnit& at, const HalfRow& to) {
+    const StripRecord record = make_record(to.layout.form, min(at.columns, kScaledUnitColumns),
+                                           [&](int column) { return stored_block_factors(part, at.element + column); });
+#pragma unroll
+    for (int half = 0; half < kMostRecordHalves; ++half) {
+      if (2 * half < to.layout.record_bytes) to.record<uint16_t>()[half] = record.halves[half];
+    }
+  }
+
+  __device__ static void pack_group(const StoredPart& part, const RowUnit& at, const HalfRow& to, int offset) {
+    const HalfLayout& layout = to.layout;
+    const int group = offset >> layout.group_shift;
+    const int column = at.column + offset;
+    GroupFactors factors{1, 0};
     if (part.format == WeightFormat::kBlockFp8) {
-      const int block = at.row / kFp8Block * ceil_div(part.columns, kFp8Block) + (at.column + offset) / kFp8Block;
-      scale = scale_at(part.scales, part.scale_type, block);
+      const int block = at.row / kFp8Block * ceil_div(part.columns, kFp8Block) + column / kFp8Block;
+      factors.scale = scale_at(part.scales, part.scale_type, block);
+    } else if (part.format == WeightFormat::kBlocks) {
+      factors = block_weight(part, at.element + offset).factors;
     } else if (part.format == WeightFormat::kAffine) {
       const AffineView view = affine_view(part);
-      const int column = at.column + offset;
       if (layout.scales != Scales::kTwoFloats) {
         const size_t index = view.scale_index(at.row, column);
         const uint32_t high = layout.has_zero_points ? view.negated_zero_point_bits(at.row, column)
                                                      : reinterpret_cast<const uint16_t*>(part.biases)[index];
-        *to = reinterpret_cast<const uint16_t*>(part.scales)[index] | high << 16;
+        to.record<uint32_t>()[group] = reinterpret_cast<const uint16_t*>(part.scales)[index] | high << 16;
         return;
       }
-      scale = view.scale(at.row, column);
-      bias = view.bias(at.row, column);
+      factors = {view.scale(at.row, column), view.bias(at.row, column)};
     }
-    *to = bits_of(scale);
-    if (layout.scales == Scales::kTwoFloats) to[layout.scale_bytes() / 4] = bits_of(bias);
+    if (layout.scales == Scales::kFloat) {
+      to.record<float>()[group] = factors.scale;
+    } else {
+      to.record<GroupFactors>()[group] = factors;
+    }
   }
 
   __device__ void run(Turn turn) const {
@@ -70,10 +122,19 @@ struct RepackScaled : LoadKernel {
     const StoredPart part = parts[blockIdx.y];
     if (index() / kRowThreads >= RowUnit::count(part, packed)) return;
     const RowUnit at(part, packed, static_cast<uint32_t>(index() / kRowThreads));
-    const int low = low_plane_bits(packed.layout.bits);
-    pack_plane(part, at, 0, low);
-    pack_plane(part, at, low, packed.layout.bits - low);
-    if (thread_index() % kRowThreads < packed.layout.groups()) pack_scales(part, at, thread_index() % kRowThreads);
+    const HalfRow to(packed.layout, at.to, at.tile_row);
+    const int c = thread_index() % kRowThreads;
+    if (to.layout.form.codes != BlockForm::Codes::kGrid) {
+      pack_planes(part, at, to);
+    } else if (c == 0) {
+      pack_grid(part, at, to);
+    }
+    const bool is_of_blocks = to.layout.scales != Scales::kTwoFloats && part.format == WeightFormat::kBlocks;
+    if (is_of_blocks) return c == 0 ? pack_record(part, at, to) : void();
+    const int group = to.layout.form.group;
+#pragma unroll 1
+    for (int offset = c * group; offset < min(at.columns, kScaledUnitColumns); offset += kRowThreads * group)
+      pack_group(part, at, to, offset);
   }
 };
 
@@ -84,26 +145,24 @@ struct CopyScaledRows : LoadKernel {
   int first;
   int count;
 
+  __device__ static void copy_halves(uint16_t* target, const uint16_t* source, int halves) {
+    for (int half = thread_index() % kRowThreads; half < halves; half += kRowThreads) target[half] = source[half];
+  }
+
   __device__ void run(Turn turn) const {
     turn.wait();
     const auto i = static_cast<int>(index() / kRowThreads / from.units);
     const auto unit = static_cast<int>(index() / kRowThreads % from.units);
     if (i >= count) return;
-    const int source_row = rows[i] % kTileRows;
-    const int target_row = (first + i) % kTileRows;
-    const std::byte* source = from.unit_at(0, rows[i] / kTileRows, unit);
-    std::byte* target = to.unit_at(0, (first + i) / kTileRows, unit);
-    for (int byte = 0; byte < 2 * from.layout.bits; ++byte) {
-      const int column = own_first_column() + byte % 2;
-      target[ScaledLayout::byte_offset(target_row, column, byte / 2)] =
-          source[ScaledLayout::byte_offset(source_row, column, byte / 2)];
+    const HalfRow source(from.layout, from.unit_at(0, rows[i] / kTileRows, unit), rows[i] % kTileRows);
+    const HalfRow target(to.layout, to.unit_at(0, (first + i) / kTileRows, unit), (first + i) % kTileRows);
+    const BlockForm& form = source.layout.form;
+    if (form.codes == BlockForm::Codes::kGrid) {
+      copy_halves(target.grid_codes(), source.grid_codes(), form.bits);
+    } else {
+      for (int word = 0; word < form.bits; ++word) target.word(word) = source.word(word);
     }
-    const int group = thread_index() % 4;
-    const int word = thread_index() % kRowThreads / 4;
-    if (group >= from.layout.groups() || (word == 1 && from.layout.scales != Scales::kTwoFloats)) return;
-    *reinterpret_cast<uint32_t*>(target + to.layout.scale_offset(target_row, group) + word * to.layout.scale_bytes()) =
-        *reinterpret_cast<const uint32_t*>(source + from.layout.scale_offset(source_row, group) +
-                                           word * from.layout.scale_bytes());
+    copy_halves(target.record<uint16_t>(), source.record<uint16_t>(), source.layout.record_bytes / 2);
   }
 };
 

@@ -8,8 +8,8 @@ namespace lockstep::cuda {
 namespace {
 
 float makeup_of(const Packed& packed) {
-  const bool is_unsigned = packed.has_group_scales() && packed.layout.codes == ScaledLayout::Codes::kUnsigned;
-  return packed.format == Format::kNvfp4 ? kNvfp4Makeup : is_unsigned ? kUnsignedMakeup : 1;
+  const bool has_integers = packed.has_group_scales() && packed.layout.has_integers();
+  return packed.format == Format::kNvfp4 ? kNvfp4Makeup : has_integers ? kIntegerMakeup : 1;
 }
 
 }  // namespace

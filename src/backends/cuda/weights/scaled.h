@@ -1,56 +1,94 @@
-// How a matrix lies in GPU memory whose weights are not exact in bf16, so that scales multiply sums: block FP8 and
-// affine weights. Tiles, and the owner of each pair of columns, are as in packed.h, but a unit has 128 columns.
+// How a matrix lies in GPU memory whose weights are not exact in bf16, so that scales multiply sums: block FP8, affine
+// weights and GGUF's blocks. Tiles, and the owner of each pair of columns, are as in packed.h, but a unit has 128
+// columns, and is two halves of eight rows. Each half has a layout of its own, so a gate and its up may differ in type.
 //
-// A code is cut into one or two planes of 1, 2, 4 or 8 bits, and a plane of w bits takes w of a thread's words for each
-// 64 columns. Bytes 0 and 2 of a word hold even and odd columns of row g, and bytes 1 and 3 those of row g + 8. The
-// unit's scales follow its codes.
+// A half has its rows' codes, and then a record of scales for each row. A code is cut into one or two planes of 1, 2,
+// 4, 8 or 16 bits. A plane of w bits takes w words of each thread, with even columns in their low halves. A table's
+// nibbles are in the order of the thread's columns, and a grid's codes are one stream, row after row.
 #pragma once
 
 #include <cstdint>
 
-#include "base/numbers.h"
+#include "checkpoint/blocks/block_form.h"
 
 namespace lockstep::cuda {
 
-inline constexpr int kScaledUnitColumns = 128;
-// The columns whose codes are summed before their scale applies, whatever the stored group is.
+inline constexpr int kScaledUnitColumns = kStripColumns;
+inline constexpr int kHalfRows = 8;
+// The columns whose codes are summed before their scale applies, whatever the stored group is; or 16 if that is.
 inline constexpr int kRunColumns = 32;
-inline constexpr int kUnitRuns = kScaledUnitColumns / kRunColumns;
-// Unsigned codes unpack to 2^-6 of their value; the row's scale makes up for it.
-inline constexpr float kUnsignedMakeup = 64;
+// Integer codes unpack to 2^-6 of their value; the row's scale makes up for it.
+inline constexpr float kIntegerMakeup = 64;
 
-LOCKSTEP_HOST_DEVICE constexpr int low_plane_bits(int bits) { return bits >= 8 ? 8 : bits >= 4 ? 4 : 2; }
+LOCKSTEP_HOST_DEVICE constexpr int low_plane_bits(int bits) { return bits >= 8 ? bits : bits >= 4 ? 4 : 2; }
 
-// Of word `word` of a thread, for the unit's first or second 64 columns.
-LOCKSTEP_HOST_DEVICE constexpr int plane_word_offset(int thread, int word, int side) {
-  return word * 256 + thread * 8 + side * 4;
+// Of word `word` of a thread, in the plane of `width` bits from bit `first` on. A thread loads up to four at once.
+LOCKSTEP_HOST_DEVICE constexpr int plane_word_offset(int first, int width, int thread, int word) {
+  return first * 128 + word / 4 * 512 + (thread * (width < 4 ? width : 4) + word % 4) * 4;
 }
 
-struct ScaledLayout {
-  enum class Codes : uint8_t { kUnsigned, kE4m3, kBf16 };
-  // What a row has for each group: a word with the scale in its low half and the bias in its high one; a float; or a
-  // float, and another for the bias after all of the unit's scales.
-  enum class Scales : uint8_t { kBf16Pair, kF16Pair, kFloat, kTwoFloats };
+// The room that so many bytes of units take in shared memory. See weight_ring.cuh.
+LOCKSTEP_HOST_DEVICE constexpr int skewed_slot_bytes(int bytes) { return (bytes + 112 + 127) & ~127; }
 
-  Codes codes = Codes::kUnsigned;
+struct HalfLayout {
+  enum class Codes : uint8_t { kInteger, kE4m3, kBf16 };  // `form` tells integers apart
+  // What a record has for each group: a word with the scale in its low half and the bias in its high one; one or two
+  // floats; or what `form` says.
+  enum class Scales : uint8_t { kBf16Pair, kF16Pair, kFloat, kTwoFloats, kOfBlocks };
+
+  Codes codes = Codes::kInteger;
   Scales scales = Scales::kBf16Pair;
-  uint8_t bits = 0;
-  uint8_t group_shift = 0;       // a group has 2^group_shift runs
-  uint8_t scale_rows = 8;        // of each half of a tile; 2 where its eight rows share their scales
+  BlockForm form;
+  bool shares_record = false;    // its eight rows have one
   bool has_zero_points = false;  // a pair's high half is minus the zero point, which the scale has yet to multiply
+  // These follow from the rest.
+  uint8_t group_shift = 0;
+  uint8_t record_bytes = 0;
+  uint16_t records_offset = 0;
 
-  [[nodiscard]] LOCKSTEP_HOST_DEVICE int groups() const { return kUnitRuns >> group_shift; }
-  [[nodiscard]] LOCKSTEP_HOST_DEVICE int scale_bytes() const { return groups() * scale_rows * 8; }
-  [[nodiscard]] LOCKSTEP_HOST_DEVICE int unit_bytes() const {
-    return bits * 256 + scale_bytes() * (scales == Scales::kTwoFloats ? 2 : 1);
+  bool operator==(const HalfLayout&) const = default;
+
+  [[nodiscard]] constexpr HalfLayout completed() const {
+    HalfLayout whole = *this;
+    for (whole.group_shift = 4; 1 << whole.group_shift < form.group;) ++whole.group_shift;
+    const int plain_bytes = kScaledUnitColumns / form.group * (scales == Scales::kTwoFloats ? 8 : 4);
+    whole.record_bytes = static_cast<uint8_t>(scales == Scales::kOfBlocks ? 2 * form.record_halves() : plain_bytes);
+    whole.records_offset = static_cast<uint16_t>(kHalfRows * form.code_bytes());
+    return whole;
   }
-  // Offsets in a unit, for a row of the tile.
-  [[nodiscard]] LOCKSTEP_HOST_DEVICE int scale_offset(int row, int group) const {
-    return bits * 256 + (group * scale_rows + (row & (scale_rows - 1))) * 8 + row / 8 * 4;
+  [[nodiscard]] constexpr int size_bytes() const {
+    return records_offset + round_up(record_bytes * (shares_record ? 1 : kHalfRows), 16);
   }
-  [[nodiscard]] LOCKSTEP_HOST_DEVICE static int byte_offset(int row, int column, int word) {
-    return plane_word_offset(row % 8 * 4 + column % 8 / 2, word, column / 64) + column % 2 * 2 + row / 8;
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE int record_offset(int row) const {
+    return records_offset + (shares_record ? 0 : row * record_bytes);
   }
+};
+
+struct ScaledLayout {
+  HalfLayout halves[2];
+  uint16_t second_offset = 0;
+  bool has_short_runs = false;
+  bool has_biases = false;
+  int8_t usual = -1;  // see usual_layouts.h
+  uint16_t all_bytes = 0;
+
+  ScaledLayout() = default;
+  constexpr ScaledLayout(const HalfLayout& first, const HalfLayout& second)
+      : halves{first.completed(), second.completed()},
+        second_offset(static_cast<uint16_t>(halves[0].size_bytes())),
+        has_short_runs(first.form.group < kRunColumns || second.form.group < kRunColumns),
+        has_biases(first.form.has_offsets || second.form.has_offsets),
+        all_bytes(static_cast<uint16_t>(second_offset + halves[1].size_bytes())) {}
+
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE int unit_bytes() const { return all_bytes; }
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE bool has_integers() const {
+    return halves[0].codes == HalfLayout::Codes::kInteger;
+  }
+  // Both are for a row of the tile.
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE HalfLayout half_of(int row) const {
+    return row < kHalfRows ? halves[0] : halves[1];
+  }
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE int half_offset(int row) const { return row < kHalfRows ? 0 : second_offset; }
 };
 
 }  // namespace lockstep::cuda

@@ -2,7 +2,9 @@
 #pragma once
 
 #include "backends/cuda/launch.cuh"
+#include "backends/cuda/weights/device_tables.cuh"
 #include "backends/cuda/weights/repack.h"
+#include "checkpoint/blocks/unpackers.h"
 #include "checkpoint/formats/affine_view.h"
 
 namespace lockstep::cuda {
@@ -42,7 +44,7 @@ struct RowUnit {
     to = packed.unit_at(part.placement.bank + bank, packed_row / kTileRows, unit);
     column = bank * packed.columns + unit * packed.unit_columns();
     columns = packed.columns - unit * packed.unit_columns();
-    element = int64_t{row} * part.columns + column;
+    element = int64_t{part.row_order.stored(row)} * part.columns + column;
   }
 };
 
@@ -53,8 +55,52 @@ inline dim3 row_unit_grid(const StagedParts& parts, const Packed& packed, int th
   return LoadKernel::grid(most * threads, parts.on_host.size());
 }
 
-__device__ inline uint8_t nvfp4_code(const StoredPart& part, int64_t element) {
+// These two hold every unpacker, so each is compiled once.
+__device__ __attribute__((noinline)) inline uint32_t stored_block_code(BlockType type, const uint8_t* blocks,
+                                                                       int64_t element) {
+  uint32_t code = 0;
+  BlockUnpackers::visit(type, [&]<typename Type>(Type) { code = block_code<Type>(blocks, element); });
+  return code;
+}
+__device__ __attribute__((noinline)) inline StoredFactors stored_block_factors(BlockType type, const uint8_t* blocks,
+                                                                               int64_t element) {
+  StoredFactors factors{};
+  BlockUnpackers::visit(type, [&]<typename Type>(Type) { factors = block_factors<Type>(blocks, element); });
+  return factors;
+}
+__device__ inline uint32_t stored_block_code(const StoredPart& part, int64_t element) {
+  return stored_block_code(part.block, part.codes, element);
+}
+__device__ inline StoredFactors stored_block_factors(const StoredPart& part, int64_t element) {
+  return stored_block_factors(part.block, part.codes, element);
+}
+
+struct BlockWeight {
+  int code;
+  GroupFactors factors;
+};
+
+__device__ inline BlockWeight block_weight(const StoredPart& part, int64_t element) {
+  const BlockForm& form = part.form;
+  const StripRecord record = make_record(form, 1, [&](int /*column*/) { return stored_block_factors(part, element); });
+  // The first group's numbers are in the first three.
+  const auto half = [&](int at) { return at == 0 ? record(0) : at == 1 ? record(1) : record(2); };
+  const int place = static_cast<int>(element % form.code_columns());
+  uint32_t code = stored_block_code(part, element - place);
+  if (form.codes == BlockForm::Codes::kGrid) code = form.nibbles(kDeviceTables, code, half, 0) >> (4 * place) & 15;
+  const bool is_linear = form.codes == BlockForm::Codes::kLinear;
+  return {is_linear ? static_cast<int>(code) - form.zero : kDeviceTables.values[static_cast<int>(form.table)][code],
+          form.factors(half, 0)};
+}
+
+// Of NVFP4 or MXFP4.
+__device__ inline uint8_t fp4_code(const StoredPart& part, int64_t element) {
+  if (part.block != BlockType::kPlain) return static_cast<uint8_t>(stored_block_code(part, element));
   return part.codes[element >> 1] >> ((element & 1) * 4) & 15;
+}
+__device__ inline uint8_t fp4_scale(const StoredPart& part, int64_t element) {
+  if (part.block != BlockType::kPlain) return static_cast<uint8_t>(stored_block_factors(part, element).scale);
+  return part.scales[element >> (part.format == WeightFormat::kMxfp4 ? 5 : 4)];
 }
 
 __device__ inline AffineView affine_view(const StoredPart& part) {
@@ -67,7 +113,7 @@ __device__ inline uint32_t stored_affine_code(const StoredPart& part, int64_t el
   return affine_view(part).code(static_cast<int>(element / part.columns), static_cast<int>(element % part.columns));
 }
 
-// A weight before its row's scale; of block FP8 and affine weights, the code.
+// A weight before its row's scale; of those with group scales, the code.
 __device__ inline Bf16 widened(const StoredPart& part, int64_t element) {
   switch (part.format) {
     case WeightFormat::kBf16:
@@ -77,14 +123,16 @@ __device__ inline Bf16 widened(const StoredPart& part, int64_t element) {
     case WeightFormat::kF32:
       return to_bf16(reinterpret_cast<const float*>(part.codes)[element]);
     case WeightFormat::kNvfp4:
-      return to_bf16(e2m1_to_float(nvfp4_code(part, element)) * e4m3_to_float(part.scales[element / 16]));
+      return to_bf16(e2m1_to_float(fp4_code(part, element)) * e4m3_to_float(fp4_scale(part, element)));
     case WeightFormat::kMxfp8:
       return to_bf16(e4m3_to_float(part.codes[element]) * e8m0_to_float(part.scales[element / 32]));
     case WeightFormat::kMxfp4:
-      return to_bf16(e2m1_to_float(nvfp4_code(part, element)) * e8m0_to_float(part.scales[element / 32]));
+      return to_bf16(e2m1_to_float(fp4_code(part, element)) * e8m0_to_float(fp4_scale(part, element)));
     case WeightFormat::kFp8:
     case WeightFormat::kBlockFp8:
       return to_bf16(e4m3_to_float(part.codes[element]));
+    case WeightFormat::kBlocks:
+      return to_bf16(static_cast<float>(block_weight(part, element).code));
     default:
       return to_bf16(static_cast<float>(stored_affine_code(part, element)));
   }

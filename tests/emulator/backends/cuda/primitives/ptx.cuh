@@ -98,6 +98,14 @@ inline uint32_t multiply_bf16(uint32_t a, uint32_t b) {
                    float_from_bits(a & 0xFFFF0000U) * float_from_bits(b & 0xFFFF0000U));
 }
 
+inline uint32_t multiply_add_bf16(uint32_t a, uint32_t b, uint32_t c) {
+  const auto half = [&](int shift) {
+    const auto of = [&](uint32_t pair) { return float_from_bits(pair >> shift << 16); };
+    return of(a) * of(b) + of(c);  // the kernels' sums are exact in fp32, so this rounds once
+  };
+  return pack_bf16(half(0), half(16));
+}
+
 inline uint32_t both_halves(uint32_t pair, int half) { return (pair >> (16 * half) & 0xFFFF) * 0x10001; }
 
 inline uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) { return (value & mask) | bits; }

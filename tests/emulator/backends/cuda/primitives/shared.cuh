@@ -22,6 +22,7 @@ T load_in_order(const T* global) {
   return *global;
 }
 
+inline uint32_t load_shared_half(SharedAddress at) { return shared_at<uint16_t>(at); }
 inline uint32_t load_shared_word(SharedAddress at) { return shared_at<uint32_t>(at); }
 inline uint2 load_shared_pair(SharedAddress at) { return shared_at<uint2>(at); }
 inline uint4 load_shared_quad(SharedAddress at) { return shared_at<uint4>(at); }
