@@ -23,6 +23,7 @@ endif()
 
 # The notices of others' code that is compiled into the program.
 set(notices ${CMAKE_INSTALL_DOCDIR}/notices)
+install(FILES src/checkpoint/blocks/grids.notice DESTINATION ${notices} RENAME gguf)
 foreach(package libboost1.*-dev libcli11-dev libfmt-dev libhwy-dev libjs-marked libpcre2-dev libsimdjson-dev
                 libutf8proc-dev nlohmann-json3-dev)
   file(GLOB folders RELATIVE /usr/share/doc /usr/share/doc/${package})
