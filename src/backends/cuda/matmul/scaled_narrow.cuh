@@ -19,13 +19,23 @@ struct ScaledStage {
 #pragma unroll 1
     for (; count > 0; --count, input += 2 * kScaledUnitColumns) {
       const ScaledLayout& layout = IsConstant ? given : read_anew(given, units);
-      const ScaledUnit unit(layout, units);
+      ScaledUnit unit(layout, units);
       with_runs(layout, [&]<int Runs, bool Biased>() {
+        const auto add_half = [&](int half, int held) {
 #pragma unroll
-        for (int index = 0; index < 4; ++index) {
-          uint32_t tokens[4];
-          load_matrices(tokens, (input ^ index % 2 * 64) + index / 2 * 128);
-          unit.add(sums, index, unit.quarter<Runs, Biased>(index), tokens);
+          for (int i = 0; i < 2; ++i) {
+            uint32_t tokens[4];
+            load_matrices(tokens, (input ^ i * 64) + half * 128);
+            unit.add(sums, 2 * held + i, unit.quarter<Runs, Biased>(2 * half + i), tokens);
+          }
+        };
+        if constexpr (IsConstant) {
+          add_half(0, 0);
+          add_half(1, 1);
+        } else {
+          // Unrolled, this would spill.
+#pragma unroll 1
+          for (int half = 0; half < 2; ++half, unit.drop_two_quarters()) add_half(half, 0);
         }
       });
       units += layout.unit_bytes();

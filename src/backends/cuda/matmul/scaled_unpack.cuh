@@ -108,6 +108,12 @@ class ScaledUnit {
     }
   }
 
+  // The codes of the other two take their place.
+  __device__ __forceinline__ void drop_two_quarters() {
+#pragma unroll
+    for (int i = 0; i < 16; ++i) codes_[i / 4][i % 4] = codes_[4 + i / 4][i % 4];
+  }
+
  private:
   template <int Half>
   __device__ __forceinline__ uint32_t& pair(int index) {
