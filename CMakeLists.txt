@@ -30,7 +30,7 @@ endif()
 include(cmake/dependencies.cmake)
 include(cmake/layers.cmake)
 
-foreach(layer base media checkpoint text ops backends/cpu backends/cuda models engine diagnostics server cli)
+foreach(layer base media checkpoint text ops backends/cpu backends/cuda models ranks engine diagnostics server cli)
   if(EXISTS ${CMAKE_SOURCE_DIR}/src/${layer}/CMakeLists.txt)
     add_subdirectory(src/${layer})
   endif()

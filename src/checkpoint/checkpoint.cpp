@@ -149,14 +149,19 @@ Checkpoint::~Checkpoint() = default;
 
 std::string Checkpoint::identity() const {
   const CheckpointContents& all = *contents_;
+  const std::string generation = all.generation_config.value_or("");
+  return identity_with(
+      {&all.config, &generation, &all.tokenizer, &all.tokenizer_config, &all.chat_template, &all.tool_template});
+}
+
+std::string Checkpoint::weights_identity() const { return identity_with({&contents_->config}); }
+
+std::string Checkpoint::identity_with(std::initializer_list<const std::string*> texts) const {
+  const CheckpointContents& all = *contents_;
   const std::vector<MappedFiles::File*> files = files_behind(all.tensors.memory());
   // Generated weights follow from the name.
   std::string parts = files.empty() ? fmt::format("{} {}", all.name, all.tensors.hash()) : hash_files(files);
-  const std::string generation = all.generation_config.value_or("");
-  for (const std::string* text :
-       {&all.config, &generation, &all.tokenizer, &all.tokenizer_config, &all.chat_template, &all.tool_template}) {
-    parts += sha256_hex(*text);
-  }
+  for (const std::string* text : texts) parts += sha256_hex(*text);
   // The MTP layer decides no token.
   for (MappedFiles::File* file : files_behind(all.head_memory)) expect_unchanged(*file);
   if (!all.tower_memory.empty()) parts += hash_files(files_behind(all.tower_memory));

@@ -39,6 +39,10 @@ class Checkpoint {
   // call ever on a file of weights reads all of it. Call it after loading: it throws an Error that names a file which
   // has changed since it was opened.
   [[nodiscard]] std::string identity() const;
+  // The same for what decides the logits of given tokens.
+  [[nodiscard]] std::string weights_identity() const;
+  // Empty unless it holds new weights for another.
+  [[nodiscard]] const std::filesystem::path& update_folder() const { return update_folder_; }
 
   [[nodiscard]] const std::string& tokenizer_json() const;
   // As transformers reads it: with special_tokens_map.json, and the class that it takes for this kind of model.
@@ -65,9 +69,11 @@ class Checkpoint {
 
  private:
   explicit Checkpoint(CheckpointContents contents);
+  [[nodiscard]] std::string identity_with(std::initializer_list<const std::string*> texts) const;
 
   std::unique_ptr<CheckpointContents> contents_;
   std::unique_ptr<Config> config_;
+  std::filesystem::path update_folder_;
   GenerationDefaults generation_;
   std::vector<Token> stop_ids_;
   int most_picture_rows_ = kUsualPictureRows;

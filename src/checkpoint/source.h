@@ -95,6 +95,13 @@ struct MatrixSource {
   BlockType block = BlockType::kPlain;  // NVFP4 and MXFP4 may come in blocks too, and then have no `scales`
   RowOrder row_order;                   // of blocks, and of weights that have no `scales` for their rows
   TrellisForm trellis;
+
+  // A rank may take only some of the stored rows. The bytes above are still those of all.
+  int rows_before = 0;
+  int rows_after = 0;
+  bool continues = false;  // the part before it has other rows of the same stored matrix
+
+  [[nodiscard]] int stored_rows() const { return rows_before + rows + rows_after; }
 };
 
 LOCKSTEP_HOST_DEVICE constexpr int scale_type_bytes(ScaleType type) { return type == ScaleType::kF32 ? 4 : 2; }

@@ -60,6 +60,7 @@ CheckpointContents read_update(const std::filesystem::path& folder, const Checkp
 
 Checkpoint::Checkpoint(const std::filesystem::path& folder, const Checkpoint& loaded)
     : Checkpoint(read_update(folder, *loaded.contents_)) {
+  update_folder_ = folder;
   most_picture_rows_ = loaded.most_picture_rows_;
   contents_->head_memory = borrow(contents_->tensors, *loaded.contents_, std::array<std::string_view, 1>{"mtp."});
   if (loaded.picture_rows() == 0) {

@@ -5,7 +5,7 @@ target_include_directories(lockstep PRIVATE ${PROJECT_SOURCE_DIR}/src)
 # The linker keeps the first copy of each inline function, so unoptimized ones here would slow every layer.
 target_compile_options(lockstep PRIVATE ${LOCKSTEP_HOST_FLAGS} -O1)
 set_source_files_properties(main.cpp PROPERTIES COMPILE_DEFINITIONS LOCKSTEP_VERSION="${PROJECT_VERSION}")
-foreach(layer server diagnostics engine models cuda cpu ops text checkpoint base)
+foreach(layer server diagnostics engine ranks models cuda cpu ops text checkpoint base)
   target_link_libraries(lockstep PRIVATE $<TARGET_NAME_IF_EXISTS:lockstep_${layer}>)
 endforeach()
 

@@ -115,6 +115,25 @@ void BackendFlags::declare(Options& options) {
   options.real("--gpu-memory-gib", gpu_memory_gib, "Cap on all that the process takes on the GPU", 1, 1e6);
 }
 
+void RankFlags::declare(Options& options) {
+  for (const std::string name : {"--tp", "--tensor-parallel-size"}) {
+    options.add({name, "1|2|4",
+                 name == "--tp" ? "Spread the model over so many GPUs, with the same replies" : "The same as --tp",
+                 [this, name](const std::string& text) {
+                   if (text != "1" && text != "2" && text != "4") fail("{} takes 1, 2 or 4, not '{}'", name, text);
+                   count = std::stoi(text);
+                 }});
+  }
+  options.integer("--rank", rank, "Which of them this is, where each is started by itself. Rank 0 serves", 0,
+                  kMostRanks - 1);
+  options.text("--master", master, "Rank 0's address, where it listens for the others with no key");
+  options.integer("--master-port", master_port, fmt::format("Its port for that (default {})", master_port), 1, 65535);
+}
+
+void RankFlags::expect_master() const {
+  if (master.empty()) throw UsageError("--rank needs --master, with the address of rank 0");
+}
+
 void ServeFlags::declare(Options& options) {
   options.model(model, "A folder, a GGUF file, a Hugging Face name, or synthetic:flash-next-fp4");
   options.add({"--draft-model", "PATH", "The GGUF file of a GGUF model's MTP head (default: one beside it)",
@@ -128,6 +147,7 @@ void ServeFlags::declare(Options& options) {
                [this](const std::string& key) { api_key = key; }});
 
   device.declare(options);
+  ranks.declare(options);
   declare_engine(options, engine);
   options.add({"--media-hosts", "LIST",
                "Fetch images and videos from these hosts, each NAME or NAME:PORT (default: none)",

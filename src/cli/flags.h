@@ -23,12 +23,24 @@ struct BackendFlags {
   void declare(Options& options);
 };
 
+struct RankFlags {
+  int count = 1;
+  std::optional<int> rank;  // without it, all ranks are started here
+  std::string master;
+  int master_port = 29500;
+  bool may_run_alone = false;  // with a rank and no master, to time that one
+
+  void declare(Options& options);
+  void expect_master() const;
+};
+
 // MODEL and every flag of `serve`. Commands that open no socket take them all too, so that one line suits each.
 struct ServeFlags {
   std::string model;
   std::string draft_model;
   std::string mmproj;
   BackendFlags device;
+  RankFlags ranks;
   EngineOptions engine;  // `declare` starts its ablations from the TF_FLASHNEXT_* variables
 
   std::string host = "127.0.0.1";

@@ -25,12 +25,22 @@ std::unique_ptr<Backend> open_backend(const BackendFlags& flags) {
   return make_cpu_backend(flags.threads);
 }
 
-LoadedModel::LoadedModel(const ServeFlags& flags) : backend(open_backend(flags.device)) {
+LoadedModel::LoadedModel(const ServeFlags& flags) : own_backend(open_own_backend(flags)) {
+  const RankFlags& ranks = flags.ranks;
+  const bool leads = ranks.count > 1 && !(ranks.may_run_alone && ranks.rank && ranks.master.empty());
+  if (leads && ranks.rank.value_or(0) > 0) throw UsageError("on a rank above 0, run `lockstep serve`");
+  if (leads && ranks.rank) ranks.expect_master();
+  if (leads && !ranks.rank && !own_backend->device.info().is_host && cuda_device_count() < ranks.count) {
+    fail("--tp {} needs as many GPUs, and this machine shows {}. Across machines, give each its --rank and --master",
+         ranks.count, cuda_device_count());
+  }
   if (!flags.engine.prompt_cache_dir.empty()) PrefixFolder::prepare(flags.engine.prompt_cache_dir);
   // After the backend: a missing GPU should not be found out at the end of a long download.
-  fetch_fitting(flags, *backend);
+  fetch_fitting(flags, *own_backend);
   checkpoint = std::make_unique<Checkpoint>(flags.model, flags.given_files());
   if (flags.chat_template) checkpoint->replace_template(*flags.chat_template);
+  checkpoint->limit_picture_rows(flags.engine.picture_rows);
+  backend = leads ? local_ranks.lead(flags, *own_backend, *checkpoint) : std::make_unique<Backend>(*own_backend);
   model = load_for_engine(*checkpoint, *backend, flags.engine);
 }
 

@@ -4,6 +4,7 @@
 #include <memory>
 
 #include "cli/flags.h"
+#include "cli/ranks.h"
 #include "models/model.h"
 #include "ops/backend.h"
 
@@ -23,6 +24,8 @@ struct LoadedModel {
   ~LoadedModel();
 
   std::unique_ptr<Checkpoint> checkpoint;
+  LocalRanks local_ranks;
+  std::unique_ptr<Backend> own_backend;  // of this rank alone
   std::unique_ptr<Backend> backend;
   std::unique_ptr<Model> model;
 };

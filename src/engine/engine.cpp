@@ -155,16 +155,17 @@ class Engine::Loop {
   }
 
   bool step() {
-    if (fatal_error_.empty() && scheduler_) {
-      try {
+    try {
+      if (fatal_error_.empty()) backend_.device.expect_working();
+      if (fatal_error_.empty() && scheduler_) {
         for (SequencePtr& sequence : std::exchange(held_, {})) scheduler_->add(std::move(sequence));
         if (!is_frozen_) return scheduler_->step(ended_);
         scheduler_->retire(ended_);
         return false;
-      } catch (const std::exception& error) {
-        fatal_error_ = std::string("the engine has stopped: ") + error.what();
-        log_line(fatal_error_);
       }
+    } catch (const std::exception& error) {
+      fatal_error_ = std::string("the engine has stopped: ") + error.what();
+      log_line(fatal_error_);
     }
     if (!fatal_error_.empty() || !is_frozen_)
       end_all(Finish::kError, fatal_error_.empty() ? unloaded_reason_ : fatal_error_);

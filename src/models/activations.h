@@ -30,7 +30,7 @@ class BlockScratch {
  public:
   void fit(int width) { widest_ = std::max(widest_, width); }
   void reserve(Allocator& allocator, ActivationMemory& memory, int rows) {
-    data_ = memory.rows(allocator, rows, stride(widest_)).data;
+    if (widest_ > 0) data_ = memory.rows(allocator, rows, stride(widest_)).data;
   }
   [[nodiscard]] RowsView view(int count, int width) const { return {data_, count, width, stride(width)}; }
 

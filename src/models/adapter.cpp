@@ -45,7 +45,7 @@ void add_change(Adapter& adapter, Adapter::Change change, TensorStore& tensors, 
   const int64_t rank = shape.size() == 2 ? shape[0] : 0;
   if (rank < 1 || rank > kMostRank)
     fail("tensor {}: expected a rank from 1 to {}, found the shape {}", down_name, kMostRank, format_shape(shape));
-  const int outputs = site.adaptation->starts[change.part + 1] - site.adaptation->starts[change.part];
+  const int outputs = site.outputs[change.part];
   const std::vector<float> down = tensors.take_floats(down_name, {rank, site.inputs});
   const std::vector<float> up = tensors.take_floats(module + ".lora_B.weight", {outputs, rank});
   const auto is_finite = [](float value) { return std::isfinite(value); };
@@ -93,6 +93,29 @@ AdapterPtr read_adapter(const std::filesystem::path& folder, const std::vector<A
   adapter.digest = sha256_hex(adapter.digest + sha256_hex({reinterpret_cast<const char*>(adapter.values.data()),
                                                            adapter.values.size() * sizeof(Bf16)}));
   return std::make_shared<Adapter>(std::move(adapter));
+}
+
+bool upload_adapter(Device& device, const std::vector<AdapterSite>& sites, const Adapter& adapter, AdapterRoom room) {
+  std::vector<LowRank> changes(sites.size() * kMostAdaptedParts);
+  std::vector<Bf16> values = adapter.values;
+  bool reaches_further = false;
+  for (const Adapter::Change& change : adapter.changes) {
+    const AdapterSite& site = sites[change.site];
+    const ptrdiff_t rank = change.rank;
+    const size_t up = change.offset + rank * site.inputs;
+    Bf16* own = &values[up];
+    for (const RowRun& run : site.runs[change.part])
+      own = std::copy_n(&adapter.values[up] + run.first * rank, run.count * rank, own);
+    changes[change.site * kMostAdaptedParts + change.part] = {room.values + change.offset, room.values + up,
+                                                              change.rank, change.scale};
+    reaches_further = reaches_further || site.adaptation->changes == nullptr;
+    site.adaptation->changes = room.table + change.site * kMostAdaptedParts;
+    site.adaptation->stride = static_cast<int>(changes.size());
+  }
+  device.upload(room.values, values.data(), values.size() * sizeof(Bf16));
+  device.upload(room.table + room.index * changes.size(), changes.data(), changes.size() * sizeof(LowRank));
+  device.wait();
+  return reaches_further;
 }
 
 }  // namespace lockstep

@@ -66,7 +66,7 @@ struct FlashNextLayer {
         mixer(is_attention ? Mixer::attention(loader, prefix, scratch, kIndexedAttention)
                            : Mixer::deltanet(loader, prefix, scratch)),
         mlp_hyper_connection(load_connection(loader, prefix + "mlp_hyper_connection", true)),
-        mlp(loader, prefix) {}
+        mlp(loader, prefix, scratch) {}
 
   // Each read first writes back what is pending. The experts' output is left pending in turn.
   void forward(Ops& ops, const Batch& batch, Residuals& streams, RowsView input, RowsView output) const {

@@ -48,62 +48,30 @@ Attention attention_shape(const Config& config, AttentionKind kind) {
   return core;
 }
 
-Mlp load_mlp(WeightLoader& loader, const std::string& prefix, int inner) {
-  const int width = loader.config().size("hidden_size");
-  const std::vector<WeightLoader::Part> gate_up = {{prefix + "gate_proj", inner}, {prefix + "up_proj", inner}};
-  const std::vector<WeightLoader::Part> down = {{prefix + "down_proj", width}};
-  return {loader.stack(gate_up, width, {MatrixLayout::Kind::kGated}), loader.stack(down, inner),
-          loader.adaptable(gate_up, width), loader.adaptable(down, inner)};
+using Parts = std::vector<WeightLoader::Part>;
+
+// The most ways in which a mixer can be split: `parts_for` gives none for a share that its heads do not allow.
+template <typename PartsFor>
+HeadShare choose_head_share(const WeightLoader& loader, const PartsFor& parts_for) {
+  const auto can_be_cut = [&](const WeightLoader::Part& part) {
+    return std::ranges::all_of(part.runs, [&](RowRun run) { return run.first % loader.row_step(part.module) == 0; });
+  };
+  const RankPlace& place = loader.place();
+  for (int ways = place.ranks; ways > 1; ways /= 2) {
+    bool suits = true;
+    for (int way = 0; way < ways && suits; ++way) {
+      const Parts parts = parts_for(HeadShare{ways, way});
+      suits = !parts.empty() && std::ranges::all_of(parts, can_be_cut);
+    }
+    if (suits) return {ways, place.rank * ways / place.ranks};
+  }
+  return {};
 }
 
-// Experts come stacked into three modules, fused into two tensors, or one by one.
-Mlp load_expert_banks(WeightLoader& loader, const std::string& mlp, int experts) {
-  const int width = loader.config().size("hidden_size");
-  const int inner = loader.config().size("moe_intermediate_size");
-  const MatrixLayout gated{.kind = MatrixLayout::Kind::kGated, .experts = experts};
-  const MatrixLayout stacked{.experts = experts};
-  TensorStore& tensors = loader.tensors();
-  if (const std::string stack = mlp + "switch_mlp.";
-      has_matrix(tensors, stack + "gate_proj") || has_matrix(tensors, stack + "down_proj")) {
-    const std::vector<MatrixSource> gates = take_stacked_matrices(tensors, stack + "gate_proj", experts, inner, width);
-    const std::vector<MatrixSource> ups = take_stacked_matrices(tensors, stack + "up_proj", experts, inner, width);
-    std::vector<MatrixSource> pairs;
-    for (int index = 0; index < experts; ++index) pairs.insert(pairs.end(), {gates[index], ups[index]});
-    return {loader.load(pairs, gated),
-            loader.load(take_stacked_matrices(tensors, stack + "down_proj", experts, width, inner), stacked)};
-  }
-  const std::string prefix = mlp + "experts.";
-  if (tensors.has(prefix + "gate_up_proj") || tensors.has(prefix + "down_proj")) {
-    return {loader.load(take_fused_matrices(tensors, prefix + "gate_up_proj", experts, 2, inner, width), gated),
-            loader.load(take_fused_matrices(tensors, prefix + "down_proj", experts, 1, width, inner), stacked)};
-  }
-  std::vector<WeightLoader::Part> gate_up;
-  std::vector<WeightLoader::Part> down;
-  for (int index = 0; index < experts; ++index) {
-    const std::string expert = prefix + std::to_string(index);
-    gate_up.push_back({expert + ".gate_proj", inner});
-    gate_up.push_back({expert + ".up_proj", inner});
-    down.push_back({expert + ".down_proj", width});
-  }
-  return {loader.stack(gate_up, width, gated), loader.stack(down, inner, stacked)};
-}
-
-Experts load_experts(WeightLoader& loader, const std::string& prefix) {
-  const Config& config = loader.config();
-  Experts experts;
-  experts.count = config.count("num_experts");
-  experts.chosen = config.count("num_experts_per_tok", {}, experts.count);
-  experts.notes = loader.give_route_notes(experts.chosen);
-  experts.normalize = config.flag("norm_topk_prob", true);
-  std::vector<WeightLoader::Part> router = {{prefix + "gate", experts.count}};
-  if (config.integer("shared_expert_intermediate_size", 0) != 0) {
-    router.push_back({prefix + "shared_expert_gate", 1});
-    experts.shared = load_mlp(loader, prefix + "shared_expert.", config.size("shared_expert_intermediate_size"));
-  }
-  experts.router = loader.stack(router, config.size("hidden_size"));
-  experts.routed = load_expert_banks(loader, prefix, experts.count);
-  if (const auto& cache = loader.survey().info.expert_cache) cache->set_router(*experts.router);
-  return experts;
+ColumnSplit split_heads(const WeightLoader& loader, HeadShare share, int columns, int tables) {
+  ColumnSplit split = split_columns(loader.place(), columns / tables, columns / tables / share.ways);
+  split.tables = tables;
+  return split;
 }
 
 }  // namespace
@@ -113,10 +81,16 @@ void Projection::forward(Ops& ops, const Batch& batch, RowsView in, RowsView out
   if (adaptation_->applies(batch)) ops.run(op::Adapt{*adaptation_, batch, in, out});
 }
 
-Mixer::Mixer(std::variant<DeltaNet, Attention> core, Projection in_proj, Projection out_proj, MixerScratch& scratch)
-    : core_(std::move(core)), in_proj_(std::move(in_proj)), out_proj_(std::move(out_proj)), scratch_(&scratch) {
+Mixer::Mixer(std::variant<DeltaNet, Attention> core, Projection in_proj, const ColumnSplit& heads, Projection out_proj,
+             MixerScratch& scratch)
+    : core_(std::move(core)),
+      in_proj_(std::move(in_proj)),
+      heads_(heads),
+      out_proj_(std::move(out_proj)),
+      scratch_(&scratch) {
   scratch.projected.fit(in_proj_.matrix().outputs());
   scratch.heads.fit(out_proj_.matrix().inputs());
+  if (heads.is_split()) scratch.own.fit(heads.widest());
 }
 
 Mixer Mixer::deltanet(WeightLoader& loader, const std::string& layer, MixerScratch& scratch) {
@@ -124,22 +98,41 @@ Mixer Mixer::deltanet(WeightLoader& loader, const std::string& layer, MixerScrat
   const int width = loader.config().size("hidden_size");
   DeltaNet core = deltanet_shape(loader.config());
   const int values = core.value_heads * core.value_width;
-  const int channels = 2 * core.key_heads * core.key_width + values;
-  Projection in_proj(loader,
-                     {{prefix + "in_proj_qkv", channels},
-                      {prefix + "in_proj_z", values},
-                      {prefix + "in_proj_a", core.value_heads},
-                      {prefix + "in_proj_b", core.value_heads}},
-                     width);
-  core.convolution = loader.vector(prefix + "conv1d.weight", {channels, 1, kConvolutionTaps});
-  core.a_log = loader.vector(prefix + "A_log", {core.value_heads});
-  core.dt_bias = loader.vector(prefix + "dt_bias", {core.value_heads});
-  core.norm = loader.norm(prefix + "norm", core.value_width, 0);
+  const int keys = core.key_heads * core.key_width;
+  const int channels = 2 * keys + values;
   const Tensor* out_proj = loader.tensors().find(prefix + "out_proj.weight");
   core.deals_heads = out_proj != nullptr && out_proj->has_dealt_heads;
-  const RowOrder heads{0, core.deals_heads ? core.key_heads : 1, core.value_heads / core.key_heads, core.value_width};
+  const RowOrder order{0, core.deals_heads ? core.key_heads : 1, core.value_heads / core.key_heads, core.value_width};
+  const auto parts_for = [&](HeadShare share) -> Parts {
+    if (!share.suits(core.value_heads, core.key_heads) || (core.deals_heads && core.key_heads < share.ways) ||
+        (share.ways > 1 && core.value_width % kRowAlignment != 0))
+      return {};
+    const std::vector<RowRun> each_head = {share.rows(core.value_heads, 1)};
+    Parts parts = {{prefix + "in_proj_qkv",
+                    channels,
+                    {share.rows(core.key_heads, core.key_width), share.rows(core.key_heads, core.key_width, keys),
+                     share.rows(core.value_heads, core.value_width, 2 * keys)}},
+                   {prefix + "in_proj_z", values, {share.rows(core.value_heads, core.value_width)}},
+                   {prefix + "in_proj_a", core.value_heads, each_head},
+                   {prefix + "in_proj_b", core.value_heads, each_head}};
+    if (share.ways == 1) parts[0].runs = {{0, channels}};
+    return parts;
+  };
+  const HeadShare share = choose_head_share(loader, parts_for);
+  const Parts parts = parts_for(share);
+  Projection in_proj(loader, parts, width);
+  const auto vector = [&](const char* name, const Shape& shape, const std::vector<RowRun>& runs, int each) {
+    return loader.load(cut_values(loader.tensors().take_floats(prefix + name, shape), runs, each));
+  };
+  core.convolution = vector("conv1d.weight", {channels, 1, kConvolutionTaps}, parts[0].runs, kConvolutionTaps);
+  core.a_log = vector("A_log", {core.value_heads}, parts[2].runs, 1);
+  core.dt_bias = vector("dt_bias", {core.value_heads}, parts[2].runs, 1);
+  core.norm = loader.norm(prefix + "norm", core.value_width, 0);
+  const ColumnSplit heads = split_heads(loader, share, values, core.deals_heads ? order.inner : 1);
+  core.key_heads = share.own(core.key_heads);
+  core.value_heads = share.own(core.value_heads);
   loader.give_lane_memory(core);
-  return {std::move(core), std::move(in_proj), {loader, {{prefix + "out_proj", width}}, values, heads}, scratch};
+  return {std::move(core), std::move(in_proj), heads, {loader, {{prefix + "out_proj", width}}, values, order}, scratch};
 }
 
 Mixer Mixer::attention(WeightLoader& loader, const std::string& layer, MixerScratch& scratch, AttentionKind kind) {
@@ -148,8 +141,19 @@ Mixer Mixer::attention(WeightLoader& loader, const std::string& layer, MixerScra
   Attention core = attention_shape(loader.config(), kind);
   const int queries = core.query_heads * core.head_width;
   const int keys = core.kv_heads * core.head_width;
-  std::vector<WeightLoader::Part> parts = {
-      {prefix + "q_proj", queries * (kind.gated ? 2 : 1)}, {prefix + "k_proj", keys}, {prefix + "v_proj", keys}};
+  const auto parts_for = [&](HeadShare share) -> Parts {
+    if (!share.suits(core.query_heads, core.kv_heads) || (share.ways > 1 && core.head_width % kRowAlignment != 0))
+      return {};
+    const int query_width = core.head_width * (kind.gated ? 2 : 1);
+    const std::vector<RowRun> own_keys = {share.rows(core.kv_heads, core.head_width)};
+    return {{prefix + "q_proj", core.query_heads * query_width, {share.rows(core.query_heads, query_width)}},
+            {prefix + "k_proj", keys, own_keys},
+            {prefix + "v_proj", keys, own_keys}};
+  };
+  const HeadShare share = choose_head_share(loader, parts_for);
+  Parts parts = parts_for(share);
+  core.query_heads = share.own(core.query_heads);
+  core.kv_heads = share.own(core.kv_heads);
   const Rotary rotary = read_rotary(loader.config(), core.head_width);
   core.rotary_width = 2 * static_cast<int>(rotary.frequencies.size());
   core.frequencies = loader.load(rotary.frequencies);
@@ -169,38 +173,27 @@ Mixer Mixer::attention(WeightLoader& loader, const std::string& layer, MixerScra
     core.index_key_norm = loader.norm(prefix + "indexer.k_layernorm", core.index_width);
   }
   loader.give_lane_memory(core);
-  return {std::move(core), {loader, parts, width}, {loader, {{prefix + "o_proj", width}}, queries}, scratch};
+  return {std::move(core),
+          {loader, parts, width},
+          split_heads(loader, share, queries, 1),
+          {loader, {{prefix + "o_proj", width}}, queries},
+          scratch};
 }
 
 void Mixer::forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const {
   const RowsView projected = scratch_->projected.view(in.count, in_proj_.matrix().outputs());
   const RowsView heads = out.empty() ? RowsView{} : scratch_->heads.view(in.count, out_proj_.matrix().inputs());
+  const bool shares = !out.empty() && heads_.is_split();
+  const RowsView widest = scratch_->own.view(in.count, heads_.widest());
+  const RowsView own = shares ? widest.columns(0, heads_.own()) : heads;
   in_proj_.forward(ops, batch, in, projected);
   if (const auto* core = std::get_if<Attention>(&core_)) {
-    ops.run(op::Attend{*core, batch, projected, heads});
+    ops.run(op::Attend{*core, batch, projected, own});
   } else {
-    ops.run(op::Recur{std::get<DeltaNet>(core_), batch, projected, heads});
+    ops.run(op::Recur{std::get<DeltaNet>(core_), batch, projected, own});
   }
+  if (shares) ops.run(op::Share{heads_, widest, heads});
   if (!out.empty()) out_proj_.forward(ops, batch, heads, out);
-}
-
-FeedForward::FeedForward(WeightLoader& loader, const std::string& layer) {
-  const Config& config = loader.config();
-  const std::string activation = config.text("hidden_act", "silu");
-  if (activation != "silu" && activation != "swish") config.refuse("hidden_act", "silu");
-  if (config.has("num_experts")) {
-    block_ = load_experts(loader, layer + "mlp.");
-  } else {
-    block_ = load_mlp(loader, layer + "mlp.", config.size("intermediate_size"));
-  }
-}
-
-void FeedForward::forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const {
-  if (const auto* experts = std::get_if<Experts>(&block_)) {
-    ops.run(op::MixExperts{*experts, batch, in, out});
-  } else {
-    ops.run(op::ApplyMlp{std::get<Mlp>(block_), batch, in, out});
-  }
 }
 
 Vocabulary::Vocabulary(WeightLoader& loader) {
@@ -227,6 +220,7 @@ void LayeredModel::reserve_blocks(Allocator& allocator, int rows) {
   for (RowsView* view : {&input_, &output_}) *view = memory_.rows(allocator, rows, width_);
   scratch_.projected.reserve(allocator, memory_, rows);
   scratch_.heads.reserve(allocator, memory_, rows);
+  scratch_.own.reserve(allocator, memory_, rows);
   if (tower_) tower_->reserve(allocator, memory_, rows);
 }
 

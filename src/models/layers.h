@@ -32,10 +32,11 @@ class Projection {
   std::shared_ptr<Adaptation> adaptation_;
 };
 
-// What a model's mixers share.
+// What a model's blocks share.
 struct MixerScratch {
   BlockScratch projected;
   BlockScratch heads;
+  BlockScratch own;  // this rank's columns of what the ranks make between them
 };
 
 // DeltaNet or attention: the block in which a row sees its history.
@@ -48,23 +49,27 @@ class Mixer {
   void forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const;
 
  private:
-  Mixer(std::variant<DeltaNet, Attention> core, Projection in_proj, Projection out_proj, MixerScratch& scratch);
+  Mixer(std::variant<DeltaNet, Attention> core, Projection in_proj, const ColumnSplit& heads, Projection out_proj,
+        MixerScratch& scratch);
 
   std::variant<DeltaNet, Attention> core_;
   Projection in_proj_;  // every projection of the input, stacked
-  Projection out_proj_;
+  ColumnSplit heads_;
+  Projection out_proj_;  // whole on every rank, which saves an exchange
   const MixerScratch* scratch_;
 };
 
 // Experts if the config has them, else one SwiGLU.
 class FeedForward {
  public:
-  FeedForward(WeightLoader& loader, const std::string& layer);
+  FeedForward(WeightLoader& loader, const std::string& layer, MixerScratch& scratch);
 
   void forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const;
 
  private:
   std::variant<Mlp, Experts> block_;
+  ColumnSplit outputs_;
+  const MixerScratch* scratch_;
 };
 
 // embed_tokens and lm_head.
@@ -86,6 +91,17 @@ class LayeredModel : public Model {
   [[nodiscard]] const ModelInfo& info() const final { return info_; }
   [[nodiscard]] const Matrix& lm_head() const final { return vocabulary_.lm_head(); }
   [[nodiscard]] const Tower* tower() const final { return tower_.get(); }
+
+  void run_tower(const Backend& backend, const Picture& picture, int piece, int shelf_row) final {
+    tower_->run(backend, picture, piece, shelf_row);
+  }
+  void call_largest_picture(Ops& ops) final { tower_->call_largest(ops); }
+  bool bring_adapter(Device& device, const Adapter& adapter, AdapterRoom room) final {
+    return upload_adapter(device, info_.adapter_sites, adapter, room);
+  }
+  void drop_adapters() final {
+    for (const AdapterSite& site : info_.adapter_sites) site.adaptation->changes = nullptr;
+  }
 
  protected:
   explicit LayeredModel(WeightLoader& loader) : width_(loader.config().size("hidden_size")), vocabulary_(loader) {}

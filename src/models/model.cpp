@@ -62,6 +62,7 @@ ModelSurvey survey_model(Checkpoint& checkpoint, const Backend& backend) {
 }
 
 std::unique_ptr<Model> load_model(Checkpoint& checkpoint, const Backend& backend, const ExpertPlacer& place) {
+  if (backend.rank_loader != nullptr) return backend.rank_loader->load(checkpoint, place);
   const DeviceInfo device = backend.device.info();
   std::optional<ProgressBar> progress;
   std::unique_ptr<Model> model;
@@ -71,7 +72,8 @@ std::unique_ptr<Model> load_model(Checkpoint& checkpoint, const Backend& backend
     ModelInfo& info = survey.info;
     if (place) info.experts.split = place(survey, device);
     expect_room(checkpoint, info.device_bytes(), device);
-    WeightLoader loader(checkpoint, backend, &progress.emplace("Loading weights", info.weight_bytes));
+    const size_t shown_bytes = backend.place.rank == 0 ? info.weight_bytes : 0;
+    WeightLoader loader(checkpoint, backend, &progress.emplace("Loading weights", shown_bytes));
     if (info.experts.split) loader.split_experts(info.experts.split);
     model = find_architecture(checkpoint.config()).make(loader);
   });

@@ -15,6 +15,7 @@ namespace lockstep {
 
 class Checkpoint;
 class Tower;
+struct Picture;
 
 // The routed experts of all layers, the MTP layer's too.
 struct ExpertSizes {
@@ -52,6 +53,7 @@ struct ModelInfo {
       lane_bytes;  // of a slot, a log row and a page, over all layers and the MTP layer; slot 0 if none is recurrent
   size_t weight_bytes = 0;  // as the backend packs them
   size_t host_table_bytes = 0;
+  int table_history = 0;       // how many tokens before a row's own choose its rows of that table
   size_t embedding_bytes = 0;  // unless it is lm_head too
   ExpertSizes experts;
   RoutePart routes;
@@ -100,6 +102,14 @@ class Model {
   virtual RowsView start_chain(Ops& ops, const Batch& batch, const Chain& chain) = 0;
   // One more row of the MTP layer for each chain. Returns the same.
   virtual RowsView step_chain(Ops& ops, const Chain& chain) = 0;
+
+  // Tower::run and Tower::call_largest.
+  virtual void run_tower(const Backend& backend, const Picture& picture, int piece, int shelf_row) = 0;
+  virtual void call_largest_picture(Ops& ops) = 0;
+
+  // See `upload_adapter`. They must be dropped before their rooms are freed.
+  virtual bool bring_adapter(Device& device, const Adapter& adapter, AdapterRoom room) = 0;
+  virtual void drop_adapters() = 0;
 };
 
 struct MatrixShape {
@@ -123,6 +133,17 @@ ModelSurvey survey_model(Checkpoint& checkpoint, const Backend& backend);
 
 // Says where a model's experts go, on a device as it is before the load. It may throw an Error.
 using ExpertPlacer = std::function<ExpertSplit(const ModelSurvey&, const DeviceInfo&)>;
+
+// Loads a model on every rank.
+class RankLoader {
+ public:
+  RankLoader() = default;
+  RankLoader(const RankLoader&) = delete;
+  RankLoader& operator=(const RankLoader&) = delete;
+  virtual ~RankLoader() = default;
+
+  virtual std::unique_ptr<Model> load(Checkpoint& checkpoint, const ExpertPlacer& place) = 0;
+};
 
 // Surveys, then loads every weight. The checkpoint and the backend must outlive the model.
 std::unique_ptr<Model> load_model(Checkpoint& checkpoint, const Backend& backend, const ExpertPlacer& place = {});

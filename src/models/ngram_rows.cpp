@@ -44,7 +44,7 @@ NgramRows::NgramRows(WeightLoader& loader, const std::string& prefix)
            prefix, head, size, offset, table_.rows());
     }
   }
-  loader.count_host_table(table_.size_bytes());
+  loader.count_host_table(table_.size_bytes(), longest_gram() - 1);
   if (loader.is_loading()) table_.open(loader.tensors());
 }
 

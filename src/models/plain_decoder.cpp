@@ -9,11 +9,11 @@ namespace lockstep {
 namespace {
 
 struct DecoderLayer {
-  DecoderLayer(WeightLoader& loader, const std::string& prefix, int width, Mixer loaded_mixer)
+  DecoderLayer(WeightLoader& loader, const std::string& prefix, int width, MixerScratch& scratch, Mixer loaded_mixer)
       : input_layernorm(loader.norm(prefix + "input_layernorm", width)),
         mixer(std::move(loaded_mixer)),
         post_attention_layernorm(loader.norm(prefix + "post_attention_layernorm", width)),
-        mlp(loader, prefix) {}
+        mlp(loader, prefix, scratch) {}
 
   // Each norm first adds what is pending to the residual. The MLP's output is left pending in turn.
   void forward(Ops& ops, const Batch& batch, RowsView residual, RowsView pending, RowsView input,
@@ -35,7 +35,7 @@ struct DecoderMtp {
       : pre_fc_norm_embedding(loader.norm("mtp.pre_fc_norm_embedding", width)),
         pre_fc_norm_hidden(loader.norm("mtp.pre_fc_norm_hidden", width)),
         fc(loader.matrix("mtp.fc", width, 2 * width)),
-        layer(loader, "mtp.layers.0.", width, Mixer::attention(loader, "mtp.layers.0.", scratch, kind)),
+        layer(loader, "mtp.layers.0.", width, scratch, Mixer::attention(loader, "mtp.layers.0.", scratch, kind)),
         norm(loader.norm("mtp.norm", width)) {
     scratch.projected.fit(fc->inputs());
   }
@@ -53,7 +53,7 @@ class PlainDecoder : public LayeredModel {
     for (const bool is_attention : attention_layers(loader.config())) {
       const std::string prefix = fmt::format("{}layers.{}.", loader.trunk(), layers_.size());
       layers_.emplace_back(
-          loader, prefix, width_,
+          loader, prefix, width_, scratch_,
           is_attention ? Mixer::attention(loader, prefix, scratch_, kind) : Mixer::deltanet(loader, prefix, scratch_));
     }
     norm_ = loader.norm(loader.trunk() + "norm", width_);

@@ -37,7 +37,7 @@ MatrixPtr WeightLoader::stack(std::vector<Part> parts, int columns, MatrixLayout
   constexpr size_t kTakenTogether = 32;
   // A file may store the last rows apart, and in another format.
   if (const Tensor* tail = tensors_.find(parts.back().module + ".tail.weight");
-      tail != nullptr && !tail->shape.empty()) {
+      tail != nullptr && !tail->shape.empty() && parts.back().runs.empty()) {
     const auto rows = static_cast<int>(std::min<int64_t>(tail->shape.front(), parts.back().rows));
     parts.back().rows -= rows;
     parts.push_back({parts.back().module + ".tail", rows});
@@ -46,7 +46,15 @@ MatrixPtr WeightLoader::stack(std::vector<Part> parts, int columns, MatrixLayout
   workers_.for_each(parts.size(), kTakenTogether, [&](size_t index) {
     sources[index] = take_matrix(tensors_, parts[index].module, parts[index].rows, columns);
   });
-  return load(sources, layout);
+  std::vector<MatrixSource> own;
+  for (size_t index = 0; index < parts.size(); ++index) {
+    for (const RowRun& run : parts[index].runs) {
+      own.push_back(cut_rows(sources[index], run));
+      own.back().continues = &run != parts[index].runs.data();
+    }
+    if (parts[index].runs.empty()) own.push_back(std::move(sources[index]));
+  }
+  return load(own, layout);
 }
 
 MatrixPtr WeightLoader::load(std::span<const MatrixSource> parts, MatrixLayout layout) {
@@ -112,7 +120,10 @@ std::shared_ptr<Adaptation> WeightLoader::adaptable(const std::vector<Part>& par
   if (!parts.front().module.starts_with(trunk_)) return site.adaptation;
   for (const Part& part : parts) {
     site.modules.push_back(part.module.substr(trunk_.size()));
-    adaptation.starts[adaptation.parts + 1] = adaptation.starts[adaptation.parts] + part.rows;
+    site.outputs.push_back(part.rows);
+    site.runs.push_back(part.runs.empty() ? std::vector<RowRun>{{0, part.rows}} : part.runs);
+    int& end = adaptation.starts[adaptation.parts + 1] = adaptation.starts[adaptation.parts];
+    for (const RowRun& run : site.runs.back()) end += run.count;
     ++adaptation.parts;
   }
   return survey_.info.adapter_sites.emplace_back(site).adaptation;

@@ -24,6 +24,7 @@ class WeightLoader {
   struct Part {
     std::string module;
     int rows = 0;
+    std::vector<RowRun> runs;  // that this rank takes; none for all
   };
 
   // Without `progress` it only checks and counts: matrices have a shape and no contents, and vectors are empty.
@@ -36,6 +37,12 @@ class WeightLoader {
   [[nodiscard]] const std::string& trunk() const { return trunk_; }
   [[nodiscard]] int picture_rows() const { return picture_rows_; }
   [[nodiscard]] bool ties_embeddings() const { return ties_embeddings_; }
+
+  [[nodiscard]] const RankPlace& place() const { return backend_.place; }
+  // The least share of a matrix that ranks can take.
+  [[nodiscard]] int row_step(const std::string& module) const {
+    return tensors_.has(module + ".trellis") ? kTurnedValues : 1;
+  }
 
   // Norms multiply by 1 + w unless this is called.
   void use_plain_norms() { norm_offset_ = 0; }
@@ -68,7 +75,10 @@ class WeightLoader {
   RouteNotes give_route_notes(int chosen);
   // Lets adapters change a matrix of the trunk.
   std::shared_ptr<Adaptation> adaptable(const std::vector<Part>& parts, int columns, RowOrder input_order = {});
-  void count_host_table(size_t size_bytes) { survey_.info.host_table_bytes += size_bytes; }
+  void count_host_table(size_t size_bytes, int history) {
+    survey_.info.host_table_bytes += size_bytes;
+    survey_.info.table_history = std::max(survey_.info.table_history, history);
+  }
 
   // Call it last. Throws an Error if a tensor was passed over.
   ModelInfo finish(bool has_mtp, bool has_tower);

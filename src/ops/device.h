@@ -72,6 +72,14 @@ class Device {
   virtual void copy(void* to, const void* from, size_t size_bytes) = 0;
   virtual void wait() = 0;
 
+  // For memory in which each rank has other bytes. On the host they lie in the ranks' order, `size_bytes` for each.
+  virtual void upload_shares(void* device, const void* host, size_t size_bytes) { upload(device, host, size_bytes); }
+  virtual void download_shares(void* host, const void* device, size_t size_bytes) {
+    download(host, device, size_bytes);
+  }
+  // Throws an Error if it is known to have failed, even while it was idle.
+  virtual void expect_working() {}
+
   // Queues `work`, which may hold ops and copies with staging memory. A device may record it the first time it sees
   // `key`, and later replay that without calling it: equal keys promise equal calls with equal arguments.
   virtual void replay(uint64_t /*key*/, const std::function<void()>& work) { work(); }

@@ -53,6 +53,19 @@ struct Gather {
   }
 };
 
+// `out` gets every rank's columns. This rank's are the first of `in`.
+struct Share {
+  static constexpr const char* kName = "share";
+  const ColumnSplit& split;
+  RowsView in;
+  RowsView out;
+
+  [[nodiscard]] int check() const {
+    expect_vectors("share input", in, in.count, split.widest());
+    return expect_vectors("share output", out, in.count, split.whole());
+  }
+};
+
 // residual = bf16(residual + pending), unless `pending` is empty; then out = norm(residual).
 struct Normalize {
   static constexpr const char* kName = "norm";
@@ -241,9 +254,9 @@ struct Extend {
 }  // namespace op
 
 using Op =
-    std::variant<op::Embed, op::Gather, op::Normalize, op::Linear, op::Adapt, op::ApplyMlp, op::MixExperts, op::HcWrite,
-                 op::HcRead, op::AddNgram, op::Recur, op::Attend, op::ScreenLogits, op::Sample, op::Accept, op::Extend,
-                 op::CutPatches, op::AddAndCentre, op::Activate, op::TurnPatches, op::AttendPatches>;
+    std::variant<op::Embed, op::Gather, op::Share, op::Normalize, op::Linear, op::Adapt, op::ApplyMlp, op::MixExperts,
+                 op::HcWrite, op::HcRead, op::AddNgram, op::Recur, op::Attend, op::ScreenLogits, op::Sample, op::Accept,
+                 op::Extend, op::CutPatches, op::AddAndCentre, op::Activate, op::TurnPatches, op::AttendPatches>;
 
 const char* name_of(const Op& call);
 

@@ -10,6 +10,7 @@
 #include "ops/adaptation.h"
 #include "ops/batch.h"
 #include "ops/expert_cache.h"
+#include "ops/ranks.h"
 #include "ops/tensor.h"
 
 namespace lockstep {
@@ -64,6 +65,7 @@ struct Mlp {
   MatrixPtr down;
   std::shared_ptr<Adaptation> gate_up_adaptation = std::make_shared<Adaptation>();
   std::shared_ptr<Adaptation> down_adaptation = std::make_shared<Adaptation>();
+  ColumnSplit hidden;  // of what `gate_up` makes and `down` takes
 };
 
 // Where a layer writes the experts that a row chose, best first. A page holds [position][layer][rank].

@@ -25,7 +25,14 @@ using cudaGraphExec_t = EmulatedGraph*;
 struct EmulatedStream {
   cudaGraph_t capture = nullptr;
   const EmulatedStream* follows = nullptr;  // whose event it last waited for, and whose capture it shares
-  cudaError_t run(std::function<void()> work) const;
+  cudaError_t run(std::function<void()> work) const {
+    if (cudaGraph_t graph = capture != nullptr || follows == nullptr ? capture : follows->capture) {
+      graph->push_back(std::move(work));
+    } else {
+      work();
+    }
+    return cudaSuccess;
+  }
 };
 using cudaStream_t = EmulatedStream*;
 struct EmulatedEvent {

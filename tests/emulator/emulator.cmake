@@ -7,3 +7,8 @@ target_include_directories(lockstep_kernels BEFORE PRIVATE ${CMAKE_CURRENT_LIST_
 target_include_directories(lockstep_cuda BEFORE PRIVATE ${CMAKE_CURRENT_LIST_DIR})
 target_sources(lockstep_cuda PRIVATE ${CMAKE_CURRENT_LIST_DIR}/threads.cpp ${CMAKE_CURRENT_LIST_DIR}/runtime.cpp)
 target_link_libraries(lockstep_cuda PRIVATE ${BOOST_CONTEXT_LIBRARY})
+
+add_library(emulated_nccl SHARED ${CMAKE_CURRENT_LIST_DIR}/nccl.cpp)
+target_compile_options(emulated_nccl PRIVATE ${LOCKSTEP_HOST_FLAGS} -O1)
+set_target_properties(emulated_nccl PROPERTIES OUTPUT_NAME nccl SOVERSION 2 LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/nccl)
+add_dependencies(lockstep_cuda emulated_nccl)

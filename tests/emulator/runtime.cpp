@@ -4,22 +4,14 @@
 
 #include "cuda_runtime.h"
 
-cudaError_t EmulatedStream::run(std::function<void()> work) const {
-  if (cudaGraph_t graph = capture != nullptr || follows == nullptr ? capture : follows->capture) {
-    graph->push_back(std::move(work));
-  } else {
-    work();
-  }
-  return cudaSuccess;
-}
-
 const char* cudaGetErrorString(cudaError_t error) { return error == cudaSuccess ? "no error" : "out of memory"; }
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 cudaError_t cudaFuncSetAttribute(const void*, int, int) { return cudaSuccess; }
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, const void*) { return cudaSuccess; }
 
 cudaError_t cudaGetDeviceCount(int* count) {
-  *count = 1;
+  const char* listed = std::getenv("CUDA_VISIBLE_DEVICES");  // NOLINT(concurrency-mt-unsafe): nothing sets it
+  *count = listed == nullptr ? 1 : 1 + static_cast<int>(std::count(listed, listed + std::strlen(listed), ','));
   return cudaSuccess;
 }
 

@@ -10,7 +10,7 @@ from pathlib import Path
 LAYERS = (
     ("cli",),
     ("server", "diagnostics"),
-    ("engine",),
+    ("engine", "ranks"),
     ("models",),
     ("backends/cpu", "backends/cuda"),
     ("ops",),

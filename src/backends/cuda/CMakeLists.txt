@@ -26,7 +26,7 @@ set_target_properties(lockstep_kernels PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(lockstep_kernels PRIVATE lockstep_ops)
 add_library(lockstep_cuda STATIC ${host_sources} ${report} $<TARGET_OBJECTS:lockstep_kernels>)
 target_compile_options(lockstep_cuda PRIVATE ${LOCKSTEP_HOST_FLAGS} -O1)
-target_link_libraries(lockstep_cuda PUBLIC lockstep_ops)
+target_link_libraries(lockstep_cuda PUBLIC lockstep_ops PRIVATE ${CMAKE_DL_LIBS})
 
 set(stand_in 0)
 if(LOCKSTEP_CUDA_ARCHITECTURES MATCHES "^(8[069]|12[01])-on-90$")

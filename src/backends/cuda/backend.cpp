@@ -6,6 +6,7 @@
 #include "backends/cuda/context.h"
 #include "backends/cuda/cuda.h"
 #include "backends/cuda/experts/expert_cache.h"
+#include "backends/cuda/nccl.h"
 #include "backends/cuda/ops/ops.h"
 #include "backends/cuda/probes.h"
 #include "backends/cuda/screen/screen.h"
@@ -237,6 +238,15 @@ std::string cuda_unavailable_reason() {
   return fmt::format("this build's kernels do not load on the {} (sm_{}{}): {}; see LOCKSTEP_CUDA_ARCHITECTURES",
                      static_cast<const char*>(properties.name), properties.major, properties.minor,
                      cudaGetErrorString(loaded));
+}
+
+int cuda_device_count() {
+  int devices = 0;
+  return cudaGetDeviceCount(&devices) == cudaSuccess ? devices : 0;
+}
+
+std::unique_ptr<Exchange> make_nccl_exchange(const Backend& backend, const std::string& ticket) {
+  return cuda::join_nccl(dynamic_cast<cuda::CudaDevice&>(backend.device).context(), backend.place, ticket);
 }
 
 LoadTimes take_cuda_load_times(Backend& backend) {

@@ -1,5 +1,5 @@
 // The grids of GGUF's IQ types, as tools/gguf_grids.py prints them. They are data of the `gguf` package:
-// Copyright (c) 2023 Georgi Gerganov, under the MIT licence.
+// Copyright (c) 2023 Georgi Gerganov, under the MIT licence in grids.notice.
 //
 // An entry gives each value's rank among those of its grid: four of 3 bits in IQ3's, and else eight of 2, lowest first.
 #pragma once

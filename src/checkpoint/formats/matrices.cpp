@@ -328,7 +328,8 @@ size_t loaded_bytes(const MatrixSource& matrix) {
   if (matrix.format == WeightFormat::kMxfp8 || matrix.format == WeightFormat::kFp8)
     return values + values / kMxfp8Group;
   if (matrix.format == WeightFormat::kTrellis)
-    return matrix.codes.size_bytes + matrix.scales.size_bytes + matrix.biases.size_bytes;
+    return (matrix.codes.size_bytes + matrix.biases.size_bytes) * matrix.rows / matrix.stored_rows() +
+           matrix.scales.size_bytes;
   if (matrix.format == WeightFormat::kBlocks) {
     const BlockForm& form = facts_of(matrix.block).form;
     return values * (form.code_bytes() + 2 * form.record_halves()) / kStripColumns;

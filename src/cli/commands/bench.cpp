@@ -32,7 +32,9 @@ double median_of(std::vector<double> values) {
 class BenchCommand : public Command {
  public:
   void declare(Options& options) override {
-    flags_.declare_some(options, {"MODEL", "--backend", "--threads", "--gpu-memory-gib", "--prompt-chunk", "--ablate"});
+    flags_.declare_some(options, {"MODEL", "--backend", "--threads", "--gpu-memory-gib", "--prompt-chunk", "--ablate",
+                                  "--tp", "--rank", "--master", "--master-port"});
+    flags_.ranks.may_run_alone = true;
     declare_list(options, "--lanes", lanes_, "Streams in a round (default 1)", 1, 4096);
     declare_list(options, "--rows", rows_, "Rows a lane: 1 is plain, 4 has three drafts (default 1,4)", 1,
                  kMaxDrafts + 1);
@@ -111,6 +113,17 @@ class BenchCommand : public Command {
       measured.launches[launch].microseconds = median_of(times);
     }
     print_round_by_op(measured, bytes_per_second_);
+    if (flags_.ranks.count > 1) print_exchanges(measured, workspace.backend.place.exchange == nullptr);
+  }
+
+  static void print_exchanges(const MeasuredRound& measured, bool are_left_out) {
+    OpCost all;
+    for (const OpCost& cost : measured.costs) {
+      all.exchanges += cost.exchanges;
+      all.received_bytes += cost.received_bytes;
+    }
+    fmt::print("{} exchanges{} bring a rank {:.3f} MB\n", all.exchanges, are_left_out ? ", left out here," : "",
+               all.received_bytes / 1e6);
   }
 
   // Means, since the misses vary from round to round.

@@ -48,15 +48,15 @@ Json facts_json(const std::string& name, const ModelSurvey& survey, const ModelP
 class InfoCommand : public Command {
  public:
   void declare(Options& options) override {
-    flags_.declare_some(
-        options, {"MODEL", "--backend", "--context", "--parallel", "--prompt-chunk", "--drafts", "--prompt-cache-gib",
-                  "--gpu-memory-gib", "--no-vision", "--picture-tokens", "--draft-model", "--mmproj"});
+    flags_.declare_some(options, {"MODEL", "--backend", "--context", "--parallel", "--prompt-chunk", "--drafts",
+                                  "--prompt-cache-gib", "--gpu-memory-gib", "--no-vision", "--picture-tokens",
+                                  "--draft-model", "--mmproj", "--tp", "--tensor-parallel-size"});
     options.flag("--json", json_, "Print one JSON object, with sizes in bytes");
     options.example("lockstep info Qwen/Qwen3.5-0.8B --context 32768 --parallel 16");
   }
 
   int run() override {
-    const std::unique_ptr<Backend> backend = open_backend(flags_.device);
+    const std::unique_ptr<Backend> backend = open_own_backend(flags_);
     Checkpoint checkpoint = needs_download(flags_.model) ? Checkpoint(preview(*backend), flags_.given_files())
                                                          : Checkpoint(flags_.model, flags_.given_files());
     checkpoint.limit_picture_rows(flags_.engine.picture_rows);
@@ -72,6 +72,8 @@ class InfoCommand : public Command {
     line("architecture", fmt::format("{}, {} layers, {}", model.architecture, model.layers,
                                      model.has_mtp ? "with an MTP head" : "no MTP head"));
     if (model.picture_rows > 0) line("pictures", fmt::format("up to {} tokens each", model.picture_rows));
+    if (flags_.ranks.count > 1)
+      line("ranks", fmt::format("{}; the sizes are rank 0's, which has the most", flags_.ranks.count));
     line("vocabulary", std::to_string(model.vocabulary));
     line("positions", std::to_string(model.max_positions));
     line("weights", format_bytes(model.weight_bytes));

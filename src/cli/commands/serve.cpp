@@ -91,9 +91,14 @@ class ServeCommand final : public Command {
                    "Of the line logged for each request (default text)");
     options.example("lockstep serve Qwen/Qwen3.5-0.8B");
     options.example("lockstep serve ./my-model --parallel 32 --host 0.0.0.0 --api-key \"$KEY\"");
+    options.example("lockstep serve ./my-model --tp 2");
   }
 
   int run() override {
+    if (flags_.ranks.rank.value_or(0) > 0) {
+      serve_as_follower(flags_);
+      return 0;
+    }
     AccessRules& access = flags_.service.access;
     for (const std::string& key : read_keys()) access.key_digests.push_back(sha256_hex(key));
     settle_request_memory();

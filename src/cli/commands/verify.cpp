@@ -4,6 +4,7 @@
 #include "checkpoint/checkpoint.h"
 #include "cli/loading.h"
 #include "diagnostics/verify/equalities.h"
+#include "engine/round/workspace.h"
 
 namespace lockstep {
 namespace {
@@ -32,6 +33,14 @@ class VerifyCommand : public Command {
                                   loaded.model.reset();
                                   loaded.model = load_model(*loaded.checkpoint, *loaded.backend, place);
                                   return *loaded.model;
+                                },
+                                .reload_alone = [&]() -> std::pair<Backend&, Model&> {
+                                  loaded.model.reset();
+                                  loaded.backend->device.forget(0);
+                                  loaded.own_backend->place = {};
+                                  loaded.model =
+                                      load_for_engine(*loaded.checkpoint, *loaded.own_backend, flags_.engine);
+                                  return {*loaded.own_backend, *loaded.model};
                                 }};
     const auto rows = verify_equalities(*loaded.backend, *loaded.model, flags_.engine, options);
     return std::ranges::count(rows, Verdict::kDiffers, &EqualityRow::verdict) == 0 ? 0 : 1;

@@ -79,6 +79,10 @@ Child::~Child() {
   close(output_);
 }
 
+void Child::signal(int number) const {
+  if (id_ > 0) kill(id_, number);
+}
+
 std::optional<std::string> Child::read_line() {
   std::string line;
   for (char letter = 0; read(output_, &letter, 1) == 1; line += letter) {

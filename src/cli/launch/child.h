@@ -24,6 +24,7 @@ class Child {
   Child& operator=(const Child&) = delete;
   ~Child();
 
+  void signal(int number) const;
   // Nothing at the end of its output.
   std::optional<std::string> read_line();
   // Its status as a shell gives it. Meanwhile the terminal's signals are left to it, and SIGTERM is passed on.

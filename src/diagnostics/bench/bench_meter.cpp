@@ -16,7 +16,14 @@ void add_product(OpCost& cost, const Matrix& matrix, int rows, double share = 1)
   cost.flops += 2.0 * rows * matrix.outputs() * matrix.inputs();
 }
 
+void add_exchange(OpCost& cost, const ColumnSplit& split, int rows) {
+  if (!split.is_split()) return;
+  ++cost.exchanges;
+  cost.received_bytes += static_cast<double>(sizeof(Bf16)) * rows * split.widest() * (split.place.ranks - 1);
+}
+
 void add_mlp(OpCost& cost, const Mlp& mlp, int rows, double share = 1) {
+  add_exchange(cost, mlp.hidden, rows);
   add_product(cost, *mlp.gate_up, rows, share);
   add_product(cost, *mlp.down, rows, share);
 }
@@ -86,6 +93,11 @@ void Meter::add(OpCost& cost, const op::Gather& call) { add_rows(cost, {call.out
 void Meter::add(OpCost& cost, const op::Sample& call) { add_rows(cost, {call.logits}); }
 void Meter::add(OpCost& cost, const op::HcWrite& call) {
   add_rows(cost, {call.residuals.values, call.residuals.pending});
+}
+
+void Meter::add(OpCost& cost, const op::Share& call) {
+  add_rows(cost, {call.out});
+  add_exchange(cost, call.split, call.in.count);
 }
 
 void Meter::add(OpCost& cost, const op::Normalize& call) {

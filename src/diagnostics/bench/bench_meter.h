@@ -14,6 +14,8 @@ struct OpCost {
   double bytes = 0;
   double flops = 0;
   int experts = 0;  // routed experts that some row chose
+  int exchanges = 0;
+  double received_bytes = 0;  // from other ranks
 };
 
 // Counts what a round's ops cost. Counting waits for the device at each op, so it is done in a round of its own; at all
@@ -34,6 +36,7 @@ class Meter : public OpWatcher {
   static void add(OpCost& /*cost*/, const auto& /*call*/) {}
   static void add(OpCost& cost, const op::Embed& call);
   static void add(OpCost& cost, const op::Gather& call);
+  static void add(OpCost& cost, const op::Share& call);
   static void add(OpCost& cost, const op::Normalize& call);
   static void add(OpCost& cost, const op::Linear& call);
   static void add(OpCost& cost, const op::ApplyMlp& call);

@@ -4,6 +4,7 @@
 #include "diagnostics/cases/cases.h"
 #include "diagnostics/contract/host_matrix.h"
 #include "diagnostics/contract/row_op.h"
+#include "models/shares.h"
 
 namespace lockstep::contract {
 namespace {
@@ -77,6 +78,30 @@ void check_linear(Trial& trial, const LinearShape& shape, LinearFault fault = nu
   }
   if (fault != nullptr)
     op.tamper = [&](const RowPass& pass) { fault(trial.backend, parts[0], pass.views[0], pass.views[1]); };
+  check_row_op(trial, op);
+}
+
+// As two ranks hold it: one has the rows before `first`, and the other the rest, in two runs.
+void check_shares(Trial& trial, Stored stored, int rows, int columns, HostMatrix::Options options) {
+  Dice dice(rows);
+  const HostMatrix whole(dice, stored, rows, columns, options);
+  const bool is_trellis = whole.source().format == WeightFormat::kTrellis;
+  const int first = is_trellis ? kTurnedValues : 24;
+  const int second = is_trellis ? kTurnedValues : 16;
+  std::array parts = {cut_rows(whole.source(), {0, first}), cut_rows(whole.source(), {first, second}),
+                      cut_rows(whole.source(), {first + second, rows - first - second})};
+  parts[2].continues = true;
+  const MatrixPtr matrix = load_part(trial.backend, whole);
+  const MatrixPtr early = trial.backend.weights.load(std::span(parts).first(1), {});
+  const MatrixPtr late = trial.backend.weights.load(std::span(parts).last(2), {});
+  RowOp op = matrix_op(columns, rows, whole.cancels());
+  op.most_rows = kControlRows;
+  op.launch = [&](const RowPass& pass) { trial.backend.ops.run(op::Linear{*matrix, pass.views[0], pass.views[1]}); };
+  op.variant = [&](const RowPass& pass) {
+    trial.backend.ops.run(op::Linear{*early, pass.views[0], pass.views[1].columns(0, first)});
+    trial.backend.ops.run(op::Linear{*late, pass.views[0], pass.views[1].columns(first, rows - first)});
+  };
+  op.reference = [&](const RowInputs& in) { return std::vector{Approxes{}, sampled_products(whole, in.fields[0], 1)}; };
   check_row_op(trial, op);
 }
 
@@ -240,6 +265,28 @@ void add_linear_cases(Cases& cases) {
          {128, {{trellis_of(1.5), 16}, {trellis_of(2.5), 16}, {trellis_of(3.5), 16}}, {}, 17});
   linear("exl3 40x1664", {1664, {{trellis_of(7), 40}}, {}, 1025});
   linear("Q5_0 in another order of rows 52x96", {96, {{blocks_of("Q5_0"), 52}}, {.row_order = {4, 2, 3, 4}}, 17});
+
+  const auto shares = [&](const std::string& name, Stored stored, int rows, int columns,
+                          HostMatrix::Options options = {}) {
+    cases.add("linear/shares of " + name, [=](Trial& trial) { check_shares(trial, stored, rows, columns, options); });
+  };
+  shares("f16", kF16, 77, 72);
+  shares("nvfp4", kCompressedNvfp4, 80, 224);
+  shares("a recipe", kMxfp8, 77, 96, {.recipe = true});
+  shares("block-fp8", kBlockFp8, 152, 200);
+  shares("affine3", kAffine3, 77, 96);
+  shares("fp8 by row", kFp8ByRow, 77, 96);
+  shares("mxfp4", kMxfp4, 77, 96);
+  shares("int3", kInt3ByRowF32, 77, 96);
+  shares("gptq", kGptqV2Of3F16, 77, 128);
+  shares("awq", kAwqF16, 72, 96);
+  shares("Q4_K", blocks_of("Q4_K"), 77, 256);
+  shares("Q5_0 in another order", blocks_of("Q5_0"), 52, 96, {.row_order = {4, 2, 3, 4}});
+  shares("exl3", trellis_of(2.5), 300, 200);
+  if (cases.published) {
+    shares("published mxfp8", kMxfp8, 16384, 2560);
+    shares("published exl3", trellis_of(3), 10240, 1024);
+  }
 
   const auto subset = [&](const std::string& name, Stored stored, int full_rows, int columns, int rows) {
     cases.add("linear/subset " + name, [=](Trial& trial) { check_subset(trial, stored, full_rows, columns, rows); });

@@ -1,4 +1,4 @@
-// embed, gather and norm.
+// embed, gather, share and norm.
 #include <cstddef>
 
 #include "diagnostics/cases/cases.h"
@@ -40,6 +40,41 @@ void check_gather(Trial& trial, int width) {
   };
   check_row_op(trial, op);
   source.collect();
+}
+
+// As though every rank had made the same values.
+class EchoedExchange final : public Exchange {
+ public:
+  EchoedExchange(Device& device, int ranks) : device_(device), ranks_(ranks) {}
+
+  void gather(const void* own, void* all, size_t size_bytes) override {
+    for (int rank = 0; rank < ranks_; ++rank)
+      device_.copy(static_cast<std::byte*>(all) + rank * size_bytes, own, size_bytes);
+  }
+
+ private:
+  Device& device_;
+  int ranks_;
+};
+
+void check_share(Trial& trial, int tables, const std::vector<int>& counts) {
+  const auto ranks = static_cast<int>(counts.size());
+  EchoedExchange exchange(trial.backend.device, ranks);
+  ColumnSplit split{.place = {1, ranks, &exchange}, .tables = tables};
+  for (int rank = 0; rank < ranks; split.width += counts[rank++]) {
+    split.starts[rank] = split.width;
+    split.counts[rank] = counts[rank];
+  }
+  RowOp op{.fields = {{"in", split.widest()}, {"out", split.whole(), Field::Role::kOutput}}};
+  op.launch = [&](const RowPass& pass) { trial.backend.ops.run(op::Share{split, pass.views[0], pass.views[1]}); };
+  op.reference = [&](const RowInputs& in) {
+    Approxes out;
+    for (ptrdiff_t table = 0; table < tables; ++table) {
+      for (const int count : counts) std::copy_n(in.fields[0].begin() + table * count, count, std::back_inserter(out));
+    }
+    return std::vector{Approxes{}, out};
+  };
+  check_row_op(trial, op);
 }
 
 void check_norm(Trial& trial, int width, bool pending, const std::function<void(RowOp&)>& plant = {}) {
@@ -125,6 +160,9 @@ void add_row_cases(Cases& cases) {
 
   cases.add("gather/136", [](Trial& trial) { check_gather(trial, 136); });
   if (cases.published) cases.add("gather/published", [](Trial& trial) { check_gather(trial, 10240); });
+
+  cases.add("share/two ranks, three tables", [](Trial& trial) { check_share(trial, 3, {16, 16}); });
+  cases.add("share/four uneven ranks", [](Trial& trial) { check_share(trial, 1, {256, 128, 136, 8}); });
 
   cases.add("norm/72", [](Trial& trial) { check_norm(trial, 72, false); });
   cases.add("norm/584 pending", [](Trial& trial) { check_norm(trial, 584, true); });

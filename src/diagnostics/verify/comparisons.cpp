@@ -249,6 +249,12 @@ Finding compare_restored(Backend& backend, Model& model, EngineOptions options, 
   return finding;
 }
 
+Finding compare_alone_again(Engine& engine, std::span<const Specimen> specimens) {
+  Finding finding;
+  compare_alone(finding, engine, specimens, false);
+  return finding;
+}
+
 Finding compare_small_card(Backend& backend, Model& model, const EngineOptions& options,
                            std::span<const Specimen> specimens) {
   Engine engine(backend, model, options);

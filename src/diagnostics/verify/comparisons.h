@@ -38,6 +38,9 @@ struct Comparison {
 };
 extern const std::array<Comparison, 5> kComparisons;
 
+// Each specimen as it was made, but through another engine.
+Finding compare_alone_again(Engine& engine, std::span<const Specimen> specimens);
+
 // These make engines of their own, so no other may be running.
 Finding compare_restored(Backend& backend, Model& model, EngineOptions options, std::span<const Specimen> specimens);
 // `model` has an expert cache, and the specimens were made with more of its experts on the device.

@@ -98,6 +98,19 @@ Finding check_small_card(Backend& backend, const ExpertSizes experts, const Engi
   return finding;
 }
 
+Finding check_one_rank(int ranks, const EngineOptions& served, const VerifyOptions& options,
+                       std::span<const Specimen> specimens) {
+  std::optional<Engine> engine;
+  try {
+    const auto [backend, model] = options.reload_alone();
+    engine.emplace(backend, model, served);
+  } catch (const Error& error) {
+    return {.shortfall = fmt::format("one rank cannot run it: {}", error.what())};
+  }
+  return {compare_alone_again(*engine, specimens).difference,
+          fmt::format("{} prompts on one rank, against {} ranks", specimens.size(), ranks)};
+}
+
 }  // namespace
 
 const char* verdict_word(Verdict verdict) {
@@ -158,6 +171,8 @@ std::vector<EqualityRow> verify_equalities(Backend& backend, Model& model, const
   served.prompt_cache_dir.clear();
   if (options.reload && can_split_experts(info, backend.device.info()))
     add_row("small card = large card", check_small_card(backend, info.experts, served, options, specimens));
+  if (options.reload_alone && backend.place.ranks > 1)
+    add_row("several GPUs = one", check_one_rank(backend.place.ranks, served, options, specimens));
   return rows;
 }
 

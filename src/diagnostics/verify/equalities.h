@@ -24,6 +24,8 @@ struct VerifyOptions {
   std::function<void(const EqualityRow&)> show;  // told of each row as it is done
   // Destroys the model and loads it again. Without this, no expert cache is checked.
   std::function<Model&(const ExpertPlacer&)> reload;
+  // With several ranks: destroys the model, and loads it whole on this rank's own backend.
+  std::function<std::pair<Backend&, Model&>()> reload_alone;
 };
 
 // Checks the equalities through an engine of its own, greedy and sampled, on short prompts and on one past the

@@ -39,6 +39,15 @@ class Tracer::TracedModel : public Model {
   }
   RowsView step_chain(Ops& ops, const Chain& chain) override { return inner_.step_chain(ops, chain); }
 
+  void run_tower(const Backend& backend, const Picture& picture, int piece, int shelf_row) override {
+    inner_.run_tower(backend, picture, piece, shelf_row);
+  }
+  void call_largest_picture(Ops& ops) override { inner_.call_largest_picture(ops); }
+  bool bring_adapter(Device& device, const Adapter& adapter, AdapterRoom room) override {
+    return inner_.bring_adapter(device, adapter, room);
+  }
+  void drop_adapters() override { inner_.drop_adapters(); }
+
  private:
   Tracer& tracer_;
   Model& inner_;

@@ -24,18 +24,20 @@ constexpr double kSnapshotWorth = 32;
 std::string root_name(const Workspace& workspace, const EngineOptions& options) {
   const DeviceInfo device = workspace.device.info();
   const LayerBytes& bytes = workspace.model.info().lane_bytes;
-  return sha256_hex(fmt::format("{} {} {} {} {} {} {}", options.weights_identity, kArithmeticVersion, device.backend,
-                                device.generation, bytes.slot, bytes.page, window_drafts(options) > 0));
+  return sha256_hex(fmt::format("{} {} {} {} {} {} {} {}", options.weights_identity, kArithmeticVersion, device.backend,
+                                device.generation, bytes.slot, bytes.page, window_drafts(options) > 0,
+                                workspace.backend.place.ranks));
 }
 
 }  // namespace
 
 PrefixArchive::PrefixArchive(Workspace& workspace, const EngineOptions& options)
     : device_(workspace.device),
+      ranks_(workspace.backend.place.ranks),
       memory_(workspace.store.memory()),
       root_(root_name(workspace, options)),
       archives_all_(options.archives_all),
-      blocks_(device_, memory_.page_bytes, workspace.plan.host_cache_bytes) {
+      blocks_(device_, ranks_ * memory_.page_bytes, workspace.plan.host_cache_bytes) {
   if (options.prompt_cache_dir.empty() || blocks_.most() == 0) return;
   if (options.weights_identity.empty()) fail("a folder of prefixes needs the identity of the weights");
   folder_.emplace(options.prompt_cache_dir, gibibytes(options.prompt_cache_dir_gib));
@@ -114,7 +116,7 @@ std::shared_ptr<PrefixPiece> PrefixArchive::make_piece(const std::string& name,
   auto piece = std::make_shared<PrefixPiece>();
   piece->name = name;
   for (std::byte* block : blocks_.take(shape.size()))
-    piece->parts.emplace_back(block, shape[piece->parts.size()].size());
+    piece->parts.emplace_back(block, ranks_ * shape[piece->parts.size()].size());
   by_name_[name] = pieces_.insert(pieces_.end(), piece);
   return piece;
 }
@@ -143,9 +145,10 @@ void PrefixArchive::finish_copies(size_t size_bytes, Instant start) {
 bool PrefixArchive::keep(const PrefixKey& key, int length, int slot, std::span<const int> pages) {
   const size_t page_bytes = memory_.page_bytes * pages_for(length);
   const size_t room = std::max(blocks_.most() * blocks_.block_bytes(), folder_ ? folder_->cap_bytes() / 8 * 7 : 0);
-  if (blocks_.most() == 0 || page_bytes + round_up(memory_.slot_bytes, memory_.page_bytes) > room) return true;
-  const double weighed =
-      kPageWorth * static_cast<double>(page_bytes) + kSnapshotWorth * static_cast<double>(memory_.slot_bytes);
+  if (blocks_.most() == 0 || ranks_ * (page_bytes + round_up(memory_.slot_bytes, memory_.page_bytes)) > room)
+    return true;
+  const double weighed = kPageWorth * static_cast<double>(ranks_ * page_bytes) +
+                         kSnapshotWorth * static_cast<double>(ranks_ * memory_.slot_bytes);
   if (!archives_all_ && weighed / copy_bytes_per_second_ > reading_.seconds(length)) return true;
 
   std::vector<std::string> names = page_names(key, length);
@@ -169,7 +172,7 @@ bool PrefixArchive::keep(const PrefixKey& key, int length, int slot, std::span<c
   for (const auto& [piece, at] : made) {
     const std::vector<std::span<std::byte>> from = device_parts(at, length, slot, pages);
     for (size_t part = 0; part < from.size(); ++part)
-      device_.download(piece->parts[part].data(), from[part].data(), from[part].size());
+      device_.download_shares(piece->parts[part].data(), from[part].data(), from[part].size());
     copied += piece->size_bytes();
   }
   finish_copies(copied, start);
@@ -198,7 +201,7 @@ std::unique_ptr<Restoration> PrefixArchive::find(const PrefixKey& key, int held,
   for (size_t index = found->next; index < names.size(); ++index) {
     const size_t size_bytes =
         memory_.page_bytes + (std::cmp_less(index, length / kPageTokens) ? 0 : memory_.slot_bytes);
-    seconds += static_cast<double>(size_bytes) /
+    seconds += static_cast<double>(ranks_ * size_bytes) /
                (by_name_.contains(names[index]) ? copy_bytes_per_second_ : disk_bytes_per_second_);
   }
   if (!archives_all_ && seconds > reading_.seconds(length - held)) {
@@ -238,7 +241,7 @@ PrefixArchive::Progress PrefixArchive::restore(Restoration& restoration, int slo
   for (; !held.empty() && has_arrived() && copied < kMostStepBytes; held.pop_front(), ++next) {
     const std::vector<std::span<std::byte>> to = device_parts(next, length, slot, pages);
     for (size_t part = 0; part < to.size(); ++part)
-      device_.upload(to[part].data(), held.front()->parts[part].data(), to[part].size());
+      device_.upload_shares(to[part].data(), held.front()->parts[part].data(), to[part].size());
     copied += held.front()->size_bytes();
   }
   finish_copies(copied, start);

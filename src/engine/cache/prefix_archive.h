@@ -64,6 +64,7 @@ class PrefixArchive {
   void finish_copies(size_t size_bytes, Instant start);
 
   Device& device_;
+  size_t ranks_;  // a piece holds the shares of all
   LaneMemory memory_;
   std::string root_;
   bool archives_all_;

@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "base/restoring.h"
-#include "models/tower.h"
 
 namespace lockstep {
 namespace {
@@ -66,7 +65,7 @@ Round::Round(const RoundParts& parts)
     if (const int rows = std::min(logit_rows_, kMostScreenedRows); screen_ != nullptr)
       draw({limits_.rows, limits_.lanes, rows, true});
     if (model.info().has_mtp) launch_chain(largest, {0, limits.lanes}, 1);
-    if (model.tower() != nullptr) model.tower()->call_largest(backend_.ops);
+    if (model.tower() != nullptr) model.call_largest_picture(backend_.ops);
   };
   size_bytes_ = memory.size_bytes() + backend_.ops.reserve_scratch(largest_round, parts.kind);
 }

@@ -7,9 +7,7 @@
 
 namespace lockstep {
 
-AdapterShelf::~AdapterShelf() {
-  for (const AdapterSite& site : workspace_.model.info().adapter_sites) site.adaptation->changes = nullptr;
-}
+AdapterShelf::~AdapterShelf() { workspace_.model.drop_adapters(); }
 
 void AdapterShelf::tend(std::span<const SequencePtr> seated) {
   ++rounds_;
@@ -47,24 +45,10 @@ int AdapterShelf::place_of(const AdapterPtr& adapter) {
 
 void AdapterShelf::bring(const Adapter& adapter, int index) {
   Device& device = workspace_.device;
-  const std::vector<AdapterSite>& sites = workspace_.model.info().adapter_sites;
-  std::vector<LowRank> changes(sites.size() * kMostAdaptedParts);
-  if (!table_) table_ = device.allocate(places_.size() * changes.size() * sizeof(LowRank));
-  const Buffer& values = places_[index].values;
-  bool reaches_further = false;
-  for (const Adapter::Change& change : adapter.changes) {
-    const Bf16* down = values.data<Bf16>() + change.offset;
-    const AdapterSite& site = sites[change.site];
-    changes[change.site * kMostAdaptedParts + change.part] = {down, down + ptrdiff_t{change.rank} * site.inputs,
-                                                              change.rank, change.scale};
-    reaches_further = reaches_further || site.adaptation->changes == nullptr;
-    site.adaptation->changes = table_.data<LowRank>() + change.site * kMostAdaptedParts;
-    site.adaptation->stride = static_cast<int>(changes.size());
-  }
-  if (reaches_further) workspace_.round->renew_adapted_passes();
-  device.upload(values.data(), adapter.values.data(), values.size_bytes());
-  device.upload(table_.data<LowRank>() + index * changes.size(), changes.data(), changes.size() * sizeof(LowRank));
-  device.wait();
+  const size_t sites = workspace_.model.info().adapter_sites.size();
+  if (!table_) table_ = device.allocate(places_.size() * sites * kMostAdaptedParts * sizeof(LowRank));
+  const AdapterRoom room{places_[index].values.data<Bf16>(), table_.data<LowRank>(), index};
+  if (workspace_.model.bring_adapter(device, adapter, room)) workspace_.round->renew_adapted_passes();
 }
 
 }  // namespace lockstep

@@ -14,7 +14,10 @@ std::span<const PlacedPicture> unread_pictures(const Sequence& sequence) {
 }  // namespace
 
 PictureShelf::PictureShelf(Workspace& workspace)
-    : backend_(workspace.backend), tower_(workspace.model.tower()), pass_rows_(workspace.round->limits().rows) {}
+    : backend_(workspace.backend),
+      model_(workspace.model),
+      tower_(workspace.model.tower()),
+      pass_rows_(workspace.round->limits().rows) {}
 
 bool PictureShelf::holds(const Entry& entry, const Sequence& sequence, const PlacedPicture& placed) {
   return entry.digest == placed.picture->digest && entry.salt == sequence.request.cache_salt;
@@ -57,7 +60,7 @@ bool PictureShelf::work(std::span<Sequence* const> reading, double seconds) {
   const Instant start = now();
   bool has_worked = false;
   while ((job_.picture || start_job(reading)) && (!has_worked || seconds_since(start) < seconds)) {
-    tower_->run(backend_, *job_.picture, job_.piece, job_.entry.first);
+    model_.run_tower(backend_, *job_.picture, job_.piece, job_.entry.first);
     backend_.device.wait();
     has_worked = true;
     if (++job_.piece < tower_->pieces(*job_.picture)) continue;

@@ -47,6 +47,7 @@ class PictureShelf {
   bool make_room(std::span<Sequence* const> reading, int first, int end);
 
   Backend backend_;
+  Model& model_;
   const Tower* tower_;
   int pass_rows_;
   std::list<Entry> entries_;

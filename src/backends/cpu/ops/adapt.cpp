@@ -45,35 +45,38 @@ void adapt_rows(ThreadPool& pool, const op::Adapt& call, Grid<float> scratch) {
 }  // namespace
 
 MlpRun::MlpRun(Context& work, const Mlp& mlp, const Batch& batch, int rows)
-    : work_(work), mlp_(mlp), batch_(batch), hidden_(work.take_rows(rows, mlp.down->inputs())) {
+    : work_(work), mlp_(mlp), batch_(batch), hidden_(work, mlp.hidden, work.take_rows(rows, mlp.down->inputs())) {
   if (!batch.adapts) return;
-  sums_ = work.take<float>(rows, 2 * hidden_.width);
-  const int widest = std::max(hidden_.width, mlp.down->outputs());
+  sums_ = work.take<float>(rows, 2 * hidden_.own().width);
+  const int widest = std::max({mlp.gate_up->inputs(), mlp.down->inputs(), mlp.down->outputs()});
   scratch_ = work.take_per_thread<float>(change_scratch(widest, widest));
 }
 
 // A changed row needs the gates' and ups' sums themselves, so that product is made again.
 void MlpRun::run(InputChunk* room, RowsView in, RowsView out) const {
   ThreadPool& pool = work_.pool;
-  multiply(pool, room, {.matrix = *mlp_.gate_up, .in = in, .rounded = hidden_, .gated = true});
+  const RowsView hidden = hidden_.own();
+  multiply(pool, room, {.matrix = *mlp_.gate_up, .in = in, .rounded = hidden, .gated = true});
   if (const Adaptation& adaptation = *mlp_.gate_up_adaptation; adaptation.applies(batch_)) {
     multiply(pool, room, {.matrix = *mlp_.gate_up, .in = in, .sums = sums_});
     pool.run(in.count, int64_t{kRankStep} * (in.width + sums_.width), [&](int row, int thread) {
       const int adapter = batch_.rows[row].adapter;
       if (adaptation.change(adapter, 0).rank + adaptation.change(adapter, 1).rank == 0) return;
-      const auto width = static_cast<size_t>(hidden_.width);
+      const auto width = static_cast<size_t>(hidden.width);
       float* gates = sums_[row];
       for (int part = 0; part < 2; ++part) {
         if (const LowRank change = adaptation.change(adapter, part); change.rank > 0)
           add_change(change, in.row(row), in.width, {gates + part * width, width}, scratch_[thread]);
       }
-      silu_all(gates, hidden_.width);
+      silu_all(gates, hidden.width);
       std::transform(gates, gates + width, gates + width, gates, std::multiplies());
-      narrow(gates, hidden_.width, hidden_.row(row));
+      narrow(gates, hidden.width, hidden.row(row));
     });
   }
-  multiply(pool, room, {.matrix = *mlp_.down, .in = hidden_, .rounded = out});
-  if (mlp_.down_adaptation->applies(batch_)) adapt_rows(pool, {*mlp_.down_adaptation, batch_, hidden_, out}, scratch_);
+  hidden_.share();
+  multiply(pool, room, {.matrix = *mlp_.down, .in = hidden_.whole(), .rounded = out});
+  if (mlp_.down_adaptation->applies(batch_))
+    adapt_rows(pool, {*mlp_.down_adaptation, batch_, hidden_.whole(), out}, scratch_);
 }
 
 void cpu_run(Context& work, const op::ApplyMlp& call) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backends/cpu/ops/linear.h"
+#include "backends/cpu/ops/share.h"
 
 namespace lockstep {
 
@@ -16,7 +17,7 @@ class MlpRun {
   Context& work_;
   const Mlp& mlp_;
   const Batch& batch_;
-  RowsView hidden_;
+  SharedRows hidden_;
   Grid<float> sums_;
   Grid<float> scratch_;
 };

@@ -79,7 +79,7 @@ void cpu_run(Context& work, const op::MixExperts& call) {
   const int inner = experts.routed.down->inputs();
   const int shared_inner = shared ? experts.shared.down->inputs() : 0;
   InputChunk* room = take_input_room(work, most_sorted, std::max({in.width, inner, shared_inner}));
-  const RowsView hidden = work.take_rows(most_sorted, inner);
+  const SharedRows hidden(work, experts.routed.hidden, work.take_rows(most_sorted, inner));
   const RowsView outputs = work.take_rows(most_sorted, out.width);
   const auto shared_run = shared ? std::optional(MlpRun(work, experts.shared, batch, rows)) : std::nullopt;
   const Grid<float> logits = work.take<float>(rows, experts.router->outputs());
@@ -97,9 +97,10 @@ void cpu_run(Context& work, const op::MixExperts& call) {
   if (groups.empty()) return;
 
   multiply(pool, room,
-           {.matrix = *experts.routed.gate_up, .in = in, .in_rows = input_rows, .rounded = hidden, .gated = true},
+           {.matrix = *experts.routed.gate_up, .in = in, .in_rows = input_rows, .rounded = hidden.own(), .gated = true},
            groups);
-  multiply(pool, room, {.matrix = *experts.routed.down, .in = hidden, .rounded = outputs}, groups);
+  hidden.share();
+  multiply(pool, room, {.matrix = *experts.routed.down, .in = hidden.whole(), .rounded = outputs}, groups);
   if (shared_run) shared_run->run(room, in, out);
 
   pool.run(rows, int64_t{experts.chosen} * out.width, [&](int row, int thread) {

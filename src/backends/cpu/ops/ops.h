@@ -10,6 +10,7 @@ namespace lockstep {
 
 void cpu_run(Context& work, const op::Embed& call);
 void cpu_run(Context& work, const op::Gather& call);
+void cpu_run(Context& work, const op::Share& call);
 void cpu_run(Context& work, const op::Normalize& call);
 void cpu_run(Context& work, const op::Linear& call);
 void cpu_run(Context& work, const op::Adapt& call);

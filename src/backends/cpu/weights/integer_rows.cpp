@@ -18,7 +18,10 @@ std::vector<uint8_t> cut_runs(const ByteSource& tensor, size_t runs, size_t firs
 
 }  // namespace
 
-IntegerRows::IntegerRows(const MatrixSource& source, int first_row, int rows) {
+IntegerRows::IntegerRows(const MatrixSource& source, int first_row, int rows) : skipped_(first_row % 32) {
+  // Every stream starts a new word at a multiple of 32 rows.
+  first_row -= skipped_;
+  rows += skipped_;
   const size_t groups = source.columns / source.group;
   const size_t words = stream_words(source.columns, source.bits);
   // Each takes a tensor with `count` things for each row: of `each` bytes, or the numbers of `count` streams.
@@ -48,6 +51,7 @@ IntegerRows::IntegerRows(const MatrixSource& source, int first_row, int rows) {
 }
 
 void IntegerRows::read(int row, uint32_t* words, uint8_t* scales) const {
+  row += skipped_;
   const auto count = static_cast<int>(stream_words(view_.columns, view_.bits));
   for (int word = 0; word < count; ++word) {
     if (view_.packing == AffinePacking::kAwq) {

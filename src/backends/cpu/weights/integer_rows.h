@@ -11,7 +11,6 @@ namespace lockstep {
 // rows are fetched together.
 class IntegerRows {
  public:
-  // `first_row` is a multiple of 32, where every stream starts a new word.
   IntegerRows(const MatrixSource& source, int first_row, int rows);
   IntegerRows(const IntegerRows&) = delete;
   IntegerRows& operator=(const IntegerRows&) = delete;
@@ -21,6 +20,7 @@ class IntegerRows {
   void read(int row, uint32_t* words, uint8_t* scales) const;
 
  private:
+  int skipped_;
   std::vector<uint8_t> codes_;
   std::vector<uint8_t> scales_;
   std::vector<uint8_t> zero_points_;

@@ -135,8 +135,10 @@ void patch_scales(const Panel* panels, const MatrixSource& source) {
   const int per_row = panel_layout(source).groups();
   for (const uint32_t exception : exceptions) {
     const auto index = static_cast<int>(exception & 0xFFFFFFU);
-    const int row = index / per_row;
-    if (row >= source.rows) fail("{}: the scale exception at {} is past the matrix", source.name, index);
+    if (index / per_row >= source.stored_rows())
+      fail("{}: the scale exception at {} is past the matrix", source.name, index);
+    const int row = index / per_row - source.rows_before;
+    if (row < 0 || row >= source.rows) continue;
     *PanelRow(panels[row / kPanelRows], row % kPanelRows).scale(index % per_row) =
         static_cast<std::byte>(exception >> 24);
   }
@@ -185,7 +187,7 @@ MatrixPtr CpuMatrix::load(ThreadPool& pool, WeightArena& arena, std::span<const 
   const std::vector<int>& starts = matrix->part_starts_;
   pool.run(starts.back(), int64_t{kPanelRows} * matrix->inputs(), [&](int panel, int /*thread*/) {
     const auto part = std::upper_bound(starts.begin(), starts.end(), panel) - starts.begin() - 1;
-    fill_panel(matrix->panels_[panel], parts[part], (panel - starts[part]) * kPanelRows);
+    fill_panel(matrix->panels_[panel], parts[part], parts[part].rows_before + (panel - starts[part]) * kPanelRows);
   });
   const TrellisPart* trellis = matrix->trellises_.data();
   for (size_t part = 0; part < parts.size(); ++part) {

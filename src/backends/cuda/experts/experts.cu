@@ -7,6 +7,7 @@
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/ops/adapt.h"
 #include "backends/cuda/ops/ops.h"
+#include "backends/cuda/ops/share.h"
 
 namespace lockstep::cuda {
 namespace {
@@ -119,8 +120,10 @@ void run(Context& context, const op::MixExperts& call) {
                         in.count,       stride,           experts.count,
                         experts.chosen, experts.normalize};
   const RowsView hidden = scratch_hidden(context, experts.routed, pairs);
+  const ColumnSplit& split = experts.routed.hidden;
+  const RowsView own = own_columns(context, split, hidden);
   const RowsView routed = context.scratch_rows(pairs, out.width);
-  ExpertProducts products{{packed_of(*experts.routed.gate_up), in, Output::of(hidden, Output::Kind::kGated)},
+  ExpertProducts products{{packed_of(*experts.routed.gate_up), in, Output::of(own, Output::Kind::kGated)},
                           {packed_of(*experts.routed.down), hidden, Output::of(routed)}};
 
   std::vector<Product> first = band_products(*experts.router, in, {Output::Kind::kFloat, logits, stride});
@@ -137,10 +140,11 @@ void run(Context& context, const op::MixExperts& call) {
   }
   multiply(context, first);
   const auto& bank = static_cast<const PackedMatrix&>(*experts.routed.gate_up);
-  if (bank.cache) {
-    bank.cache->fetch(bank.cached_layer, routing, in, stride);
-    products.between = [&] { bank.cache->end_product(); };
-  }
+  if (bank.cache) bank.cache->fetch(bank.cached_layer, routing, in, stride);
+  products.between = [&] {
+    if (bank.cache) bank.cache->end_product();
+    share_columns(context, split, own, hidden);
+  };
   const bool few = run_few_experts(context, routing, products);
   if (!few) run_grouped_experts(context, routing, products);
   if (bank.cache) bank.cache->end_product();

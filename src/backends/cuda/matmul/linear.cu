@@ -5,6 +5,7 @@
 #include "backends/cuda/matmul/narrow.cuh"
 #include "backends/cuda/ops/adapt.h"
 #include "backends/cuda/ops/ops.h"
+#include "backends/cuda/ops/share.h"
 #include "backends/cuda/trellis/trellis.h"
 
 namespace lockstep::cuda {
@@ -115,9 +116,11 @@ void run(Context& context, const op::Linear& call) {
 void run(Context& context, const op::ApplyMlp& call) {
   const auto& [mlp, batch, in, out] = call;
   const RowsView hidden = scratch_hidden(context, mlp, in.count);
-  const Product gate_up{packed_of(*mlp.gate_up), in, Output::of(hidden, Output::Kind::kGated)};
-  mlp.gate_up_adaptation->applies(batch) ? adapt_gate_up(context, mlp, batch, in, hidden)
+  const RowsView own = own_columns(context, mlp.hidden, hidden);
+  const Product gate_up{packed_of(*mlp.gate_up), in, Output::of(own, Output::Kind::kGated)};
+  mlp.gate_up_adaptation->applies(batch) ? adapt_gate_up(context, mlp, batch, in, own)
                                          : multiply(context, {&gate_up, 1});
+  share_columns(context, mlp.hidden, own, hidden);
   run(context, op::Linear{*mlp.down, hidden, out});
   if (mlp.down_adaptation->applies(batch)) run(context, op::Adapt{*mlp.down_adaptation, batch, hidden, out});
 }

@@ -7,6 +7,7 @@ namespace lockstep::cuda {
 
 void run(Context& context, const op::Embed& call);
 void run(Context& context, const op::Gather& call);
+void run(Context& context, const op::Share& call);
 void run(Context& context, const op::Normalize& call);
 void run(Context& context, const op::Linear& call);
 void run(Context& context, const op::Adapt& call);

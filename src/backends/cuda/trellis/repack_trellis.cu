@@ -24,11 +24,13 @@ struct RepackTrellis : LoadKernel {
     const int64_t past = index() - int64_t{input_tiles} * output_tiles * words;
     uint32_t& to = reinterpret_cast<uint32_t*>(bank + slot.offset)[index()];
     if (past < 0) {
-      to = word(part.codes, (tile % input_tiles * output_tiles + tile / input_tiles) * words + index() % words);
+      const int stored_tiles = 8 * ceil_div(part.stored_rows, kTurnedValues);
+      const int64_t stored_tile = tile % input_tiles * stored_tiles + part.rows_before / 16 + tile / input_tiles;
+      to = word(part.codes, stored_tile * words + index() % words);
     } else if (past < 8 * input_tiles) {
       to = word(part.scales, past);
     } else if (past < 8 * (input_tiles + output_tiles)) {
-      to = word(part.biases, past - 8 * input_tiles);
+      to = word(part.biases, past - 8 * input_tiles + part.rows_before / 2);
     }
   }
 };

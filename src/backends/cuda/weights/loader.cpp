@@ -9,6 +9,7 @@
 #include "backends/cuda/weights/usual_layouts.h"
 #include "base/error.h"
 #include "checkpoint/blocks/blocks.h"
+#include "checkpoint/formats/affine_view.h"
 #include "checkpoint/formats/matrices.h"
 
 namespace lockstep::cuda {
@@ -26,13 +27,28 @@ constexpr size_t kListBytes = kMostBatchParts * (sizeof(StoredPart) + 4 * sizeof
 
 size_t staged_bytes(size_t size_bytes) { return round_up<size_t>(size_bytes, 256); }
 
+// The bytes of its codes that a part needs. Where rows do not lie one after the other, that is all of them.
+struct CodeRange {
+  size_t first;
+  size_t size_bytes;
+};
+
+CodeRange needed_codes(const MatrixSource& part) {
+  const bool is_woven =
+      part.format == WeightFormat::kTrellis || is_transposed(part.packing) || part.row_order.outer > 1;
+  if (is_woven || part.rows == part.stored_rows()) return {0, part.codes.size_bytes};
+  const size_t row_bytes = part.codes.size_bytes / part.stored_rows();
+  const size_t first = row_bytes * part.rows_before / 256 * 256;
+  return {first, row_bytes * (part.rows_before + part.rows) - first};
+}
+
 size_t stored_bytes(const MatrixSource& part) {
-  return staged_bytes(part.codes.size_bytes) + staged_bytes(part.scales.size_bytes) +
+  return staged_bytes(needed_codes(part).size_bytes) + staged_bytes(part.scales.size_bytes) +
          staged_bytes(part.biases.size_bytes) + staged_bytes(part.scale_exceptions.size_bytes);
 }
 
 size_t expanded_bytes(const MatrixSource& part) {
-  return part.compressed_scales ? staged_bytes(static_cast<size_t>(part.rows) * part.columns / 16) : 0;
+  return part.compressed_scales ? staged_bytes(static_cast<size_t>(part.stored_rows()) * part.columns / 16) : 0;
 }
 
 // How many of the first parts one batch holds: a multiple of `step`, and not none.
@@ -51,7 +67,7 @@ class StagingPlan {
   explicit StagingPlan(std::span<std::byte> memory) : memory_(memory.data()), made_from_(memory.size()) {}
 
   StoredPart place(const MatrixSource& part, const Placement& placement) {
-    StoredPart stored{.codes = bring(part.codes),
+    StoredPart stored{.codes = bring(part.codes, needed_codes(part)),
                       .scales = bring(part.scales),
                       .biases = part.biases.size_bytes > 0 ? bring(part.biases) : nullptr,
                       .format = part.format,
@@ -60,6 +76,8 @@ class StagingPlan {
                       .bits = part.bits,
                       .group = part.group,
                       .rows = part.rows,
+                      .rows_before = part.rows_before,
+                      .stored_rows = part.stored_rows(),
                       .columns = part.columns,
                       .block = part.block,
                       .form = part.block == BlockType::kPlain ? BlockForm{} : facts_of(part.block).form,
@@ -92,12 +110,15 @@ class StagingPlan {
     return reinterpret_cast<uint8_t*>(memory_ + ranges_.back().offset);
   }
 
-  uint8_t* bring(const ByteSource& source) {
-    if (!source.recipe) return upload({source.mapped, source.size_bytes});
-    uint8_t* at = reserve(source.size_bytes);
-    const auto words = static_cast<int64_t>(ceil_div(source.size_bytes, sizeof(uint64_t)));
-    fills_.push_back({*source.recipe, reinterpret_cast<uint64_t*>(at), words});
-    return at;
+  uint8_t* bring(const ByteSource& source) { return bring(source, {0, source.size_bytes}); }
+
+  // Returns where the source's first byte would be.
+  uint8_t* bring(const ByteSource& source, CodeRange range) {
+    if (!source.recipe) return upload({source.mapped + range.first, range.size_bytes}) - range.first;
+    uint8_t* at = reserve(range.size_bytes);
+    const auto words = static_cast<int64_t>(ceil_div(range.size_bytes, sizeof(uint64_t)));
+    fills_.push_back({*source.recipe, reinterpret_cast<uint64_t*>(at), words, range.first / sizeof(uint64_t)});
+    return at - range.first;
   }
 
   std::byte* memory_;

@@ -65,8 +65,9 @@ HalfLayout common_half(const PartList& parts, MatrixLayout layout, int bank_colu
   const uint8_t group = common_group(parts, bank_columns);
   if (all(&MatrixSource::format, WeightFormat::kBlockFp8)) {
     const bool shares =
-        layout.kind != MatrixLayout::Kind::kHcUp &&
-        std::ranges::all_of(parts, [](const MatrixSource* part) { return part->rows % kHalfRows == 0; });
+        layout.kind != MatrixLayout::Kind::kHcUp && std::ranges::all_of(parts, [](const MatrixSource* part) {
+          return part->rows % kHalfRows == 0 && part->rows_before % kHalfRows == 0;
+        });
     return {Codes::kE4m3, Scales::kFloat, {.bits = 8, .group = group}, shares};
   }
   if (all(&MatrixSource::format, WeightFormat::kBlocks) && all(&MatrixSource::block, parts.front()->block)) {
@@ -105,12 +106,12 @@ ScaledLayout common_layout(std::span<const MatrixSource> parts, MatrixLayout lay
 }
 
 // Enough slices to give every multiprocessor several warps when there is one row; a round reads several experts.
-// Changing this rule changes the bits of every product.
-void choose_slices(Packed& packed, bool experts) {
+// `tiles` are those of all ranks. Changing this rule changes the bits of every product.
+void choose_slices(Packed& packed, int tiles, bool experts) {
   const int wanted = experts ? 128 : 768;
   const int length = ceil_div(packed.columns, kUnitColumns);
   int slices = 1;
-  while (slices < kMostSlices && packed.tiles * slices < wanted && length >= 8 * slices) slices *= 2;
+  while (slices < kMostSlices && tiles * slices < wanted && length >= 8 * slices) slices *= 2;
   packed.slice_units = ceil_div(packed.units, slices);
   packed.slices = ceil_div(packed.units, packed.slice_units);
 }
@@ -146,11 +147,14 @@ Packed plan_trellis(std::span<const MatrixSource> parts, MatrixLayout layout) {
          kMostTrellisParts);
   packed.unit_stride = static_cast<int>(bank_bytes);
   packed.trellis.is_gated = layout.kind == MatrixLayout::Kind::kGated;
-  for (const MatrixSource& part : parts.first(packed.trellis.is_gated ? 1 : each))
+  int stored_runs = 0;
+  for (const MatrixSource& part : parts.first(packed.trellis.is_gated ? 1 : each)) {
     packed.trellis.runs += ceil_div(part.rows, kTurnedValues);
+    stored_runs += part.continues ? 0 : ceil_div(part.stored_rows(), kTurnedValues);
+  }
   const int wanted = layout.experts > 0 ? 16 : 160;
   int slices = 1;
-  while (slices < kMostSlices && packed.trellis.runs * slices < wanted && input_runs >= 4 * slices) slices *= 2;
+  while (slices < kMostSlices && stored_runs * slices < wanted && input_runs >= 4 * slices) slices *= 2;
   packed.slice_units = ceil_div(input_runs, slices);
   packed.slices = ceil_div(input_runs, packed.slice_units);
   return packed;
@@ -159,7 +163,10 @@ Packed plan_trellis(std::span<const MatrixSource> parts, MatrixLayout layout) {
 Packed plan_packing(std::span<const MatrixSource> parts, MatrixLayout layout) {
   if (parts.front().format == WeightFormat::kTrellis) return plan_trellis(parts, layout);
   const int column_banks = layout.kind == MatrixLayout::Kind::kHcDown ? layout.streams : 1;
-  const int rows = total_rows(parts.first(parts.size() / std::max(layout.experts, 1)));
+  const std::span<const MatrixSource> bank = parts.first(parts.size() / std::max(layout.experts, 1));
+  const int rows = total_rows(bank);
+  int stored_rows = 0;
+  for (const MatrixSource& part : bank) stored_rows += part.continues ? 0 : part.stored_rows();
   Packed packed;
   packed.banks = std::max(layout.experts, column_banks);
   packed.tiles = ceil_div(packed_rows(layout, rows), kTileRows);
@@ -168,7 +175,7 @@ Packed plan_packing(std::span<const MatrixSource> parts, MatrixLayout layout) {
   packed.set_format(format, format == Format::kScaled ? with_usual_index(common_layout(parts, layout, packed.columns))
                                                       : ScaledLayout{});
   packed.units = ceil_div(packed.columns, packed.unit_columns());
-  choose_slices(packed, layout.experts > 0);
+  choose_slices(packed, ceil_div(packed_rows(layout, stored_rows), kTileRows), layout.experts > 0);
   return packed;
 }
 

@@ -15,7 +15,7 @@ struct FillFromRecipes : LoadKernel {
   __device__ void run(Turn turn) const {
     turn.wait();
     const RecipeFill& fill = fills[blockIdx.y];
-    if (index() < fill.count) fill.words[index()] = recipe_word(fill.recipe, index());
+    if (index() < fill.count) fill.words[index()] = recipe_word(fill.recipe, fill.first + index());
   }
 };
 
@@ -26,7 +26,7 @@ struct ExpandScales : LoadKernel {
     turn.wait();
     const StoredPart& part = parts[blockIdx.y];
     const int columns = part.columns / 16;
-    if (part.compressed_scales == nullptr || index() >= int64_t{part.rows} * columns) return;
+    if (part.compressed_scales == nullptr || index() >= int64_t{part.stored_rows} * columns) return;
     const auto row = static_cast<int>(index() / columns);
     const auto column = static_cast<int>(index() % columns);
     const uint8_t* slab = part.compressed_scales + int64_t{row / 16} * (16 + 8 * columns);
@@ -179,7 +179,8 @@ void repack(Context& context, const StagedParts& parts, const Packed& packed, in
   int64_t most_scales = 0;
   int most_exceptions = 0;
   for (const StoredPart& part : parts.on_host) {
-    if (part.compressed_scales != nullptr) most_scales = std::max(most_scales, int64_t{part.rows} * part.columns / 16);
+    if (part.compressed_scales != nullptr)
+      most_scales = std::max(most_scales, int64_t{part.stored_rows} * part.columns / 16);
     most_exceptions = std::max(most_exceptions, part.exception_count);
   }
   launch(context, ExpandScales{{}, parts.on_device}, LoadKernel::grid(most_scales, parts.on_host.size()));

@@ -26,7 +26,7 @@ struct Placement {
 
 // One part of a matrix in GPU memory as it is stored. See MatrixSource.
 struct StoredPart {
-  const uint8_t* codes = nullptr;
+  const uint8_t* codes = nullptr;  // of the first stored row, though only those of `rows` need be there
   uint8_t* scales = nullptr;
   const uint8_t* biases = nullptr;             // null if there are none
   const uint8_t* compressed_scales = nullptr;  // if set, `scales` is the room for their plain form
@@ -38,6 +38,8 @@ struct StoredPart {
   int bits = 0;
   int group = 0;
   int rows = 0;
+  int rows_before = 0;
+  int stored_rows = 0;
   int columns = 0;
   BlockType block = BlockType::kPlain;
   BlockForm form;
@@ -49,6 +51,7 @@ struct RecipeFill {
   Recipe recipe;
   uint64_t* words = nullptr;
   int64_t count = 0;
+  uint64_t first = 0;
 };
 
 // A list that one launch works through, with the host's copy of it.

@@ -44,7 +44,8 @@ std::vector<float> gather_row_scales(const Packed& packed, std::span<const Matri
     if (!stored.empty()) read_bytes(part.scales, 0, stored);
     const int rows = packed.tiles_share_scales ? std::min(part.rows, kTileRows) : part.rows;
     for (int row = 0; row < rows; ++row) {
-      const float scale = stored.empty() ? part.global_scale : scale_at(stored.data(), part.scale_type, row);
+      const float scale =
+          stored.empty() ? part.global_scale : scale_at(stored.data(), part.scale_type, part.rows_before + row);
       scales[placements[i].bank * bank_scales + placements[i].packed_row(row, part.rows) % bank_scales] =
           scale * makeup;
     }

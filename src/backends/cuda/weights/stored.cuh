@@ -22,7 +22,7 @@ struct LoadKernel : Kernel {
 
 // One row of a part, for the columns of one unit of one bank.
 struct RowUnit {
-  int row;          // of the part
+  int row;          // among the stored ones
   int tile_row;     // where it goes
   std::byte* to;    // the unit
   int column;       // the first, in the part
@@ -38,8 +38,9 @@ struct RowUnit {
     const uint32_t banks = part.columns / packed.columns;
     const auto unit = static_cast<int>(index % packed.units);
     const auto bank = static_cast<int>(index / packed.units % banks);
-    row = static_cast<int>(index / packed.units / banks);
-    const int packed_row = part.placement.packed_row(row, part.rows);
+    const auto own_row = static_cast<int>(index / packed.units / banks);
+    row = part.rows_before + own_row;
+    const int packed_row = part.placement.packed_row(own_row, part.rows);
     tile_row = packed_row % kTileRows;
     to = packed.unit_at(part.placement.bank + bank, packed_row / kTileRows, unit);
     column = bank * packed.columns + unit * packed.unit_columns();
@@ -104,8 +105,8 @@ __device__ inline uint8_t fp4_scale(const StoredPart& part, int64_t element) {
 }
 
 __device__ inline AffineView affine_view(const StoredPart& part) {
-  return {part.codes, part.scales, part.biases, part.packing, part.scale_type,
-          part.bits,  part.group,  part.rows,   part.columns};
+  return {part.codes, part.scales, part.biases,      part.packing, part.scale_type,
+          part.bits,  part.group,  part.stored_rows, part.columns};
 }
 
 __device__ inline uint32_t stored_affine_code(const StoredPart& part, int64_t element) {

@@ -1,0 +1,1 @@
+lockstep_layer(ranks LINK lockstep_models lockstep_cuda lockstep_ops lockstep_base)
