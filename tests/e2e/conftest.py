@@ -1,9 +1,8 @@
 import os
-import shutil
 
 import pytest
 from pictures import SEEING_TOY
-from served import BACKEND, BINARY, Server
+from served import BACKEND, BINARY, TOY, Server, run
 
 # The client packages must reach the test's own server, and nothing else.
 os.environ.update(NO_PROXY="127.0.0.1", no_proxy="127.0.0.1", OPENAI_AGENTS_DISABLE_TRACING="1")
@@ -12,7 +11,8 @@ os.environ.update(NO_PROXY="127.0.0.1", no_proxy="127.0.0.1", OPENAI_AGENTS_DISA
 @pytest.fixture(scope="session", autouse=True)
 def backend_runs():
     assert os.path.exists(BINARY), f"{BINARY} is missing: build it, or set LOCKSTEP_BINARY"
-    assert BACKEND != "cuda" or shutil.which("nvidia-smi"), "LOCKSTEP_BACKEND is cuda, with no NVIDIA driver"
+    result = run([BINARY, "info", TOY, "--backend", BACKEND])
+    assert result.returncode == 0, result.stderr
 
 
 @pytest.fixture(scope="session")
