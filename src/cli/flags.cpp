@@ -125,7 +125,7 @@ void RankFlags::declare(Options& options) {
                  }});
   }
   options.integer("--rank", rank, "Which of them this is, where each is started by itself. Rank 0 serves", 0,
-                  kMostRanks - 1);
+                  kMostDevices - 1);
   options.text("--master", master, "Rank 0's address, where it listens for the others with no key");
   options.integer("--master-port", master_port, fmt::format("Its port for that (default {})", master_port), 1, 65535);
 }

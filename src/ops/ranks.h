@@ -9,7 +9,7 @@
 
 namespace lockstep {
 
-inline constexpr int kMostRanks = 4;
+inline constexpr int kMostDevices = 4;
 
 // All that passes between the ranks' devices. Every rank makes the same calls, in the same order.
 class Exchange {
@@ -39,8 +39,8 @@ struct ColumnSplit {
   RankPlace place;
   int tables = 1;
   int width = 0;
-  int starts[kMostRanks] = {};
-  int counts[kMostRanks] = {};  // the first is the largest
+  int starts[kMostDevices] = {};
+  int counts[kMostDevices] = {};  // the first is the largest
 
   [[nodiscard]] bool is_split() const { return counts[0] < width; }
   [[nodiscard]] int whole() const { return tables * width; }
