@@ -5,8 +5,8 @@
 #include "base/error.h"
 #include "checkpoint/formats/mlx.h"
 #include "models/architectures.h"
-#include "models/layers.h"
-#include "models/ngram_rows.h"
+#include "models/blocks/layers.h"
+#include "models/blocks/ngram_rows.h"
 
 namespace lockstep {
 namespace {

@@ -3,7 +3,7 @@
 #include "base/error.h"
 #include "checkpoint/formats/mlx.h"
 #include "models/architectures.h"
-#include "models/layers.h"
+#include "models/blocks/layers.h"
 
 namespace lockstep {
 namespace {

@@ -1,8 +1,8 @@
 // Adapters' changes to a product and to an MLP. A row's token chooses its adapter, so passes mix them.
 #include "diagnostics/cases/cases.h"
-#include "diagnostics/contract/host_matrix.h"
 #include "diagnostics/contract/inputs.h"
 #include "diagnostics/contract/row_op.h"
+#include "diagnostics/matrices/host_matrix.h"
 
 namespace lockstep::contract {
 namespace {

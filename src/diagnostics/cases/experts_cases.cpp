@@ -2,8 +2,8 @@
 #include <numeric>
 
 #include "diagnostics/cases/cases.h"
-#include "diagnostics/contract/host_matrix.h"
 #include "diagnostics/contract/row_op.h"
+#include "diagnostics/matrices/host_matrix.h"
 
 namespace lockstep::contract {
 namespace {

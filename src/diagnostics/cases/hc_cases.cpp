@@ -1,7 +1,7 @@
 // hc_write and hc_read.
 #include "diagnostics/cases/cases.h"
-#include "diagnostics/contract/host_matrix.h"
 #include "diagnostics/contract/row_op.h"
+#include "diagnostics/matrices/host_matrix.h"
 
 namespace lockstep::contract {
 namespace {

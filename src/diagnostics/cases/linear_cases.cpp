@@ -2,8 +2,8 @@
 #include <fmt/format.h>
 
 #include "diagnostics/cases/cases.h"
-#include "diagnostics/contract/host_matrix.h"
 #include "diagnostics/contract/row_op.h"
+#include "diagnostics/matrices/host_matrix.h"
 #include "models/shares.h"
 
 namespace lockstep::contract {

@@ -8,7 +8,7 @@
 #include "backends/cpu/host.h"
 #include "diagnostics/cases/cases.h"
 #include "diagnostics/contract/activations.h"
-#include "diagnostics/contract/host_matrix.h"
+#include "diagnostics/matrices/host_matrix.h"
 
 namespace lockstep {
 namespace {

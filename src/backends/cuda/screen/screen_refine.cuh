@@ -6,7 +6,7 @@
 #pragma once
 
 #include "backends/cuda/matmul/narrow.cuh"
-#include "backends/cuda/ops/sample_row.cuh"
+#include "backends/cuda/sampler/sample_row.cuh"
 
 namespace lockstep::cuda::screen {
 

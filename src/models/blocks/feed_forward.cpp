@@ -1,6 +1,6 @@
 // MLPs and experts. Ranks split both products of each by their outputs, and exchange what lies between them.
 #include "base/error.h"
-#include "models/layers.h"
+#include "models/blocks/layers.h"
 
 namespace lockstep {
 namespace {

@@ -1,12 +1,12 @@
-#include "diagnostics/contract/host_matrix.h"
+#include "diagnostics/matrices/host_matrix.h"
 
 #include <algorithm>
 #include <cstring>
 
 #include "checkpoint/blocks/blocks.h"
-#include "diagnostics/contract/random_blocks.h"
-#include "diagnostics/contract/random_trellis.h"
-#include "diagnostics/contract/zero_points.h"
+#include "diagnostics/matrices/random_blocks.h"
+#include "diagnostics/matrices/random_trellis.h"
+#include "diagnostics/matrices/zero_points.h"
 
 namespace lockstep::contract {
 namespace {

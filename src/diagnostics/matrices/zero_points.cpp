@@ -1,4 +1,4 @@
-#include "diagnostics/contract/zero_points.h"
+#include "diagnostics/matrices/zero_points.h"
 
 #include <array>
 

@@ -6,8 +6,8 @@
 // A row's log-sum-exp adds a thread's columns, then the warp, then the spans, in an order that the width alone fixes.
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/ops/ops.h"
-#include "backends/cuda/ops/sample_draw.cuh"
-#include "backends/cuda/ops/sample_rescore.cuh"
+#include "backends/cuda/sampler/sample_draw.cuh"
+#include "backends/cuda/sampler/sample_rescore.cuh"
 
 namespace lockstep::cuda {
 namespace sampler {

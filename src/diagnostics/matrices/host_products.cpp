@@ -2,8 +2,8 @@
 #include <functional>
 #include <numeric>
 
-#include "diagnostics/contract/host_matrix.h"
-#include "diagnostics/contract/random_blocks.h"
+#include "diagnostics/matrices/host_matrix.h"
+#include "diagnostics/matrices/random_blocks.h"
 
 namespace lockstep::contract {
 

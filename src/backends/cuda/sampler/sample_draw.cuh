@@ -5,7 +5,7 @@
 // chooses which ones need not be worked out.
 #pragma once
 
-#include "backends/cuda/ops/sample_ranks.cuh"
+#include "backends/cuda/sampler/sample_ranks.cuh"
 
 namespace lockstep::cuda::sampler {
 

@@ -1,4 +1,4 @@
-#include "models/rotary.h"
+#include "models/blocks/rotary.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,7 +1,7 @@
-#include "models/layers.h"
+#include "models/blocks/layers.h"
 
 #include "base/error.h"
-#include "models/rotary.h"
+#include "models/blocks/rotary.h"
 
 namespace lockstep {
 namespace {

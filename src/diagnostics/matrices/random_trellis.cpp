@@ -1,4 +1,4 @@
-#include "diagnostics/contract/random_trellis.h"
+#include "diagnostics/matrices/random_trellis.h"
 
 #include <cmath>
 

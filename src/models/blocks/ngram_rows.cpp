@@ -1,4 +1,4 @@
-#include "models/ngram_rows.h"
+#include "models/blocks/ngram_rows.h"
 
 #include <algorithm>
 

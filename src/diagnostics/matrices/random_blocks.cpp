@@ -1,4 +1,4 @@
-#include "diagnostics/contract/random_blocks.h"
+#include "diagnostics/matrices/random_blocks.h"
 
 #include <algorithm>
 #include <cmath>

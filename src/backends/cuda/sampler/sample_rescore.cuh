@@ -3,7 +3,7 @@
 // Keys come in no fixed order, so weights are added as integers, whose sum does not depend on it.
 #pragma once
 
-#include "backends/cuda/ops/sample_ranks.cuh"
+#include "backends/cuda/sampler/sample_ranks.cuh"
 
 namespace lockstep::cuda::sampler {
 

@@ -3,7 +3,7 @@
 // The scan left each tile's largest logit, so a search reads only the tiles that can hold a key above its floor.
 #pragma once
 
-#include "backends/cuda/ops/sample_row.cuh"
+#include "backends/cuda/sampler/sample_row.cuh"
 
 namespace lockstep::cuda::sampler {
 
