@@ -29,7 +29,7 @@ TAIL = """\
 def main() -> None:
     print(HEAD)
     for kind in (quants.IQ3_S, quants.IQ3_XXS, quants.IQ2_S, quants.IQ2_XS, quants.IQ2_XXS, quants.IQ1_S):
-        kind.init_grid()
+        kind.init_grid()  # type: ignore[no-untyped-call]
         grid = np.asarray(kind.grid)[0, 0]
         bits = 3 if grid.shape[1] == 4 else 2
         entries = np.searchsorted(np.unique(grid), grid) @ (1 << bits * np.arange(grid.shape[1]))

@@ -33,6 +33,8 @@ constexpr std::array kHabits = std::to_array<Habit>({
      "Leave it out: experts that do not fit stay in host memory by themselves"},
     {"--gpu-memory-utilization, --mem-fraction-static", "vLLM, SGLang",
      "Use `--gpu-memory-gib`, which takes GiB and not a share"},
+    {"-tp, --tp-size, -sm, --split-mode, -ts, --tensor-split", "vLLM, SGLang, llama.cpp",
+     "Use `--tp`, which gives each GPU an equal share"},
     {"--max-num-batched-tokens, -b, --batch-size, -ub, --ubatch-size", "vLLM, llama.cpp", "Use `--prompt-chunk`"},
     {"-t", "llama.cpp", "Use `--threads`"},
     {"-n, --n-predict", "llama.cpp",

@@ -1,6 +1,9 @@
 #include "ranks/caller.h"
 
+#include <optional>
+
 #include "base/error.h"
+#include "base/restoring.h"
 
 namespace lockstep {
 

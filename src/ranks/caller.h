@@ -3,9 +3,7 @@
 
 #include <map>
 #include <mutex>
-#include <optional>
 
-#include "base/restoring.h"
 #include "ranks/call.h"
 #include "ranks/team.h"
 

@@ -113,7 +113,7 @@ class LedModel final : public Model {
 
 // The first failure of a follower, or else nothing.
 std::string await_loads(Links& links, const Model* own) {
-  const Restoring patient(links.is_patient, true);
+  links.is_patient = true;
   std::string failure;
   for (int link = 0; link < links.count(); ++link) {
     std::string reason = links.receive_list<std::string>(link);
@@ -121,6 +121,7 @@ std::string await_loads(Links& links, const Model* own) {
     if (reason.empty() && own != nullptr && shape != shape_of(*own)) reason = "its checkpoint has another MTP head";
     if (failure.empty() && !reason.empty()) failure = fmt::format("rank {}: {}", link + 1, reason);
   }
+  links.is_patient = false;
   return failure;
 }
 

@@ -136,7 +136,7 @@ void Links::look_for_hangs() {
     if (now - link.awaited_since.load() > kMostLag)
       lose(fmt::format("rank {} has hung for {} s", link.rank, kMostLag.count()));
   }
-  if (rank_ != 0 || now - device_since_.load() <= kMostLag) return;
+  if (rank_ != 0 || is_patient || now - device_since_.load() <= kMostLag) return;
   const uint64_t fewest = std::ranges::min_element(links_, {}, &Link::calls)->calls;
   std::string behind;
   for (const Link& link : links_) {

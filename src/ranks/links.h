@@ -63,7 +63,7 @@ class Links {
   [[nodiscard]] bool is_dismissed() const { return is_dismissed_; }
 
   // While this is set, rank 0 waits for the others however long they take.
-  bool is_patient = false;
+  std::atomic<bool> is_patient = false;
 
   // While one lives, this rank may be waiting for its GPU, and that for another rank's. If it lives on after a loss,
   // the process ends.

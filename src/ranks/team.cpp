@@ -45,6 +45,7 @@ Team::Team(Backend own, std::vector<RankSockets> sockets)
     : backend_(std::move(own)),
       is_on_gpus_(!backend_.device.info().is_host),
       links_(backend_.place.rank, std::move(sockets)) {
+  links_.is_patient = true;  // NCCL may have to compile its kernels
   try {
     own_piece_ = backend_.device.allocate(kSharePieceBytes);
     all_pieces_ = backend_.device.allocate(kSharePieceBytes * backend_.place.ranks);
@@ -64,6 +65,7 @@ Team::Team(Backend own, std::vector<RankSockets> sockets)
     links_.guard(nullptr);
     links_.expect_working();
   }
+  links_.is_patient = false;
   backend_.place.exchange = exchange_.get();
 }
 

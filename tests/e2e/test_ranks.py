@@ -1,6 +1,8 @@
 """Several ranks give the bits of one, and fail together."""
 
+import ctypes
 import json
+import os
 import re
 import signal
 import socket
@@ -189,28 +191,51 @@ def test_a_mismatch_is_named_on_both_ranks(port, flags, model, words):
             assert (status, words in log) == (1, True), log
 
 
-@pytest.mark.parametrize(
-    ("sign", "words"), [(signal.SIGKILL, "rank 1 has gone"), (signal.SIGSTOP, "rank 1 has been silent")]
-)
-def test_a_lost_follower_fails_open_requests_by_its_name(port, sign, words):
+@contextmanager
+def killed(process):
+    process.kill()
+    yield "rank 1 has gone"
+
+
+@contextmanager
+def frozen(process):
+    process.send_signal(signal.SIGSTOP)
+    yield "rank 1 has been silent"
+    process.send_signal(signal.SIGCONT)
+
+
+@contextmanager
+def stuck(process):
+    """Only the thread that works is stopped, so its pulse goes on."""
+    seize, interrupt, detach = 0x4206, 0x4207, 17
+    assert [ctypes.CDLL(None).ptrace(request, process.pid, None, None) for request in (seize, interrupt)] == [0, 0]
+    os.waitpid(process.pid, 0)
+    yield "25 s"
+    ctypes.CDLL(None).ptrace(detach, process.pid, None, None)
+
+
+SLOW = pytest.mark.skipif(os.environ.get("LOCKSTEP_FULL") != "1", reason="it waits long; set LOCKSTEP_FULL=1")
+
+
+@pytest.mark.parametrize("fault", [killed, frozen, pytest.param(stuck, marks=SLOW)])
+def test_a_lost_follower_fails_open_requests_by_its_name(port, fault):
     with started(port, 1) as follower, Server(*rank_flags(port, 0)) as server, ThreadPoolExecutor(3) as pool:
         body = {"prompt": "Once", "ignore_eos": True, "max_tokens": 30000}
         replies = [pool.submit(server.fetch, "/v1/completions", body) for _ in range(3)]
-        wait_until(lambda: server.metric("lockstep_generated_tokens_total") > 30)
-        follower.send_signal(sign)
-        for status, text in (reply.result(30) for reply in replies):
-            assert (status >= 500, words in text) == (True, True), text
-        server.expected_status = server.process.wait(30)
+        wait_until(lambda: server.metric("lockstep_generated_tokens_total") > 9)
+        with fault(follower) as words:
+            for status, text in (reply.result(30) for reply in replies):
+                assert (status >= 500, words in text, "rank 1" in text) == (True, True, True), text
+            server.expected_status = server.process.wait(30)
         assert server.expected_status == 1
-        follower.send_signal(signal.SIGCONT)
         assert follower.wait(30) != 0
 
 
 def test_an_idle_rank_ends_when_the_other_has_gone(port):
-    for killed in (0, 1):
+    for lost in (0, 1):
         with started(port, 1) as follower, started(port, 0) as leader:
             assert any(line.startswith("listening on") for line in leader.stdout)
             ranks = [leader, follower]
-            ranks.pop(killed).kill()
+            ranks.pop(lost).kill()
             status, log = ending(ranks[0])
-            assert (status, f"rank {killed} has gone" in log) == (1, True), log
+            assert (status, f"rank {lost} has gone" in log) == (1, True), log
