@@ -53,7 +53,7 @@ std::unique_ptr<Checkpoint> open_for_rank(const ServeFlags& flags) {
   return checkpoint;
 }
 
-void follow_in_thread(ServeFlags flags, int rank, RankSockets sockets) {
+void follow_in_thread(const ServeFlags& flags, int rank, RankSockets sockets) {
   bool has_met = false;
   try {
     const std::unique_ptr<Backend> own = open_own_backend(flags);

@@ -92,6 +92,7 @@ void Links::send_pulse(const Pulse& pulse) const {
 
 void Links::watch(const std::stop_token& ending) {
   std::vector<pollfd> polled;
+  polled.reserve(links_.size());
   for (const Link& link : links_) polled.push_back({link.sockets.pulse.get(), POLLIN, 0});
   for (Clock::time_point next_pulse; !ending.stop_requested();) {
     std::unique_lock lock(mutex_);

@@ -126,7 +126,7 @@ void fuzz_gguf(std::string_view input) {
   const Mapping file{{owner, owner->data()}, bytes.size()};
   const bool is_part = is_part_of_gguf_header(bytes);
   std::optional<CheckpointContents> contents = unless_refused(
-      [&] { return read_gguf({.model = "a.gguf"}, {}, "a", [&](const auto& /*path*/) { return file; }); });
+      [&] { return read_gguf({.model = "a.gguf"}, {}, "a", [&](const auto& /*path*/) { return Mapping(file); }); });
   require(contents || input != "unchanged\n", "the small model opens");
   if (!contents) return;
   require(!is_part, "a file that opens has a whole header");

@@ -196,7 +196,8 @@ class Translation {
     const int experts = config_.count("num_experts");
     const std::optional<Matrix> whole = take(stored, experts);
     if (!whole) return;
-    if ((expert_tensors_ += experts) > kMostExpertTensors)
+    expert_tensors_ += experts;
+    if (expert_tensors_ > kMostExpertTensors)
       fail("tensor {}.weight: the file has more than {} experts' matrices", stored, kMostExpertTensors);
     const int64_t rows = whole->rows() / experts / std::ssize(parts);
     from_.take(stored + ".weight", {experts, std::ssize(parts) * rows, whole->columns()});
