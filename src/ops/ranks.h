@@ -25,6 +25,8 @@ class Exchange {
   virtual void expect_working() {}
   // For any thread. It ends the gathers that wait for a rank which is gone.
   virtual void abort() {}
+  // For any thread. It rises as a long pass goes on.
+  [[nodiscard]] virtual uint64_t progress() const { return 0; }
 };
 
 struct RankPlace {

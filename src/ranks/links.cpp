@@ -13,7 +13,7 @@ namespace {
 
 constexpr std::chrono::milliseconds kPulseInterval(250);
 constexpr std::chrono::seconds kMostSilence(15);
-// For a rank that lives, but does not do what it was asked. No pass takes a GPU this long.
+// For a rank that lives, but does not do what it was asked. No GPU takes this long from one exchange to the next.
 constexpr std::chrono::seconds kMostLag(25);
 constexpr std::chrono::seconds kMostAborting(3);
 
@@ -137,7 +137,11 @@ void Links::look_for_hangs() {
     if (now - link.awaited_since.load() > kMostLag)
       lose(fmt::format("rank {} has hung for {} s", link.rank, kMostLag.count()));
   }
-  if (rank_ != 0 || is_patient || now - device_since_.load() <= kMostLag) return;
+  if (const std::lock_guard lock(mutex_); exchange_ != nullptr && exchange_->progress() != progress_) {
+    progress_ = exchange_->progress();
+    progressed_at_ = now;
+  }
+  if (rank_ != 0 || is_patient || now - std::max(device_since_.load(), progressed_at_) <= kMostLag) return;
   const uint64_t fewest = std::ranges::min_element(links_, {}, &Link::calls)->calls;
   std::string behind;
   for (const Link& link : links_) {

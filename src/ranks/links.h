@@ -119,6 +119,8 @@ class Links {
   Clock::time_point lost_at_ = kNever;
   Exchange* exchange_ = nullptr;
 
+  uint64_t progress_ = 0;  // these two are the watch's
+  Clock::time_point progressed_at_;
   std::jthread watch_;
 };
 

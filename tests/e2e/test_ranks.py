@@ -141,7 +141,20 @@ def port():
 
 
 def rank_flags(port, rank):
-    return "--context", 32768, "--tp", 2, "--rank", rank, "--master", "127.0.0.1", "--master-port", port
+    return (
+        "--context",
+        32768,
+        "--prompt-chunk",
+        16,
+        "--tp",
+        2,
+        "--rank",
+        rank,
+        "--master",
+        "127.0.0.1",
+        "--master-port",
+        port,
+    )
 
 
 @contextmanager

@@ -68,7 +68,12 @@ class NcclExchange final : public Exchange {
     expect_open();
     nccl().check(nccl().all_gather(own, all, size_bytes, Nccl::kBytesType, group_, context_.queue_between_kernels()),
                  "gathering");
+    constexpr size_t kCountedBytes = size_t{4} << 20;  // in a smaller pass, counting would take time that shows
+    const auto count = [](void* counter) { ++*static_cast<std::atomic<uint64_t>*>(counter); };
+    if (size_bytes >= kCountedBytes) check(cudaLaunchHostFunc(context_.queue(), count, &gathered()), "gathering");
   }
+
+  [[nodiscard]] uint64_t progress() const override { return gathered(); }
 
   void expect_working() override {
     expect_open();
@@ -83,6 +88,12 @@ class NcclExchange final : public Exchange {
   }
 
  private:
+  // It outlives whatever is queued.
+  static std::atomic<uint64_t>& gathered() {
+    static std::atomic<uint64_t> count = 0;
+    return count;
+  }
+
   void expect_open() const {
     if (is_aborted_) fail("the ranks have parted");
   }
