@@ -25,6 +25,12 @@ std::unique_ptr<Backend> open_backend(const BackendFlags& flags) {
   return make_cpu_backend(flags.threads);
 }
 
+std::unique_ptr<Checkpoint> open_checkpoint(const ServeFlags& flags) {
+  auto checkpoint = std::make_unique<Checkpoint>(flags.model, flags.given_files());
+  checkpoint->limit_picture_rows(flags.engine.picture_rows);
+  return checkpoint;
+}
+
 LoadedModel::LoadedModel(const ServeFlags& flags) : own_backend(open_own_backend(flags)) {
   const RankFlags& ranks = flags.ranks;
   const bool leads = ranks.count > 1 && !(ranks.may_run_alone && ranks.rank && ranks.master.empty());
@@ -37,9 +43,8 @@ LoadedModel::LoadedModel(const ServeFlags& flags) : own_backend(open_own_backend
   if (!flags.engine.prompt_cache_dir.empty()) PrefixFolder::prepare(flags.engine.prompt_cache_dir);
   // After the backend: a missing GPU should not be found out at the end of a long download.
   fetch_fitting(flags, *own_backend);
-  checkpoint = std::make_unique<Checkpoint>(flags.model, flags.given_files());
+  checkpoint = open_checkpoint(flags);
   if (flags.chat_template) checkpoint->replace_template(*flags.chat_template);
-  checkpoint->limit_picture_rows(flags.engine.picture_rows);
   backend = leads ? local_ranks.lead(flags, *own_backend, *checkpoint) : std::make_unique<Backend>(*own_backend);
   model = load_for_engine(*checkpoint, *backend, flags.engine);
 }

@@ -15,6 +15,8 @@ class Checkpoint;
 // Takes the CPU unasked only where there is no NVIDIA GPU. One that cannot be used is an Error, with the remedy.
 std::unique_ptr<Backend> open_backend(const BackendFlags& flags);
 
+std::unique_ptr<Checkpoint> open_checkpoint(const ServeFlags& flags);
+
 // A model on its device, with the checkpoint that it reads from. An engine over it is
 // `Engine(*loaded.backend, *loaded.model, flags.engine)`.
 struct LoadedModel {

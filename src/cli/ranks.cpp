@@ -47,18 +47,12 @@ RankFacts facts_of_rank(const ServeFlags& flags, const Backend& own, const Check
   return facts;
 }
 
-std::unique_ptr<Checkpoint> open_for_rank(const ServeFlags& flags) {
-  auto checkpoint = std::make_unique<Checkpoint>(flags.model, flags.given_files());
-  checkpoint->limit_picture_rows(flags.engine.picture_rows);
-  return checkpoint;
-}
-
 void follow_in_thread(const ServeFlags& flags, int rank, RankSockets sockets) {
   bool has_met = false;
   try {
     const std::unique_ptr<Backend> own = open_own_backend(flags);
     own->place.rank = rank;
-    std::unique_ptr<Checkpoint> checkpoint = open_for_rank(flags);
+    std::unique_ptr<Checkpoint> checkpoint = open_checkpoint(flags);
     sockets = greet_leader(std::move(sockets), rank, facts_of_rank(flags, *own, *checkpoint));
     has_met = true;
     follow_leader(*own, std::move(checkpoint), std::move(sockets));
@@ -142,7 +136,7 @@ void serve_as_follower(const ServeFlags& flags) {
   if (pulse < 0) ranks.expect_master();
   const std::unique_ptr<Backend> own = open_own_backend(flags);
   fetch_fitting(flags, *own);
-  std::unique_ptr<Checkpoint> checkpoint = open_for_rank(flags);
+  std::unique_ptr<Checkpoint> checkpoint = open_checkpoint(flags);
   const int rank = own->place.rank;
   const RankFacts facts = facts_of_rank(flags, *own, *checkpoint);
   sockets = pulse < 0 ? find_leader(ranks.master, ranks.master_port, rank, facts)

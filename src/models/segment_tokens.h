@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
+#include <vector>
 
 #include "base/numbers.h"
 
@@ -16,6 +18,12 @@ struct SegmentTokens {
   [[nodiscard]] size_t size() const { return tokens.size() + drafts.size(); }
   Token operator[](size_t position) const {
     return position < tokens.size() ? tokens[position] : drafts[position - tokens.size()];
+  }
+  // Those of its rows, after up to `history` earlier ones.
+  [[nodiscard]] std::vector<Token> with_history(int history) const {
+    std::vector<Token> last(std::min<size_t>(size(), rows + history));
+    for (size_t at = 0; at < last.size(); ++at) last[at] = (*this)[size() - last.size() + at];
+    return last;
   }
 };
 

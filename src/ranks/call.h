@@ -1,5 +1,5 @@
 // What rank 0 asks of the others: each call that its engine makes of its own device, weights, ops and model. They hold
-// no policy, and what they compute decides no token.
+// no policy, and only rank 0's draws are read.
 #pragma once
 
 #include <array>

@@ -99,10 +99,8 @@ class LedModel final : public Model {
     if (info().host_table_bytes == 0) return own();
     caller_.mirror({.kind = kind, .size = segments.size()}, own, [&] {
       for (const SegmentTokens& segment : segments) {
-        std::vector<Token> last(std::min<size_t>(segment.size(), segment.rows + info().table_history));
-        for (size_t at = 0; at < last.size(); ++at) last[at] = segment[segment.size() - last.size() + at];
         caller_.links().send_value(std::array{segment.first_row, segment.rows});
-        caller_.links().send_list(last);
+        caller_.links().send_list(segment.with_history(info().table_history));
       }
     });
   }

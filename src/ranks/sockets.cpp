@@ -6,17 +6,15 @@
 #include <sys/socket.h>
 
 #include <memory>
-#include <system_error>
 #include <thread>
 
 #include "base/error.h"
+#include "base/socket_calls.h"
 
 namespace lockstep {
 namespace {
 
 using RankAddresses = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
-
-std::string socket_failure() { return std::generic_category().message(errno); }
 
 RankAddresses find_master(const std::string& host, int port) {
   const addrinfo hints{.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
@@ -26,14 +24,10 @@ RankAddresses find_master(const std::string& host, int port) {
   return {found, freeaddrinfo};
 }
 
-Descriptor with_option(Descriptor socket, int level, int option) {
-  const int on = 1;
-  setsockopt(socket.get(), level, option, &on, sizeof on);
-  return socket;
-}
-
 Descriptor without_delay(Descriptor socket) {
-  return with_option(with_option(std::move(socket), IPPROTO_TCP, TCP_NODELAY), SOL_SOCKET, SO_KEEPALIVE);
+  turn_on(socket.get(), IPPROTO_TCP, TCP_NODELAY);
+  turn_on(socket.get(), SOL_SOCKET, SO_KEEPALIVE);
+  return socket;
 }
 
 }  // namespace
@@ -43,7 +37,7 @@ std::array<RankSockets, 2> make_local_sockets() {
   for (Descriptor RankSockets::*which : {&RankSockets::calls, &RankSockets::pulse}) {
     std::array<int, 2> pair{};
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, pair.data()) != 0)
-      fail("cannot connect the ranks: {}", socket_failure());
+      fail("cannot connect the ranks: {}", last_system_error());
     ends[0].*which = Descriptor(pair[0]);
     ends[1].*which = Descriptor(pair[1]);
   }
@@ -52,10 +46,10 @@ std::array<RankSockets, 2> make_local_sockets() {
 
 Descriptor listen_for_ranks(const std::string& host, int port) {
   const RankAddresses address = find_master(host, port);
-  Descriptor listener =
-      with_option(Descriptor(socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0)), SOL_SOCKET, SO_REUSEADDR);
+  Descriptor listener(socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  turn_on(listener.get(), SOL_SOCKET, SO_REUSEADDR);
   if (bind(listener.get(), address->ai_addr, address->ai_addrlen) != 0 || listen(listener.get(), SOMAXCONN) != 0)
-    fail("cannot listen for the other ranks on {} port {}: {}", host, port, socket_failure());
+    fail("cannot listen for the other ranks on {} port {}: {}", host, port, last_system_error());
   return listener;
 }
 
@@ -72,7 +66,7 @@ Descriptor connect_to_leader(const std::string& host, int port) {
 Descriptor accept_rank(const Descriptor& listener) {
   Descriptor accepted(accept4(listener.get(), nullptr, nullptr, SOCK_CLOEXEC));
   if (accepted.get() < 0 && errno != ECONNABORTED && errno != EINTR)
-    fail("cannot take a rank in: {}", socket_failure());
+    fail("cannot take a rank in: {}", last_system_error());
   return without_delay(std::move(accepted));
 }
 

@@ -57,9 +57,7 @@ void NgramRows::reserve(Allocator& allocator, ActivationMemory& memory, int rows
 }
 
 std::vector<Token> NgramRows::deciding_tokens(const SegmentTokens& segment) const {
-  std::vector<Token> tokens(std::min<size_t>(segment.size(), segment.rows + longest_gram() - 1));
-  for (size_t at = 0; at < tokens.size(); ++at) tokens[at] = segment[segment.size() - tokens.size() + at];
-  return tokens;
+  return segment.with_history(longest_gram() - 1);
 }
 
 void NgramRows::want(const SegmentTokens& segment, int skipped) {

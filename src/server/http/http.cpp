@@ -12,22 +12,15 @@
 #include <cerrno>
 #include <deque>
 #include <list>
-#include <system_error>
 #include <vector>
 
 #include "base/error.h"
 #include "base/log.h"
+#include "base/socket_calls.h"
 #include "server/http/http_connection.h"
 
 namespace lockstep {
 namespace {
-
-std::string last_system_error() { return std::generic_category().message(errno); }
-
-void turn_on(int socket, int level, int option) {
-  const int on = 1;
-  setsockopt(socket, level, option, &on, sizeof on);
-}
 
 std::string url_of(int socket) {
   sockaddr_storage storage{};
