@@ -3,6 +3,8 @@
 
 #include <array>
 #include <atomic>
+#include <cstdio>
+#include <cstdlib>
 #include <thread>
 
 #include "backends/cuda/nccl.h"
@@ -82,9 +84,16 @@ class NcclExchange final : public Exchange {
     nccl().check(status, "gathering");
   }
 
-  // The kernels end at once, but the call may never return.
+  // The kernels end at once, but the call may never return. So the process must end before CUDA is torn down under it.
   void abort() override {
-    if (!is_aborted_.exchange(true)) std::thread(nccl().abort, group_).detach();
+    if (is_aborted_.exchange(true)) return;
+    on_exit(
+        [](int status, void* /*unused*/) {
+          static_cast<void>(std::fflush(nullptr));
+          std::_Exit(status);
+        },
+        nullptr);
+    std::thread(nccl().abort, group_).detach();
   }
 
  private:
