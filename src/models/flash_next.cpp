@@ -69,12 +69,17 @@ struct FlashNextLayer {
         mlp(loader, prefix, scratch) {}
 
   // Each read first writes back what is pending. The experts' output is left pending in turn.
-  void forward(Ops& ops, const Batch& batch, Residuals& streams, RowsView input, RowsView output) const {
+  void forward(Ops& ops, const Batch& batch, Residuals& streams, RowsView input, RowsView output,
+               const RowShare& rows) const {
+    const auto read = [&](const HyperConnection& connection) {
+      ops.run(op::HcRead{connection, rows.own(streams, connection.streams), rows.own(input)});
+      rows.gather(ops, input);
+    };
     if (ple) ple->add_to(ops, batch, streams);
-    ops.run(op::HcRead{attn_hyper_connection, streams, input});
-    mixer.forward(ops, batch, input, output);
+    read(attn_hyper_connection);
+    mixer.forward(ops, batch, input, output, rows);
     streams = {streams.values, output, streams.gates};
-    ops.run(op::HcRead{mlp_hyper_connection, streams, input});
+    read(mlp_hyper_connection);
     mlp.forward(ops, batch, input, output);
   }
 
@@ -104,7 +109,8 @@ struct FlashNextMtp {
 
 class FlashNext : public LayeredModel {
  public:
-  explicit FlashNext(WeightLoader& loader) : LayeredModel(loader), streams_(stream_count(loader.config())) {
+  explicit FlashNext(WeightLoader& loader)
+      : LayeredModel(loader), streams_(stream_count(loader.config())), place_(loader.place()) {
     const auto prefix = [&](size_t index) { return fmt::format("{}layers.{}.", loader.trunk(), index); };
     for (const bool is_attention : attention_layers(loader.config())) {
       layers_.emplace_back(loader, prefix(layers_.size()), is_attention, scratch_);
@@ -123,7 +129,7 @@ class FlashNext : public LayeredModel {
   }
 
   void reserve(Allocator& allocator, int rows, int segments) override {
-    rows = std::max(rows, segments);
+    rows = round_up(std::max(rows, segments), place_.ranks);
     reserve_blocks(allocator, rows);
     hidden_ = memory_.rows(allocator, rows, width_);
     trunk_residuals_ = memory_.rows(allocator, rows, streams_ * width_);
@@ -179,19 +185,29 @@ class FlashNext : public LayeredModel {
   }
 
  private:
+  static bool has_ngram(const FlashNextLayer& layer) { return layer.ple != nullptr; }
+
   // Those before the first n-gram embedding.
   [[nodiscard]] int opening_layers() const {
-    const auto has_ngram = [](const FlashNextLayer& layer) { return layer.ple != nullptr; };
     return static_cast<int>(std::ranges::find_if(layers_, has_ngram) - layers_.begin());
   }
 
-  // Every layer leaves its output pending.
+  // Every layer leaves its output pending. An n-gram embedding needs all rows' streams, so ranks divide the rows only
+  // from the last of those on, and put the streams together after the last layer.
   Residuals run_layers(Ops& ops, const Batch& batch, int first, int end) {
     const int rows = batch.row_count;
     Residuals streams{trunk_residuals_.first(rows), first > 0 ? output_.first(rows) : RowsView{}, gates_};
+    RowShare share(batch);
     for (int index = first; index < end; ++index) {
+      const FlashNextLayer& layer = layers_[index];
+      if (layer.ple && std::none_of(layers_.begin() + index + 1, layers_.end(), has_ngram)) share = {place_, batch};
       ops.enter_layer(index);
-      layers_[index].forward(ops, batch, streams, input_.first(rows), output_.first(rows));
+      layer.forward(ops, batch, streams, input_.first(rows), output_.first(rows), share);
+    }
+    if (share.is_split()) {
+      ops.run(op::HcWrite{share.own(streams, streams_)});
+      share.gather(ops, streams.values);
+      streams.pending = {};
     }
     return streams;
   }
@@ -212,15 +228,16 @@ class FlashNext : public LayeredModel {
     Residuals streams{to.first(rows), output, gates_, false};
     if (hidden.empty()) {
       ops.run(op::HcRead{mtp_->layer.attn_hyper_connection, streams, input});
-      mtp_->layer.mixer.forward(ops, batch, input, {});
+      mtp_->layer.mixer.forward(ops, batch, input, {}, RowShare(batch));
     } else {
-      mtp_->layer.forward(ops, batch, streams, input, output);
+      mtp_->layer.forward(ops, batch, streams, input, output, RowShare(batch));
       ops.run(op::HcRead{mtp_->hyper_connection_mixer, streams, hidden});
     }
     return hidden;
   }
 
   int streams_;
+  RankPlace place_;
   std::vector<FlashNextLayer> layers_;
   std::vector<NgramRows*> ngram_rows_;
   HyperConnection hyper_connection_mixer_;

@@ -19,7 +19,7 @@ struct DecoderLayer {
   void forward(Ops& ops, const Batch& batch, RowsView residual, RowsView pending, RowsView input,
                RowsView output) const {
     ops.run(op::Normalize{input_layernorm, residual, pending, input});
-    mixer.forward(ops, batch, input, output);
+    mixer.forward(ops, batch, input, output, RowShare(batch));
     ops.run(op::Normalize{post_attention_layernorm, residual, output, input});
     mlp.forward(ops, batch, input, output);
   }
@@ -116,7 +116,7 @@ class PlainDecoder : public LayeredModel {
     ops.run(op::Linear{*mtp_->fc, joined, residual});
     if (to.empty()) {
       ops.run(op::Normalize{mtp_->layer.input_layernorm, residual, {}, input});
-      mtp_->layer.mixer.forward(ops, batch, input, {});
+      mtp_->layer.mixer.forward(ops, batch, input, {}, RowShare(batch));
     } else {
       mtp_->layer.forward(ops, batch, residual, {}, input, output);
       ops.run(op::Normalize{mtp_->norm, residual, output, to});

@@ -17,6 +17,34 @@ ColumnSplit split_columns(const RankPlace& place, int width, int step) {
   return split;
 }
 
+RowShare::RowShare(const RankPlace& place, const Batch& batch) : count_(batch.row_count) {
+  constexpr int kLeastRows = 512;
+  constexpr int kLeastSegmentRows = 64;  // more than a window has
+  if (count_ < kLeastRows || count_ < kLeastSegmentRows * batch.segment_count) return;
+  place_ = place;
+  each_ = ceil_div(count_, place.ranks);
+  first_ = place.rank * each_;
+  count_ = std::min(each_, count_ - first_);
+}
+
+Batch RowShare::own(Batch whole) const {
+  whole.rows += first_;
+  whole.row_count = count_;
+  return whole;
+}
+
+Residuals RowShare::own(const Residuals& whole, int streams) const {
+  return {own(whole.values), own(whole.pending), whole.gates + ptrdiff_t{first_} * streams, whole.gated};
+}
+
+void RowShare::gather(Ops& ops, RowsView whole) const {
+  if (!is_split()) return;
+  const int part = each_ * whole.stride;
+  const int all = part * place_.ranks;
+  const ColumnSplit split = split_columns(place_, all, part);
+  ops.run(op::Share{split, {whole.row(first_), 1, part, part}, {whole.data, 1, all, all}});
+}
+
 MatrixSource cut_rows(MatrixSource whole, RowRun run) {
   if (whole.format == WeightFormat::kTrellis && run.first % kTurnedValues != 0)
     fail("{}: EXL3 is split at multiples of {} rows, not at {}", whole.name, kTurnedValues, run.first);

@@ -1,10 +1,10 @@
-// Which rows of its matrices a rank takes.
+// Which rows of its matrices, and of a pass, a rank takes.
 #pragma once
 
 #include <vector>
 
 #include "checkpoint/source.h"
-#include "ops/ranks.h"
+#include "ops/ops.h"
 
 namespace lockstep {
 
@@ -38,5 +38,27 @@ inline RowRun own_rows(const ColumnSplit& split) {
 MatrixSource cut_rows(MatrixSource whole, RowRun run);
 // Of things that are `each` values long.
 std::vector<float> cut_values(const std::vector<float>& whole, const std::vector<RowRun>& runs, int each = 1);
+
+// Which rows of a pass a rank takes through the matrices that every rank holds whole. They divide those of a long
+// prompt. In any other pass that would not pay for the exchanges, so each takes all.
+class RowShare {
+ public:
+  RowShare(const RankPlace& place, const Batch& batch);
+  explicit RowShare(const Batch& batch) : count_(batch.row_count) {}
+
+  [[nodiscard]] bool is_split() const { return place_.ranks > 1; }
+  [[nodiscard]] RowsView own(RowsView whole) const { return whole.empty() ? whole : whole.run(first_, count_); }
+  // Only for its rows' adapters.
+  [[nodiscard]] Batch own(Batch whole) const;
+  [[nodiscard]] Residuals own(const Residuals& whole, int streams) const;
+  // Fills in the other ranks' rows. There must be room for a multiple of the ranks.
+  void gather(Ops& ops, RowsView whole) const;
+
+ private:
+  RankPlace place_;
+  int each_ = 0;
+  int first_ = 0;
+  int count_;
+};
 
 }  // namespace lockstep

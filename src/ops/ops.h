@@ -60,6 +60,15 @@ struct Share {
   RowsView in;
   RowsView out;
 
+  // One row in even parts, of which `in` is already one, needs only the exchange.
+  [[nodiscard]] bool is_in_place() const {
+    return in.count == 1 && split.widest() * split.place.ranks == split.width &&
+           in.data == out.data + split.starts[split.place.rank];
+  }
+  void exchange_in_place() const {
+    if (split.place.exchange != nullptr) split.place.exchange->gather(in.data, out.data, in.width * sizeof(Bf16));
+  }
+
   [[nodiscard]] int check() const {
     expect_vectors("share input", in, in.count, split.widest());
     return expect_vectors("share output", out, in.count, split.whole());

@@ -19,7 +19,8 @@ class Exchange {
   Exchange& operator=(const Exchange&) = delete;
   virtual ~Exchange() = default;
 
-  // Queues a copy of each rank's `own` to every rank's `all`, where they lie in the ranks' order.
+  // Queues a copy of each rank's `own` to every rank's `all`, where they lie in the ranks' order. `own` may be
+  // this rank's place there.
   virtual void gather(const void* own, void* all, size_t size_bytes) = 0;
   // After a wait: throws an Error if what was gathered cannot be trusted.
   virtual void expect_working() {}

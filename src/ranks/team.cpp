@@ -1,5 +1,7 @@
 #include "ranks/team.h"
 
+#include <cstring>
+
 #include "backends/cuda/cuda.h"
 #include "base/error.h"
 
@@ -20,7 +22,7 @@ class SocketExchange final : public Exchange {
       links_.send(mine);
       return links_.receive(0, shares);
     }
-    std::ranges::copy(mine, shares.begin());
+    std::memmove(all, own, size_bytes);
     for (int link = 0; link < links_.count(); ++link)
       links_.receive(link, shares.subspan((link + 1) * size_bytes, size_bytes));
     links_.send(shares);

@@ -48,6 +48,20 @@ def test_a_tiny_model_in_few_rows():
     )
 
 
+def test_a_long_prompt_whose_rows_the_ranks_divide(tmp_path):
+    prompt = (PROMPT * 601)[:601]
+
+    def sample(server):
+        return [essence(rollout(server, prompt, model=name)) for name in ("a", TOY.name)]
+
+    adapter(tmp_path / "a", 1, ("o_proj", "out_proj"))
+    expect_as_one(TOY, sample, ("--context", 1024, "--prompt-chunk", 1024, "--drafts", 3, "--lora", tmp_path / "a"))
+    alone = ("--tp", 2, "--rank", 1, "--rows", 1, "--context", 8, "--repeats", 1, "--prompt-chunk", 1024)
+    result = run(command("bench", TOY, *alone, "--prompt-rows", "511,512"))
+    short, long = map(int, re.findall(r"\n(\d+) exchanges, left out", result.stdout)[-2:])
+    assert long > short
+
+
 @pytest.mark.parametrize("kind", ["nvfp4", "mxfp8", "affine4"])
 def test_quantized_weights(tmp_path, kind):
     assert run(command("quantize", TOY, tmp_path / kind, "--format", kind, "--no-loss")).returncode == 0

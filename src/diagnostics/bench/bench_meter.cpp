@@ -96,7 +96,7 @@ void Meter::add(OpCost& cost, const op::HcWrite& call) {
 }
 
 void Meter::add(OpCost& cost, const op::Share& call) {
-  add_rows(cost, {call.out});
+  if (!call.is_in_place()) add_rows(cost, {call.out});
   add_exchange(cost, call.split, call.in.count);
 }
 

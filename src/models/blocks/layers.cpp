@@ -180,7 +180,7 @@ Mixer Mixer::attention(WeightLoader& loader, const std::string& layer, MixerScra
           scratch};
 }
 
-void Mixer::forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const {
+void Mixer::forward(Ops& ops, const Batch& batch, RowsView in, RowsView out, const RowShare& rows) const {
   const RowsView projected = scratch_->projected.view(in.count, in_proj_.matrix().outputs());
   const RowsView heads = out.empty() ? RowsView{} : scratch_->heads.view(in.count, out_proj_.matrix().inputs());
   const bool shares = !out.empty() && heads_.is_split();
@@ -193,7 +193,7 @@ void Mixer::forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) con
     ops.run(op::Recur{std::get<DeltaNet>(core_), batch, projected, own});
   }
   if (shares) ops.run(op::Share{heads_, widest, heads});
-  if (!out.empty()) out_proj_.forward(ops, batch, heads, out);
+  if (!out.empty()) out_proj_.forward(ops, rows.own(batch), rows.own(heads), rows.own(out));
 }
 
 Vocabulary::Vocabulary(WeightLoader& loader) {

@@ -45,8 +45,8 @@ class Mixer {
   static Mixer deltanet(WeightLoader& loader, const std::string& layer, MixerScratch& scratch);
   static Mixer attention(WeightLoader& loader, const std::string& layer, MixerScratch& scratch, AttentionKind kind);
 
-  // With `out` empty, an attention block only writes its pages.
-  void forward(Ops& ops, const Batch& batch, RowsView in, RowsView out) const;
+  // With `out` empty, an attention block only writes its pages. Else it writes this rank's `rows` of `out`.
+  void forward(Ops& ops, const Batch& batch, RowsView in, RowsView out, const RowShare& rows) const;
 
  private:
   Mixer(std::variant<DeltaNet, Attention> core, Projection in_proj, const ColumnSplit& heads, Projection out_proj,

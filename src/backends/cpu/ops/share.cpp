@@ -26,6 +26,7 @@ void SharedRows::share() const {
 }
 
 void cpu_run(Context& work, const op::Share& call) {
+  if (call.is_in_place()) return work.reserving ? void() : call.exchange_in_place();
   const SharedRows rows(work, call.split, call.out, call.in);
   if (!work.reserving) rows.share();
 }

@@ -6,22 +6,33 @@
 namespace lockstep::cuda {
 namespace {
 
-// A thread moves eight columns.
+// A thread moves the same eight columns of a few rows.
 struct JoinColumns : Kernel {
-  static constexpr int kThreads = 64;
+  static constexpr int kThreads = 256;
+  static constexpr int kRows = 4;
   ColumnSplit split;
   RowsView gathered;  // the first rank's
   size_t sent;
   RowsView out;
 
-  [[nodiscard]] Footprint footprint() const { return {.writes = {out}}; }
+  [[nodiscard]] Footprint footprint() const { return {.writes = {out}, .releases_early = true}; }
 
   __device__ void run(Turn turn) const {
-    const auto row = static_cast<int>(blockIdx.x);
-    const auto column = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * 8;
-    const Bf16* from = gathered.row(row) + split.find(column < out.width ? column : 0, sent);
+    turn.release_early();
+    const unsigned index = blockIdx.x * kThreads + threadIdx.x;
+    const auto first = static_cast<int>(index / (out.width / 8) * kRows);
+    const auto column = static_cast<int>(index % (out.width / 8) * 8);
+    const Bf16* from = gathered.data + split.find(column, sent);
+    compute_now(from);
     turn.wait();
-    if (column < out.width) *reinterpret_cast<uint4*>(out.row(row) + column) = *reinterpret_cast<const uint4*>(from);
+    uint4 values[kRows];
+#pragma unroll
+    for (int i = 0; i < kRows; ++i)
+      values[i] = *reinterpret_cast<const uint4*>(from + int64_t{min(first + i, out.count - 1)} * gathered.stride);
+#pragma unroll
+    for (int i = 0; i < kRows; ++i) {
+      if (first + i < out.count) *reinterpret_cast<uint4*>(out.row(first + i) + column) = values[i];
+    }
   }
 };
 
@@ -41,9 +52,12 @@ void share_columns(Context& context, const ColumnSplit& split, RowsView own, Row
     gathered.data = all;
   }
   launch(context, JoinColumns{{}, split, gathered, sent, whole},
-         dim3(whole.count, ceil_div(whole.width / 8, JoinColumns::kThreads)));
+         ceil_div(ceil_div(whole.count, JoinColumns::kRows) * (whole.width / 8), JoinColumns::kThreads));
 }
 
-void run(Context& context, const op::Share& call) { share_columns(context, call.split, call.in, call.out); }
+void run(Context& context, const op::Share& call) {
+  if (!call.is_in_place()) return share_columns(context, call.split, call.in, call.out);
+  if (!context.sizing()) call.exchange_in_place();
+}
 
 }  // namespace lockstep::cuda
