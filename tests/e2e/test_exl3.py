@@ -2,6 +2,7 @@
 
 import hashlib
 import importlib.util
+import json
 import os
 import sys
 import zipfile
@@ -9,7 +10,7 @@ import zipfile
 import numpy as np
 import pytest
 from checkpoint_files import assert_refused, info, lockstep
-from exl3_files import codebook, make_pack, table_rows
+from exl3_files import codebook, decode, make_pack, table_rows
 from mock_hub import NAME, MockHub
 from packed_checks import expect_equalities
 from pictures import SEEING_TOY, image_part, noise, scores
@@ -29,6 +30,19 @@ def tiny_pack(tmp_path_factory):
 def test_the_codebooks_of_these_tests_are_the_formats():
     digests = {"3inst": "ad88de2dcff5bb05", "mcg": "95383563929baa9d", "mul1": "bc48d02cb1c14939"}
     assert {name: hashlib.sha256(codebook(name).tobytes()).hexdigest()[:16] for name in digests} == digests
+
+
+def test_the_matrices_of_these_tests_are_exllamav3s():
+    """tools/toy/exl3_golden.py wrote the file. exllamav3 rounds to F16 four times on the way."""
+    golden = json.loads((ROOT / "tests/e2e/exl3_golden.json").read_text())
+    assert len(golden) == 27
+    for case, wanted in golden.items():
+        book, bits = case.split()
+        words = np.frombuffer(hashlib.shake_128(case.encode()).digest(1 << 16), np.int16)
+        scales = (words[-384:] / 32768).astype(np.float16)
+        trellis = words[: int(2048 * float(bits))].reshape(16, 8, -1)
+        weights = decode(trellis, codebook(book), scales[:256], scales[256:])
+        assert weights.T[::67, ::17].flatten() == pytest.approx(wanted, abs=0.003), case
 
 
 def test_a_pack_of_every_width_and_codebook_reads_and_sees_as_its_twin(tmp_path):
