@@ -3,6 +3,6 @@
 namespace lockstep {
 
 // Part of `system_fingerprint`. Raise it with any release in which a backend gives other bits for the same request.
-inline constexpr int kArithmeticVersion = 3;
+inline constexpr int kArithmeticVersion = 4;
 
 }  // namespace lockstep

@@ -85,22 +85,35 @@ struct BlockForm {
   [[nodiscard]] LOCKSTEP_HOST_DEVICE GroupFactors factors(const Half& half, int index) const {
     const auto f16 = [&](int at) { return f16_to_float(static_cast<uint16_t>(half(at))); };
     if (step_bits == 0) return {f16(index * planes()), has_offsets ? f16(2 * index + 1) : 0};
-    const auto steps = static_cast<int>(step(half, index * planes()) * step_gain | step_odd) + step_base;
+    return stepped(half, step(half, index * planes()), has_offsets ? step(half, 2 * index + 1) : 0);
+  }
+
+  template <typename Half>
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE GroupFactors stepped(const Half& half, uint32_t of_scale,
+                                                          uint32_t of_offset) const {
+    const auto f16 = [&](int at) { return f16_to_float(static_cast<uint16_t>(half(at))); };
+    const auto steps = static_cast<int>(of_scale * step_gain | step_odd) + step_base;
     return {f16(0) * step_unit() * static_cast<float>(steps),
-            has_offsets ? -f16(1) * static_cast<float>(step(half, 2 * index + 1)) : 0};
+            has_offsets ? -f16(1) * static_cast<float>(of_offset) : 0};
   }
 
   // The nibbles of a grid's run. A code with no signs has one for the whole group, in its step's lowest bit.
   template <typename Half>
   [[nodiscard]] LOCKSTEP_HOST_DEVICE uint32_t nibbles(const BlockTables& tables, uint32_t code, const Half& half,
                                                       int run) const {
-    const uint32_t* entries = tables.words + 256 * grid;
+    return nibbles_from([&](int first, uint32_t index) { return (tables.words + first)[index]; }, code, half, run);
+  }
+
+  // `entry(first, index)` reads the tables' words.
+  template <typename Entry, typename Half>
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE uint32_t nibbles_from(const Entry& entry, uint32_t code, const Half& half,
+                                                           int run) const {
     const uint32_t mask = (1U << index_bits) - 1;
     const int sign_bits = bits - indexes * index_bits;
     const uint32_t signs = sign_bits == 0 ? step(half, run * kGridRun / 32) & 1 : code >> (indexes * index_bits);
-    const uint32_t second = indexes == 2 ? entries[code >> index_bits & mask] << 16 : 0;
+    const uint32_t second = indexes == 2 ? entry(256 * grid, code >> index_bits & mask) << 16 : 0;
     const int first_sign = BlockTables::kGridWords + (sign_bits == 8 ? 0 : sign_bits == 7 ? 256 : 384);
-    return entries[code & mask] | second | tables.words[first_sign + signs];
+    return entry(256 * grid, code & mask) | second | entry(first_sign, signs);
   }
 };
 

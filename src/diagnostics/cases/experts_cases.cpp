@@ -2,6 +2,7 @@
 #include <numeric>
 
 #include "diagnostics/cases/cases.h"
+#include "diagnostics/cases/host_adaptation.h"
 #include "diagnostics/contract/row_op.h"
 #include "diagnostics/matrices/host_matrix.h"
 
@@ -65,7 +66,8 @@ class HostExperts {
     return ranked;
   }
 
-  [[nodiscard]] Approxes reference(const Approxes& in) const {
+  [[nodiscard]] Approxes reference(const Approxes& in, const MlpAdaptation* adaptation = nullptr,
+                                   int adapter = kNone) const {
     const Approxes logits = router_[0].times(in);
     const std::vector<int> ranked = rank(in);
     if (too_close_to_call(logits, ranked)) {
@@ -79,7 +81,9 @@ class HostExperts {
       total.add(weight_of(rank), {1});
     Approxes out(shape_.width);
     const auto add = [&](int expert, Approx weight) {
-      const Approxes own = gated_mlp(gate_up_[2 * expert], gate_up_[2 * expert + 1], down_[expert], in);
+      const Approxes own = adaptation != nullptr && expert == shape_.count
+                               ? adaptation->reference(adapter, std::span(gate_up_).last(2), down_.back(), in)
+                               : gated_mlp(gate_up_[2 * expert], gate_up_[2 * expert + 1], down_[expert], in);
       for (int at = 0; at < shape_.width; ++at) out[at] = out[at] + rounded(own[at]) * weight;
     };
     for (int rank = 0; rank < shape_.chosen; ++rank) add(ranked[rank], weight_of(rank) * inverse_of(total.total()));
@@ -163,6 +167,23 @@ void check_experts(Trial& trial, const ExpertsShape& shape) {
   }
 }
 
+void check_adapted_experts(Trial& trial, const ExpertsShape& shape) {
+  const HostExperts host(shape);
+  const MlpAdaptation adaptation(trial, shape.width, shape.shared_hidden);
+  Experts experts = host.load(trial.backend);
+  adaptation.give_to(experts.shared);
+  RowOp op = adapted_op({{"in", shape.width}, {"out", shape.width, Field::Role::kOutput}});
+  op.launch = [&](const RowPass& pass) {
+    Batch batch = pass.batch;
+    batch.adapts = true;
+    trial.backend.ops.run(op::MixExperts{experts, batch, pass.views[0], pass.views[1]});
+  };
+  op.reference = [&](const RowInputs& in) {
+    return std::vector{Approxes{}, host.reference(in.fields[0], &adaptation, in.row.adapter)};
+  };
+  check_row_op(trial, op);
+}
+
 // Two layers share a cache that keeps `kept` of each, and are fetched ahead from 40 rows on. They must give the bits
 // of the same layers on the device. A second layer that is larger than the first overflows the transit.
 void check_cached_experts(Trial& trial, const ExpertsShape& shape, Stored second_stored, int kept) {
@@ -212,7 +233,11 @@ void add_experts_cases(Cases& cases) {
   add("bf16 3 of 6, nearly tied", {40, 24, 6, 3, kBf16, 0, kBf16, true, Ties::kNear});
   add("nvfp4 compressed 5 of 37", {128, 64, 37, 5, kCompressedNvfp4, 64, kMxfp8});
   add("nvfp4 2 of 5, not normalized", {80, 48, 5, 2, kNvfp4, 0, kBf16, false});
-  add("nvfp4 2 of 3, wide", {2560, 16, 3, 2, kNvfp4});
+  add("nvfp4 2 of 3, wide", {2560, 16, 3, 2, kNvfp4, 16});
+  cases.add("experts/adapted, wide", [](Trial& trial) { check_adapted_experts(trial, {2560, 16, 3, 2, kNvfp4, 16}); });
+  cases.add("experts/adapted, affine4", [](Trial& trial) {
+    check_adapted_experts(trial, {96, 64, 5, 2, kAffine4, 32, kAffine4});
+  });
   add("mxfp8 4 of 4", {96, 32, 4, 4, kMxfp8, 96, kNvfp4});
   add("block-fp8 3 of 7", {136, 136, 7, 3, kBlockFp8, 40, kBf16});
   add("affine4 3 of 9", {96, 64, 9, 3, kAffine4, 32, kAffine4, true, Ties::kNone, kBf16, kAffine4});

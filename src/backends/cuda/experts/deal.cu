@@ -8,6 +8,7 @@ struct DealtExperts : NarrowKernel<Scaled> {
   static constexpr bool kKnowsListEarly = K != Output::Kind::kGated;
   DealtProduct dealt;
   const Touched* list;
+  NarrowJob other;
 
   template <Format F>
   __device__ __forceinline__ void multiply(Turn turn) const {
@@ -17,7 +18,7 @@ struct DealtExperts : NarrowKernel<Scaled> {
     const int second_offset = plan.tokens * plan.input_stride;
     NarrowProduct<F> narrow(base, product.weights, plan);
     const NarrowInput first(base, F, product.weights, plan);
-    const NarrowInput second(base + second_offset, F, product.weights, plan);
+    [[maybe_unused]] const NarrowInput second(base + second_offset, F, product.weights, plan);
     if (!kKnowsListEarly) turn.wait();
 #pragma unroll 1
     for (int i = thread_index(); i < dealt.most; i += static_cast<int>(blockDim.x)) {
@@ -30,6 +31,7 @@ struct DealtExperts : NarrowKernel<Scaled> {
     const Touched own = touched[deal.index];
     narrow.take_tiles(deal.part, deal.parts);
     narrow.move_input(deal.is_second ? second_offset : 0);
+    const NarrowInput own_input = first.moved(deal.is_second ? second_offset : 0);
 
     // An expert's first warp in the block copies its tokens. They are asked for before memory is busy with weights.
     const bool copies = narrow.slice() == 0 && (narrow.team() == 0 || deal.part == 0);
@@ -40,12 +42,12 @@ struct DealtExperts : NarrowKernel<Scaled> {
 #pragma unroll 1
       for (; tokens != 0; tokens &= tokens - 1) {
         const int token = __ffs(static_cast<int>(tokens)) - 1;
-        (deal.is_second ? second : first).fetch_by_warp(token, product.in.row(__shfl_sync(kWholeWarp, row, token)));
+        own_input.fetch_by_warp(token, product.in.row(__shfl_sync(kWholeWarp, row, token)));
       }
     };
     if (!kKnowsListEarly) copy_tokens();
     narrow.start_expert(uniform(own.expert));
-    const auto sink = own.sink<K>(product);
+    const auto sink = own.sink<Scaled, K>(product);
     if (kKnowsListEarly) {
       compute_now(row);
       compute_now(tokens);
@@ -59,11 +61,14 @@ struct DealtExperts : NarrowKernel<Scaled> {
   [[nodiscard]] Footprint footprint() const {
     return {.early_reads = {kKnowsListEarly ? list : nullptr,
                             kKnowsListEarly ? dealt.product.weights.bank_offsets : nullptr},
-            .writes = {dealt.product.written(dealt.pairs_per_row)}};
+            .writes = {dealt.product.written(dealt.pairs_per_row), other.product.written()}};
   }
 
-  __device__ void run(Turn turn) const {
-    with_format<Scaled>(dealt.product.weights.format, [&](auto format) { multiply<decltype(format)::value>(turn); });
+  __device__ __forceinline__ void run(Turn turn) const {
+    const int extra = static_cast<int>(blockIdx.x) - dealt.blocks;
+    if (extra >= 0) return other.template run<Scaled, K>(turn, extra);
+    with_format<Scaled>(dealt.product.weights.format,
+                        [&](auto format) LOCKSTEP_INLINED { multiply<decltype(format)::value>(turn); });
   }
 };
 
@@ -79,11 +84,12 @@ DealtProduct::DealtProduct(const Context& context, const Product& of_bank, int m
                       .inputs = 2});
 }
 
-void multiply_dealt(Context& context, const DealtProduct& dealt, const Touched* list) {
+void multiply_dealt(Context& context, const DealtProduct& dealt, const Touched* list, const NarrowJob& other) {
   const auto launch_kind = [&]<Output::Kind K>() {
     with_twin(dealt.product.weights.has_group_scales(), [&]<bool Scaled>() {
-      launch(context, DealtExperts<K, Scaled>{{}, dealt, list}, dealt.blocks, dealt.plan.shared_bytes,
-             32 * dealt.plan.warps);
+      launch(context, DealtExperts<K, Scaled>{{}, dealt, list, other}, dealt.blocks + other.plan.blocks(),
+             std::max(dealt.plan.shared_bytes, other.plan.shared_bytes),
+             32 * std::max(dealt.plan.warps, other.plan.warps));
     });
   };
   if (dealt.product.out.kind == Output::Kind::kGated) return launch_kind.operator()<Output::Kind::kGated>();

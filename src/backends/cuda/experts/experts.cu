@@ -2,9 +2,12 @@
 // output is rounded to bf16; a row then adds its own in rank order, and the shared one last.
 #include "backends/cuda/experts/experts.h"
 
+#include <utility>
+
+#include "backends/cuda/experts/combine.cuh"
 #include "backends/cuda/experts/expert_cache.h"
-#include "backends/cuda/experts/route.cuh"
 #include "backends/cuda/launch.cuh"
+#include "backends/cuda/matmul/narrow_plan.h"
 #include "backends/cuda/ops/adapt.h"
 #include "backends/cuda/ops/ops.h"
 #include "backends/cuda/ops/share.h"
@@ -15,66 +18,23 @@ namespace {
 // A thread adds two columns, since with one row the time is that of its own instructions; with many it adds eight.
 template <typename Chunk>
 struct CombineExperts : Kernel {
+  using Own = Combination<Chunk>;
   static constexpr int kThreads = 128;
-  static constexpr int kWords = sizeof(Chunk) / 4;
-  static constexpr int kInFlight = 10;
-  struct Words {
-    alignas(Chunk) uint32_t at[kWords];
-  };
-  Routing routing;
-  RowsView routed;
-  RowsView shared;  // may be empty
-  RowsView out;
-
-  __device__ static Words load(const Bf16* from) { return *reinterpret_cast<const Words*>(from); }
-
-  __device__ static void add(float (&total)[2 * kWords], float weight, const Words& words) {
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) {
-      total[2 * i] = fmaf(weight, low_float(words.at[i]), total[2 * i]);
-      total[2 * i + 1] = fmaf(weight, high_float(words.at[i]), total[2 * i + 1]);
-    }
-  }
+  ExpertOutputs all;
 
   [[nodiscard]] Footprint footprint() const {
-    return {.early_reads = {routing.rows, routing.logits}, .writes = {out}, .releases_early = true};
+    return {.early_reads = {all.routing.rows, all.routing.logits}, .writes = {all.out}, .releases_early = true};
   }
 
   __device__ void run(Turn turn) const {
     turn.release_early();
     const auto row = static_cast<int>(blockIdx.x);
-    const auto column = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * 2 * kWords;
-    const bool live = routing.live(row);
-    const float gate = shared.empty() ? 0 : sigmoid(routing.logits_of(row)[routing.count]);
-    const Bf16* outputs = routed.row(row * routing.chosen) + column;
-    const float* weights = routing.weights + row * routing.chosen;
-    Bf16* to = out.row(row) + column;
-    compute_now(outputs);
-    compute_now(weights);
-    compute_now(to);
+    const auto column = static_cast<int>(blockIdx.y * kThreads + threadIdx.x) * 2 * Own::kWords;
+    Own own(all, row, column);
     turn.wait();
-    if (column >= out.width) return;
-    const Words last = shared.empty() ? Words{} : load(shared.row(row) + column);
-    float total[2 * kWords] = {};
-#pragma unroll 1
-    for (int left = routing.chosen; left > 0;
-         left -= kInFlight, outputs += kInFlight * routed.stride, weights += kInFlight) {
-      Words values[kInFlight] = {};
-      float factors[kInFlight] = {};
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (i >= left) continue;
-        values[i] = load(outputs + i * routed.stride);
-        factors[i] = weights[i];
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) add(total, factors[i], values[i]);
-    }
-    add(total, gate, last);
-    Words sums;
-#pragma unroll
-    for (int i = 0; i < kWords; ++i) sums.at[i] = live ? pack_bf16(total[2 * i], total[2 * i + 1]) : 0;
-    *reinterpret_cast<Words*>(to) = sums;
+    if (column >= all.out.width) return;
+    const auto last = all.shared.empty() ? typename Own::Words{} : Own::load(all.shared.row(row) + column);
+    own.write([&] { return last; });
   }
 };
 
@@ -99,10 +59,10 @@ struct NoteRoutes : Kernel {
 };
 
 template <typename Chunk>
-void combine(Context& context, const Routing& routing, RowsView routed, RowsView shared, RowsView out) {
+void combine(Context& context, const ExpertOutputs& all) {
   using Combine = CombineExperts<Chunk>;
-  launch(context, Combine{{}, routing, routed, shared, out},
-         dim3(out.count, ceil_div(out.width, 2 * Combine::kWords * Combine::kThreads)));
+  launch(context, Combine{{}, all},
+         dim3(all.out.count, ceil_div(all.out.width, 2 * Combine::Own::kWords * Combine::kThreads)));
 }
 
 }  // namespace
@@ -132,9 +92,14 @@ void run(Context& context, const op::MixExperts& call) {
     const RowsView shared_hidden = scratch_hidden(context, experts.shared, in.count);
     shared = context.scratch_rows(in.count, out.width);
     if (experts.shared.gate_up_adaptation->applies(batch)) {
-      adapt_gate_up(context, experts.shared, batch, in, shared_hidden);
+      first.push_back(ungated_product(context, experts.shared, in, shared_hidden));
+      products.gate_shared = [&, ungated = first.back(), shared_hidden](bool has_ended) {
+        adapt_and_gate(context, call.experts.shared, call.batch.rows, ungated, shared_hidden, has_ended);
+      };
     } else {
-      first.push_back({packed_of(*experts.shared.gate_up), in, Output::of(shared_hidden, Output::Kind::kGated)});
+      products.shared_up = {packed_of(*experts.shared.gate_up), in, Output::of(shared_hidden, Output::Kind::kGated)};
+      // With few rows it costs nothing beside the router.
+      if (in.count <= kNarrowTokens) first.push_back(std::exchange(products.shared_up, {}));
     }
     products.shared_down = {packed_of(*experts.shared.down), shared_hidden, Output::of(shared)};
   }
@@ -148,10 +113,13 @@ void run(Context& context, const op::MixExperts& call) {
   const bool few = run_few_experts(context, routing, products);
   if (!few) run_grouped_experts(context, routing, products);
   if (bank.cache) bank.cache->end_product();
-  if (const Adaptation& adaptation = *experts.shared.down_adaptation; adaptation.applies(batch))
-    run(context, op::Adapt{adaptation, batch, products.shared_down.in, shared});
   if (experts.notes.applies(batch)) launch(context, NoteRoutes{{}, routing, batch, experts.notes}, in.count);
-  (few ? combine<uint32_t> : combine<uint4>)(context, routing, routed, shared, out);
+  const ExpertOutputs outputs{routing, routed, shared, out};
+  if (const Adaptation& adaptation = *experts.shared.down_adaptation; adaptation.applies(batch)) {
+    if (few) return adapt_and_combine(context, adaptation, products.shared_down.in, outputs);
+    run(context, op::Adapt{adaptation, batch, products.shared_down.in, shared});
+  }
+  (few ? combine<uint32_t> : combine<uint4>)(context, outputs);
 }
 
 }  // namespace lockstep::cuda

@@ -7,12 +7,14 @@ namespace lockstep::cuda {
 
 struct Routing;
 
-// The routed experts' two products, and the shared expert's second; `shared_down.in` is empty if there is none.
+// The routed experts' two products, and those of the shared expert that are yet to be launched. Others have no input.
 struct ExpertProducts {
   Product up;
   Product down;
+  Product shared_up;
   Product shared_down;
-  std::function<void()> between = [] {};  // called once `up` is launched, and before `down` is
+  std::function<void()> between = [] {};       // called once `up` is launched, and before `down` is
+  std::function<void(bool)> gate_shared = {};  // if not empty, it makes the input of `shared_down` (adapt_and_gate)
 };
 
 // False, with nothing launched, if the rows are too many or too wide.

@@ -1,5 +1,7 @@
 // The routed experts of up to eight rows, in two launches. Every block of the first routes the rows for itself, which
 // is quicker than a launch for that.
+#include <utility>
+
 #include "backends/cuda/experts/deal.cuh"
 #include "backends/cuda/experts/experts.h"
 #include "backends/cuda/experts/route.cuh"
@@ -142,7 +144,7 @@ struct FewExpertsUp : NarrowKernel<Scaled> {
     own.expert = uniform(own.expert);
     if (own.expert == kNone) return;
     narrow.start_expert(own.expert);
-    narrow.run(own.template sink<Output::Kind::kGated>(product));
+    narrow.run(own.template sink<Scaled, Output::Kind::kGated>(product));
   }
 
   [[nodiscard]] Footprint footprint() const {
@@ -150,7 +152,7 @@ struct FewExpertsUp : NarrowKernel<Scaled> {
             .writes = {product.written(routing.chosen), routing.weights, shared.product.written()}};
   }
 
-  __device__ void run(Turn turn) const {
+  __device__ __forceinline__ void run(Turn turn) const {
     const int extra = static_cast<int>(blockIdx.x) - routed_blocks - 1;
     if (extra >= 0) return shared.template run<Scaled, Output::Kind::kBf16>(turn, extra);
     const SharedAddress base = shared_base();
@@ -158,7 +160,7 @@ struct FewExpertsUp : NarrowKernel<Scaled> {
     choices.clear();
     __syncthreads();
     with_format<Scaled>(product.weights.format,
-                        [&](auto format) { multiply<decltype(format)::value>(turn, base, choices); });
+                        [&](auto format) LOCKSTEP_INLINED { multiply<decltype(format)::value>(turn, base, choices); });
   }
 };
 
@@ -173,20 +175,25 @@ bool run_few_experts(Context& context, const Routing& routing, const ExpertProdu
   const int shared_blocks = products.shared_down.in.empty() ? 0 : std::max(1, context.multiprocessors() / 11);
   const bool is_scaled = products.up.weights.has_group_scales();
   NarrowJob shared{products.shared_down};
-  if (shared_blocks > 0 && suits_twin(is_scaled, shared.product.weights)) {
-    shared.plan =
-        plan_narrow(context, shared.product.weights,
-                    {.tokens = rows, .blocks = shared_blocks, .most_warps = is_scaled ? kScaledWarps : kNarrowWarps});
+  const Packed& beside = (products.gate_shared ? products.down : products.up).weights;
+  if (shared_blocks > 0 && suits_twin(beside.has_group_scales(), shared.product.weights)) {
+    shared.plan = plan_narrow(context, shared.product.weights,
+                              {.tokens = rows,
+                               .blocks = shared_blocks,
+                               .most_warps = beside.has_group_scales() ? kScaledWarps : kNarrowWarps});
   }
   const int up_blocks = std::max(blocks - shared.plan.blocks() - 1, most_touched);
+  // An adapter's kernel works beside the first launch, in the shared expert's room, so that expert joins the second.
+  // That leaves as much room again for the next such kernel.
+  const NarrowJob late = products.gate_shared ? std::exchange(shared, {}) : NarrowJob{};
   const NarrowPlan up = plan_narrow(context, products.up.weights,
                                     {.tokens = rows,
                                      .own_bytes = sizeof(Choices),
                                      .block_tiles = ceil_div(most_touched * products.up.weights.tiles, up_blocks)});
-  const DealtProduct down(context, products.down, most_touched, blocks, rows, 1);
+  const DealtProduct down(context, products.down, most_touched, blocks - 2 * late.plan.blocks(), rows, 1);
   const int routing_end = up.ring_offset + rows * kRoutingBytes;
   if (up.token_groups != 1 || !down.fits() || routing_end > kPortableSharedBytes ||
-      (shared_blocks > 0 && shared.plan.tokens == 0)) {
+      (shared_blocks > 0 && shared.plan.tokens + late.plan.tokens == 0)) {
     return false;
   }
   auto* list = context.scratch<Touched>(most_touched);
@@ -196,7 +203,8 @@ bool run_few_experts(Context& context, const Routing& routing, const ExpertProdu
            32 * std::max({up.warps, shared.plan.warps, rows}));
   });
   products.between();
-  multiply_dealt(context, down, list);
+  if (products.gate_shared) products.gate_shared(true);
+  multiply_dealt(context, down, list, late);
   return true;
 }
 

@@ -29,34 +29,30 @@ __device__ int running_total(int value) {
 struct GroupList {
   Group* groups = nullptr;
   Touched* touched = nullptr;  // if it is not null, in place of `groups`
-  int32_t* used = nullptr;     // gets the number of groups; if it is null, the rest of `most` are emptied
+  int32_t* used = nullptr;     // gets the number of groups; the rest of `most` are emptied
   int most = 0;
-  int tokens = 0;  // 0: there is no such list
+  int tokens = 0;      // 0: there is no such list
+  bool evens = false;  // an expert's groups are of one size, as far as the piped product's sizes allow
 };
 
 // A warp routes each row and appends its pairs to their experts' lists, in no fixed order: a token's place in a group
-// changes none of its sums. The block that ends last cuts the lists into groups. The blocks after
-// `routing_blocks` run the shared expert's down projection.
-template <bool Scaled>
-struct RouteAndGroup : NarrowKernel<Scaled> {
+// changes none of its sums. The block that ends last cuts the lists into groups.
+struct RouteAndGroup : Kernel {
   static constexpr int kWarps = kRoutingWarps;
   static constexpr int kThreads = 32 * kWarps;
+  static constexpr int kMaxSharedBytes = kWarps * kRoutingBytes;
   static constexpr int kEach = kMostExperts / kThreads;
   Routing routing;
   int32_t* counters;  // one an expert, then one for the blocks
   int32_t* pairs;     // [experts][rows]
   GroupList lists[2];
-  int routing_blocks;
-  NarrowJob shared;
 
   [[nodiscard]] Footprint footprint() const {
     return {.writes = {routing.weights, counters, pairs, lists[0].groups, lists[0].touched, lists[1].groups,
-                       shared.product.written()}};
+                       lists[0].used}};
   }
 
-  __device__ void run(Turn turn) const {
-    const int extra = static_cast<int>(blockIdx.x) - routing_blocks;
-    if (extra >= 0) return shared.template run<Scaled, Output::Kind::kBf16>(turn, extra);
+  __device__ __forceinline__ void run(Turn turn) const {
     turn.wait();
     const auto row = static_cast<int>(blockIdx.x * kWarps + warp_index());
     if (row < routing.row_count && routing.live(row)) {
@@ -70,7 +66,7 @@ struct RouteAndGroup : NarrowKernel<Scaled> {
     }
     __threadfence();
     __syncthreads();
-    const bool last = thread_index() == 0 && atomicAdd(&counters[kMostExperts], 1) == routing_blocks - 1;
+    const bool last = thread_index() == 0 && atomicAdd(&counters[kMostExperts], 1) == static_cast<int>(gridDim.x) - 1;
     if (__syncthreads_or(last ? 1 : 0) != 0) cut_groups();
   }
 
@@ -111,7 +107,7 @@ struct RouteAndGroup : NarrowKernel<Scaled> {
       const int expert = thread_index() * kEach + i;
       // The piped product's time follows a group's size, and a small one wastes its unpacking.
       int size = list.tokens;
-      if (list.used != nullptr && tokens[i] > size) {
+      if (list.evens && tokens[i] > size) {
         const int spare = list.tokens % 16 == 0 ? 15 : 7;
         size = (parts(tokens[i], parts(tokens[i], size)) + spare) & ~spare;
       }
@@ -127,39 +123,52 @@ struct RouteAndGroup : NarrowKernel<Scaled> {
     }
     if (list.touched != nullptr) {
       if (total == 0) list.touched->count = 0;
-    } else if (list.used != nullptr) {
-      *list.used = total;
     } else {
+      *list.used = total;
 #pragma unroll 1
       for (int unused = total + thread_index(); unused < list.most; unused += kThreads) list.groups[unused] = {};
     }
   }
 };
 
-// Groups of up to eight tokens: a block takes some of one group's tiles.
+// Groups of up to eight tokens: a block takes some of one group's tiles. The last groups are cut into more blocks, so
+// that all multiprocessors end together. The first blocks make the shared expert's product.
 template <Output::Kind K, bool Scaled>
 struct GroupedExperts : NarrowKernel<Scaled> {
   static constexpr bool kKnowsGroupsEarly = K != Output::Kind::kGated;
   Product product;
   NarrowPlan plan;
   Groups groups;
+  const int32_t* used;
+  int last_groups;
+  int last_blocks;  // of each of those
+  NarrowJob shared;
 
   [[nodiscard]] Footprint footprint() const {
     const Groups early = kKnowsGroupsEarly ? groups : Groups{};
-    return {.early_reads = {early.list, early.pairs, kKnowsGroupsEarly ? product.weights.bank_offsets : nullptr},
-            .writes = {product.written(groups.pairs_per_row)}};
+    return {.early_reads = {early.list, early.pairs, kKnowsGroupsEarly ? used : nullptr,
+                            kKnowsGroupsEarly ? product.weights.bank_offsets : nullptr},
+            .writes = {product.written(groups.pairs_per_row), shared.product.written()}};
   }
 
-  __device__ void run(Turn turn) const {
+  __device__ __forceinline__ void run(Turn turn) const {
+    const int index = static_cast<int>(blockIdx.x) - shared.plan.blocks();
+    if (index < 0) return shared.template run<Scaled, K>(turn, static_cast<int>(blockIdx.x));
     if (!kKnowsGroupsEarly) turn.wait();
-    const Group group = groups.list[blockIdx.y];
-    if (group.count == 0) return kKnowsGroupsEarly ? turn.skip() : void();
+    const int all = *used;
+    const int coarse = max(all - last_groups, 0);
+    const bool is_last = index >= coarse * plan.tile_blocks;
+    const int parts = is_last ? last_blocks : plan.tile_blocks;
+    const int block = index - (is_last ? coarse * plan.tile_blocks : 0);
+    const int quotient = small_quotient(block, parts);
+    if (is_last && coarse + quotient >= all) return kKnowsGroupsEarly ? turn.skip() : void();
+    const Group group = groups.list[(is_last ? coarse : 0) + quotient];
     const int token = thread_in_warp() % 8;
     const int pair = token < group.count ? groups.pairs[group.first + token] : kNone;
-    with_format<Scaled>(product.weights.format, [&](auto format) {
+    with_format<Scaled>(product.weights.format, [&](auto format) LOCKSTEP_INLINED {
       const SharedAddress base = shared_base();
       NarrowProduct<decltype(format)::value> narrow(base, product.weights, plan);
-      narrow.take_share(static_cast<int>(blockIdx.x), plan.tile_blocks);
+      narrow.take_share(uniform(block - quotient * parts), uniform(parts));
       narrow.start_expert(uniform(group.expert));
       const NarrowInput input(base, decltype(format)::value, product.weights, plan);
       const int source = __shfl_sync(kWholeWarp, pair, warp_index() % 8);
@@ -167,8 +176,8 @@ struct GroupedExperts : NarrowKernel<Scaled> {
       if (warp_index() < group.count)
         input.fetch_by_warp(warp_index(), product.in.row(small_quotient(source, groups.pairs_per_row)));
       const int even = thread_in_warp() % 4 * 2;
-      const RowSink<K> sink(product.out, product.weights, group.expert, __shfl_sync(kWholeWarp, pair, even),
-                            __shfl_sync(kWholeWarp, pair, even + 1));
+      const SinkOf<Scaled, K> sink{product.out, product.weights, group.expert, __shfl_sync(kWholeWarp, pair, even),
+                                   __shfl_sync(kWholeWarp, pair, even + 1)};
       NarrowInput::wait();
       narrow.run(sink);
     });
@@ -181,15 +190,44 @@ NarrowPlan plan_group(const Context& context, const Packed& weights) {
   return plan_narrow(context, weights, {kNarrowTokens, static_cast<int>(ceil_div(weights.bank_bytes(), block_bytes))});
 }
 
+// One of the shared expert's products, as more blocks of the routed experts' kernel. It is taken if that pays.
+NarrowJob take_beside(const Context& context, Product& shared, const Product& routed) {
+  constexpr int kGroupBlocks = 8;
+  const bool is_scaled = routed.weights.has_group_scales();
+  if (shared.in.empty() || !suits_twin(is_scaled, shared.weights)) return {};
+  const NarrowPlan plan = plan_narrow(context, shared.weights,
+                                      {.tokens = shared.in.count,
+                                       .blocks = kGroupBlocks * ceil_div(shared.in.count, kNarrowTokens),
+                                       .most_warps = is_scaled ? kScaledWarps : kNarrowWarps});
+  return narrow_pays(plan, shared.weights) ? NarrowJob{std::exchange(shared, {}), plan} : NarrowJob{};
+}
+
+void multiply_if_left(Context& context, Product& shared) {
+  if (!shared.in.empty()) multiply(context, {&shared, 1});
+  shared = {};
+}
+
 template <Output::Kind K>
-void multiply_groups(Context& context, const Product& product, const Groups& groups) {
-  if (product.weights.is_trellis()) return multiply_trellis(context, product, groups);
-  if (groups.tokens > kNarrowTokens) return multiply_wide(context, product, groups);
-  const NarrowPlan plan = plan_group(context, product.weights);
-  with_twin(product.weights.has_group_scales(), [&]<bool Scaled>() {
-    launch(context, GroupedExperts<K, Scaled>{{}, product, plan, groups}, dim3(plan.tile_blocks, groups.most),
-           plan.shared_bytes, 32 * std::max(plan.warps, kNarrowTokens));
-  });
+void multiply_groups(Context& context, const Product& product, const Groups& groups, const int32_t* used,
+                     Product& shared) {
+  const bool is_narrow = !product.weights.is_trellis() && groups.tokens <= kNarrowTokens;
+  const NarrowJob beside = is_narrow ? take_beside(context, shared, product) : NarrowJob{};
+  if (product.weights.is_trellis()) {
+    multiply_trellis(context, product, groups);
+  } else if (!is_narrow) {
+    multiply_wide(context, product, groups);
+  } else {
+    const NarrowPlan plan = plan_group(context, product.weights);
+    const int last_groups = ceil_div(2 * context.multiprocessors(), plan.tile_blocks);
+    const int last_blocks = std::min(2 * plan.tile_blocks, product.weights.tiles);
+    with_twin(product.weights.has_group_scales(), [&]<bool Scaled>() {
+      launch(context, GroupedExperts<K, Scaled>{{}, product, plan, groups, used, last_groups, last_blocks, beside},
+             beside.plan.blocks() + groups.most * plan.tile_blocks + last_groups * (last_blocks - plan.tile_blocks),
+             std::max(plan.shared_bytes, beside.plan.shared_bytes),
+             32 * std::max({plan.warps, beside.plan.warps, kNarrowTokens}));
+    });
+  }
+  multiply_if_left(context, shared);
 }
 
 int pair_count(const Routing& routing) { return routing.row_count * routing.chosen; }
@@ -199,23 +237,12 @@ int most_groups(const Routing& routing, int tokens) {
   return std::min(pair_count(routing), (pair_count(routing) + routing.count * (tokens - 1)) / tokens);
 }
 
-// Cuts groups into one or two lists, and returns the experts' lists of pairs. The shared expert's
-// down projection runs in the same launch where that pays, and is then emptied.
-const int32_t* route_and_group(Context& context, const Routing& routing, Product& shared_down, const GroupList& first,
+// Cuts groups into one or two lists, and returns the experts' lists of pairs.
+const int32_t* route_and_group(Context& context, const Routing& routing, const GroupList& first,
                                const GroupList& second = {}) {
   auto* pairs = context.scratch<int32_t>(static_cast<size_t>(routing.count) * routing.row_count);
-  const int blocks = ceil_div(routing.row_count, kRoutingWarps);
-  NarrowJob shared;
-  if (!shared_down.in.empty()) {
-    const NarrowPlan plan =
-        plan_narrow(context, shared_down.weights,
-                    {.tokens = routing.row_count, .blocks = context.multiprocessors(), .most_warps = kRoutingWarps});
-    if (narrow_pays(plan, shared_down.weights)) shared = {std::exchange(shared_down, {}), plan};
-  }
-  with_twin(shared.product.weights.has_group_scales(), [&]<bool Scaled>() {
-    launch(context, RouteAndGroup<Scaled>{{}, routing, context.counters(), pairs, {first, second}, blocks, shared},
-           blocks + shared.plan.blocks(), std::max(kRoutingWarps * kRoutingBytes, shared.plan.shared_bytes));
-  });
+  launch(context, RouteAndGroup{{}, routing, context.counters(), pairs, {first, second}},
+         ceil_div(routing.row_count, kRoutingWarps));
   return pairs;
 }
 
@@ -223,15 +250,20 @@ const int32_t* route_and_group(Context& context, const Routing& routing, Product
 bool run_dealt(Context& context, const Routing& routing, ExpertProducts& products) {
   if (pair_count(routing) > kMostDealtPairs || mean_tokens(routing) > kDealtTokens / 2) return false;
   const int most = most_groups(routing, kDealtTokens);
+  ExpertProducts left = products;
+  const NarrowJob shared_up = take_beside(context, left.shared_up, products.up);
+  const NarrowJob shared_down = take_beside(context, left.shared_down, products.down);
   const int blocks = 2 * context.multiprocessors();
-  const DealtProduct up(context, products.up, most, blocks, kDealtTokens, routing.chosen);
-  const DealtProduct down(context, products.down, most, blocks, kDealtTokens, 1);
+  const DealtProduct up(context, products.up, most, blocks - shared_up.plan.blocks(), kDealtTokens, routing.chosen);
+  const DealtProduct down(context, products.down, most, blocks - shared_down.plan.blocks(), kDealtTokens, 1);
   if (!up.fits() || !down.fits()) return false;
   auto* touched = context.scratch<Touched>(most);
-  route_and_group(context, routing, products.shared_down, {.touched = touched, .tokens = kDealtTokens});
-  multiply_dealt(context, up, touched);
+  multiply_if_left(context, left.shared_up);
+  route_and_group(context, routing, {.touched = touched, .tokens = kDealtTokens});
+  multiply_dealt(context, up, touched, shared_up);
   products.between();
-  multiply_dealt(context, down, touched);
+  multiply_dealt(context, down, touched, shared_down);
+  multiply_if_left(context, left.shared_down);
   return true;
 }
 
@@ -242,14 +274,16 @@ bool run_piped(Context& context, const Routing& routing, ExpertProducts& product
   const auto list_for = [&](const Product& product) {
     const int tokens = piped_group_tokens(context, product, mean_tokens(routing));
     const int most = most_groups(routing, tokens);
-    return GroupList{context.scratch<Group>(most), nullptr, context.scratch<int32_t>(1), most, tokens};
+    return GroupList{context.scratch<Group>(most), nullptr, context.scratch<int32_t>(1), most, tokens, true};
   };
   const GroupList up = list_for(products.up);
   const GroupList down = list_for(products.down);
-  const int32_t* pairs = route_and_group(context, routing, products.shared_down, up, down);
+  multiply_if_left(context, products.shared_up);
+  const int32_t* pairs = route_and_group(context, routing, up, down);
   multiply_piped(context, products.up, {up.groups, pairs, up.most, up.tokens, routing.chosen}, up.used);
   products.between();
   multiply_piped(context, products.down, {down.groups, pairs, down.most, down.tokens, 1}, down.used);
+  multiply_if_left(context, products.shared_down);
   return true;
 }
 
@@ -264,19 +298,22 @@ void run_by_group(Context& context, const Routing& routing, ExpertProducts& prod
                                 : wide_group_tokens(mean_tokens(routing));
   const int most = most_groups(routing, tokens);
   auto* list = context.scratch<Group>(most);
+  auto* used = context.scratch<int32_t>(1);
   const int32_t* pairs =
-      route_and_group(context, routing, products.shared_down, {.groups = list, .most = most, .tokens = tokens});
-  multiply_groups<Output::Kind::kGated>(context, products.up, {list, pairs, most, tokens, routing.chosen});
+      route_and_group(context, routing, {.groups = list, .used = used, .most = most, .tokens = tokens});
+  multiply_groups<Output::Kind::kGated>(context, products.up, {list, pairs, most, tokens, routing.chosen}, used,
+                                        products.shared_up);
   products.between();
-  multiply_groups<Output::Kind::kBf16>(context, products.down, {list, pairs, most, tokens, 1});
+  multiply_groups<Output::Kind::kBf16>(context, products.down, {list, pairs, most, tokens, 1}, used,
+                                       products.shared_down);
 }
 
 }  // namespace
 
 void run_grouped_experts(Context& context, const Routing& routing, ExpertProducts products) {
+  if (products.gate_shared) products.gate_shared(false);
   if (!run_dealt(context, routing, products) && !run_piped(context, routing, products))
     run_by_group(context, routing, products);
-  if (!products.shared_down.in.empty()) multiply(context, {&products.shared_down, 1});
 }
 
 }  // namespace lockstep::cuda

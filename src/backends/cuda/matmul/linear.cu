@@ -13,27 +13,52 @@ namespace {
 
 constexpr int kHoldingThreads = 256;  // few enough for 128 registers each
 
-// A plain product, a gated one, or one of each, such as a router and a shared expert. `Short` is for those two.
-template <bool Short, bool Scaled = false>
-struct NarrowLinear : NarrowKernel<Scaled> {
-  static constexpr int kThreads = Short ? kHoldingThreads : NarrowKernel<Scaled>::kThreads;
-  static constexpr int kHeld = Short ? kShortUnits : 0;
-  NarrowJob jobs[2];
+// Up to three products, such as a router, the shared expert's gate and its first matrix.
+struct NarrowJobs {
+  std::array<NarrowJob, 3> at;
 
-  [[nodiscard]] Footprint footprint() const {
-    return {.writes = {jobs[0].product.written(), jobs[1].product.written()}};
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE int blocks_before(int job) const {
+    return (job > 0 ? at[0].plan.blocks() : 0) + (job > 1 ? at[1].plan.blocks() : 0) +
+           (job > 2 ? at[2].plan.blocks() : 0);
   }
+  [[nodiscard]] Footprint footprint() const {
+    return {.writes = {at[0].product.written(), at[1].product.written(), at[2].product.written()}};
+  }
+};
 
-  __device__ void run(Turn turn) const {
+template <bool Scaled>
+struct NarrowLinear : NarrowKernel<Scaled> {
+  NarrowJobs jobs;
+
+  [[nodiscard]] Footprint footprint() const { return jobs.footprint(); }
+
+  __device__ __forceinline__ void run(Turn turn) const {
     // A block that only holds its place writes the last one's values again.
-    const int block = min(static_cast<int>(blockIdx.x), jobs[0].plan.blocks() + jobs[1].plan.blocks() - 1);
-    if (block >= jobs[0].plan.blocks())
-      return jobs[1].template run<Scaled, Output::Kind::kGated, kHeld, Short>(turn, block - jobs[0].plan.blocks());
-    if constexpr (!Short) {
-      if (jobs[0].product.out.kind == Output::Kind::kBf16)
-        return jobs[0].template run<Scaled, Output::Kind::kBf16>(turn, block);
+    int block = min(static_cast<int>(blockIdx.x), jobs.blocks_before(3) - 1);
+    const int index = block >= jobs.blocks_before(2) ? 2 : block >= jobs.blocks_before(1) ? 1 : 0;
+    block -= jobs.blocks_before(index);
+    const NarrowJob& job = jobs.at[index];
+    if constexpr (!Scaled) {  // the twin's sink takes every kind
+      if (job.product.out.kind == Output::Kind::kGated) return job.run<false, Output::Kind::kGated>(turn, block);
+      if (job.product.out.kind == Output::Kind::kBf16) return job.run<false, Output::Kind::kBf16>(turn, block);
     }
-    jobs[0].template run<Scaled, Output::Kind::kFloat, kHeld, Short>(turn, block);
+    job.run<Scaled, Output::Kind::kFloat>(turn, block);
+  }
+};
+
+// A router, and perhaps a second product, whose plans are short.
+template <Output::Kind Second>
+struct ShortLinear : NarrowKernel<> {
+  static constexpr int kThreads = kHoldingThreads;
+  NarrowJobs jobs;
+
+  [[nodiscard]] Footprint footprint() const { return jobs.footprint(); }
+
+  __device__ __forceinline__ void run(Turn turn) const {
+    const int block = min(static_cast<int>(blockIdx.x), jobs.blocks_before(2) - 1);
+    if (block < jobs.blocks_before(1))
+      return jobs.at[0].run<false, Output::Kind::kFloat, kShortUnits, true>(turn, block);
+    jobs.at[1].run<false, Second, kShortUnits, true>(turn, block - jobs.blocks_before(1));
   }
 };
 
@@ -44,32 +69,41 @@ struct HoldingLinear : NarrowKernel<> {
 
   [[nodiscard]] Footprint footprint() const { return {.writes = {job.product.written()}}; }
 
-  __device__ void run(Turn turn) const {
+  __device__ __forceinline__ void run(Turn turn) const {
     job.run<false, Output::Kind::kBf16, kHeldUnits>(turn, min(static_cast<int>(blockIdx.x), job.plan.blocks() - 1));
   }
 };
 
 // A kernel that nearly fills the GPU gets exactly one block on each multiprocessor, so that the next one's blocks find
 // the same room on each, and spread out evenly too.
-void launch_narrow(Context& context, const std::array<NarrowJob, 2>& jobs, bool is_scaled) {
-  const NarrowPlan& first = jobs[0].plan;
-  const NarrowPlan& second = jobs[1].plan;
-  const int blocks = first.blocks() + second.blocks();
+void launch_narrow(Context& context, std::span<const NarrowJob> given, bool is_scaled) {
+  NarrowJobs jobs;
+  std::ranges::copy(given, jobs.at.begin());
+  const int blocks = jobs.blocks_before(3);
   const int all = context.multiprocessors();
   const bool alone = context.alone_bytes() > 0 && blocks <= all && 2 * blocks > all;
   const int grid = alone ? all : blocks;
-  const int shared_bytes = std::max({first.shared_bytes, second.shared_bytes, alone ? context.alone_bytes() : 0});
-  const int threads = 32 * std::max({first.warps, second.warps, 8});
-  if (is_scaled) return launch(context, NarrowLinear<false, true>{{}, {jobs[0], jobs[1]}}, grid, shared_bytes, threads);
-  const Output::Kind kind = jobs[0].product.out.kind;
-  if (threads == kHoldingThreads && kind == Output::Kind::kFloat && first.is_short &&
-      (second.is_short || second.blocks() == 0)) {
-    return launch(context, NarrowLinear<true>{{}, {jobs[0], jobs[1]}}, grid, shared_bytes);
+  int shared_bytes = alone ? context.alone_bytes() : 0;
+  int threads = kHoldingThreads;
+  for (const NarrowJob& job : given) {
+    shared_bytes = std::max(shared_bytes, job.plan.shared_bytes);
+    threads = std::max(threads, 32 * job.plan.warps);
   }
-  if (threads == kHoldingThreads && kind == Output::Kind::kBf16 && first.can_hold && second.blocks() == 0) {
-    return launch(context, HoldingLinear{{}, jobs[0]}, grid, shared_bytes);
+  if (is_scaled) return launch(context, NarrowLinear<true>{{}, jobs}, grid, shared_bytes, threads);
+  const auto is_short = [](const NarrowJob& job, Output::Kind kind) {
+    return job.plan.is_short && job.product.out.kind == kind;
+  };
+  if (threads == kHoldingThreads && given.size() <= 2 && is_short(given.front(), Output::Kind::kFloat)) {
+    if (is_short(given.back(), Output::Kind::kGated))
+      return launch(context, ShortLinear<Output::Kind::kGated>{{}, jobs}, grid, shared_bytes);
+    if (is_short(given.back(), Output::Kind::kFloat))
+      return launch(context, ShortLinear<Output::Kind::kFloat>{{}, jobs}, grid, shared_bytes);
   }
-  launch(context, NarrowLinear<false>{{}, {jobs[0], jobs[1]}}, grid, shared_bytes, threads);
+  if (threads == kHoldingThreads && given.size() == 1 && given[0].product.out.kind == Output::Kind::kBf16 &&
+      given[0].plan.can_hold) {
+    return launch(context, HoldingLinear{{}, given[0]}, grid, shared_bytes);
+  }
+  launch(context, NarrowLinear<false>{{}, jobs}, grid, shared_bytes, threads);
 }
 
 }  // namespace
@@ -77,7 +111,11 @@ void launch_narrow(Context& context, const std::array<NarrowJob, 2>& jobs, bool 
 void multiply(Context& context, std::span<const Product> products) {
   const bool has_scaled =
       std::ranges::any_of(products, [](const Product& product) { return product.weights.has_group_scales(); });
-  std::array<NarrowJob, 2> waiting[2] = {};  // for the kernel, and for its twin
+  std::vector<NarrowJob> waiting[2];  // for the kernel, and for its twin
+  const auto launch_waiting = [&](bool is_scaled) {
+    const std::vector<NarrowJob> jobs = std::exchange(waiting[is_scaled ? 1 : 0], {});
+    if (!jobs.empty()) launch_narrow(context, jobs, is_scaled);
+  };
   for (const Product& product : products) {
     if (product.weights.is_trellis()) {
       multiply_trellis(context, product);
@@ -93,13 +131,12 @@ void multiply(Context& context, std::span<const Product> products) {
       multiply_wide(context, product);
       continue;
     }
-    std::array<NarrowJob, 2>& jobs = waiting[is_scaled ? 1 : 0];
-    const int place = product.out.kind == Output::Kind::kGated ? 1 : 0;
-    if (jobs[place].plan.blocks() > 0) launch_narrow(context, std::exchange(jobs, {}), is_scaled);
-    jobs[place] = {product, plan};
+    std::vector<NarrowJob>& jobs = waiting[is_scaled ? 1 : 0];
+    jobs.push_back({product, plan});
+    if (jobs.size() == NarrowJobs().at.size()) launch_waiting(is_scaled);
   }
-  launch_narrow(context, waiting[0], false);
-  launch_narrow(context, waiting[1], true);
+  launch_waiting(false);
+  launch_waiting(true);
 }
 
 std::vector<Product> band_products(const Matrix& matrix, RowsView in, const Output& out) {

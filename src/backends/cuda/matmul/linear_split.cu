@@ -75,7 +75,7 @@ struct SplitLinear : Kernel {
     SharedAddress owner_barrier = in_block(warp, arrived);
     compute_now(owner);
     compute_now(owner_barrier);
-    const auto sink = RowSink<Output::Kind::kBf16>::consecutive(product.out, weights, 8 * warp, tokens - 8 * warp);
+    const auto sink = consecutive_rows<RowSink<Output::Kind::kBf16>>(product.out, weights, 8 * warp, tokens - 8 * warp);
     const UnitAddress offsets = UnitAddress::offsets<F>();
     sync_cluster();
 

@@ -36,6 +36,12 @@ class NarrowInput {
     }
   }
 
+  [[nodiscard]] __device__ NarrowInput moved(int bytes) const {
+    NarrowInput other = *this;
+    other.start_ += bytes;
+    return other;
+  }
+
   [[nodiscard]] __device__ SharedAddress chunk(int token, int index) const {
     return start_ + token * stride_ + (index ^ token) * 16;
   }
@@ -102,7 +108,7 @@ class NarrowProduct {
         slice_(warp_ - team_ * weights.slices),
         units_(min(weights.slice_units, weights.units - slice_ * weights.slice_units)),
         ring_(base + plan.ring_offset + warp_ * plan.stages * slot_bytes(), base + warp_ * kMostStages * kBarrierBytes,
-              plan.stages, plan.stage_units * stride(), plan.read_once) {
+              plan.stages, slot_bytes(), plan.read_once) {
     const int token = min(thread_in_warp() % 8, plan.tokens - 1);
     input_ = base + plan.input_offset + token * plan.input_stride + slice_ * weights.slice_units * kInputBytes +
              (thread_in_warp() / 8 ^ token) * 16;
@@ -142,11 +148,7 @@ class NarrowProduct {
   // In place of `start` and `prepare`, for an expert, which may be a cached one.
   __device__ void start_expert(int expert) {
     int64_t offset = int64_t{expert * weights_.tiles * weights_.units} * stride();
-    if (weights_.bank_offsets != nullptr) {
-      const int64_t own = weights_.bank_offsets[expert];
-      offset =
-          int64_t{uniform(static_cast<int>(own >> 32))} << 32 | static_cast<uint32_t>(uniform(static_cast<int>(own)));
-    }
+    if (weights_.bank_offsets != nullptr) offset = uniform_offset(weights_.bank_offsets[expert]);
     runs_.next += offset;
     ring_.start(runs_, plan_.stages);
   }
@@ -203,7 +205,8 @@ class NarrowProduct {
       while (tile_ < weights_.tiles) {
         TileSums sums{};
         if constexpr (kScaled) {
-          sums = sum_scaled_slice();
+          with_layout(weights_.layout, [&]<bool IsConstant>(const ScaledLayout& layout)
+                                           LOCKSTEP_INLINED { sum_scaled_slice<IsConstant>(sums.at, layout); });
         } else {
           sum_slice(sums.at);
         }
@@ -221,18 +224,26 @@ class NarrowProduct {
   static_assert(!kScaled || Held == 0);
 
   [[nodiscard]] __device__ int stride() const { return kScaled ? weights_.unit_stride : unit_bytes(F); }
-  [[nodiscard]] __device__ int slot_bytes() const {
-    return kScaled ? skewed_slot_bytes(plan_.stage_units * stride()) : plan_.stage_units * stride();
-  }
+  [[nodiscard]] __device__ int slot_bytes() const { return plan_.stage_units * stride(); }
 
-  __device__ __forceinline__ TileSums sum_scaled_slice() {
-    float4 all{};
+  template <bool IsConstant>
+  __device__ __forceinline__ void sum_scaled_slice(float (&sums)[4], const ScaledLayout& layout) {
+    const unsigned thread = thread_anew();
+    SharedAddress input = input_;
+    int left = units_;
 #pragma unroll 1
-    for (int first = 0; first < units_; first += plan_.stage_units, ring_.pop()) {
-      all = add_scaled_units(&weights_.layout, weights_.layout.usual, ring_.front(),
-                             min(units_ - first, plan_.stage_units), input_ + first * kInputBytes, all);
-    }
-    return {{all.x, all.y, all.z, all.w}};
+    do {
+      SharedAddress unit = ring_.front();
+      int count = min(left, plan_.stage_units);
+      left -= count;
+#pragma unroll 1
+      do {
+        add_scaled_unit<IsConstant>(sums, read_anew<IsConstant>(layout, unit), unit, input, thread);
+        unit += layout.unit_bytes();
+        input += kInputBytes;
+      } while (--count > 0);
+      ring_.pop();
+    } while (left > 0);
   }
 
   template <int First, int Count>
@@ -301,7 +312,7 @@ class NarrowProduct {
   int team_;
   int slice_;
   int units_;
-  BasicWeightRing<kScaled> ring_;
+  WeightRing ring_;
   UnitAddress offsets_ = kScaled ? UnitAddress{} : UnitAddress::offsets<F>();
   SharedAddress input_;
   SharedAddress partial_;
@@ -318,22 +329,18 @@ template <Output::Kind K>
 class RowSink {
  public:
   // A row of kNone takes nothing.
-  __device__ RowSink(const Output& out, const Packed& weights, int bank, int even_row, int odd_row) {
+  __device__ RowSink(const Output& out, const Packed& weights, int bank, int even_row, int odd_row)
+      : data_(static_cast<Element*>(out.data)) {
     const int g = thread_in_warp() / 4;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = i == 0 ? even_row : odd_row;
-      to_[i] = static_cast<Element*>(out.data) + (row * out.stride + g);
+      to_[i] = row * out.stride + g;
       columns_[i] = row == kNone ? 0 : out.columns - g;
       scales_[i] = K == Output::Kind::kPartial ? 1 : weights.row_scale(bank, 8 * i + g);
       compute_now(to_[i]);
       compute_now(columns_[i]);
     }
-  }
-
-  __device__ static RowSink consecutive(const Output& out, const Packed& weights, int first, int count) {
-    const int token = thread_in_warp() % 4 * 2;
-    return {out, weights, 0, token < count ? first + token : kNone, token + 1 < count ? first + token + 1 : kNone};
   }
 
   __device__ __forceinline__ void operator()(int tile, const TileSums& sums) const {
@@ -343,8 +350,8 @@ class RowSink {
       const float upper = scaled(sums.at[i], scales_[0]);
       const float lower = scaled(sums.at[2 + i], scales_[1]);
       const Element first = element(K == Output::Kind::kGated ? gated(upper, lower) : upper);
-      if (column < columns_[i]) to_[i][column] = first;
-      if (K != Output::Kind::kGated && column + 8 < columns_[i]) to_[i][column + 8] = element(lower);
+      if (column < columns_[i]) data_[to_[i] + column] = first;
+      if (K != Output::Kind::kGated && column + 8 < columns_[i]) (data_ + (to_[i] + column))[8] = element(lower);
     }
   }
 
@@ -360,10 +367,45 @@ class RowSink {
     }
   }
 
-  Element* to_[2];
+  Element* data_;
+  int to_[2];
   int columns_[2];
   float scales_[2];
 };
+
+// The same for any kind but a mix, in fewer registers and more time.
+class LeanRowSink {
+ public:
+  __device__ LeanRowSink(const Output& out, const Packed& weights, int bank, int even_row, int odd_row)
+      : out_(out), weights_(weights), bank_(bank), rows_{even_row, odd_row} {}
+
+  __device__ __forceinline__ void operator()(int tile, const TileSums& sums) const {
+    const auto g = static_cast<int>(thread_anew() / 4);
+    const float scales[] = {weights_.row_scale(bank_, g), weights_.row_scale(bank_, 8 + g)};
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      int row = rows_[i];
+      compute_now(row);
+      if (row != kNone)
+        store_sums(out_, row, tile, g, scaled(sums.at[i], scales[0]), scaled(sums.at[2 + i], scales[1]));
+    }
+  }
+
+ private:
+  const Output& out_;
+  const Packed& weights_;
+  int bank_;
+  int rows_[2];
+};
+
+template <bool Scaled, Output::Kind K>
+using SinkOf = std::conditional_t<Scaled, LeanRowSink, RowSink<K>>;
+
+template <typename Sink>
+__device__ Sink consecutive_rows(const Output& out, const Packed& weights, int first, int count) {
+  const int token = thread_in_warp() % 4 * 2;
+  return {out, weights, 0, token < count ? first + token : kNone, token + 1 < count ? first + token + 1 : kNone};
+}
 
 // Which tiles and tokens a block takes. Blocks that read the same weights are neighbours.
 struct NarrowShare {
@@ -404,14 +446,14 @@ struct NarrowJob {
 
   template <bool Scaled, Output::Kind K, int Held = 0, bool Short = false>
   __device__ __forceinline__ void run(Turn turn, int block) const {
-    const auto multiply = [&](auto format) {
+    const auto multiply = [&](auto format) LOCKSTEP_INLINED {
       const SharedAddress base = shared_base();
       const NarrowShare share(plan, block, product.in.count);
       NarrowProduct<decltype(format)::value, Held, Short> narrow(base, product.weights, plan);
       narrow.take_share(share.part, plan.tile_blocks);
       narrow.start(0);
       const NarrowInput input(base, decltype(format)::value, product.weights, plan);
-      const auto sink = RowSink<K>::consecutive(product.out, product.weights, share.first, share.count);
+      const auto sink = consecutive_rows<SinkOf<Scaled, K>>(product.out, product.weights, share.first, share.count);
       const Bf16* mine = product.in.row(share.first) + 8 * thread_index();
       compute_now(mine);
       narrow.hold();

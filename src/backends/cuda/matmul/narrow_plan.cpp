@@ -12,6 +12,10 @@ void choose_stages(NarrowPlan& plan, const Packed& weights, int ring_units, int 
   } else if (weights.format == Format::kNvfp4 && weights.slice_units == 2 * kShortUnits &&
              ring_units >= 2 * kShortUnits) {
     plan.stage_units = kShortUnits;  // which the kernel unrolls
+  } else if (weights.has_group_scales()) {
+    // Its instructions limit it, and each stage costs some.
+    const int most = std::clamp(ring_units / 2, 1, weights.slice_units);
+    plan.stage_units = ceil_div(weights.slice_units, ceil_div(weights.slice_units, most));
   } else {
     const int units = std::max(ring_units / 3, std::min(weights.format == Format::kNvfp4 ? 4 : 2, ring_units / 2));
     plan.stage_units = std::clamp(units / 2 * 2, 1, weights.slice_units);
@@ -44,10 +48,7 @@ NarrowPlan plan_narrow(const Context& context, const Packed& weights, const Narr
 
   const int room = budget - plan.partial_offset;
   const bool is_scaled = weights.has_group_scales();
-  const auto slot_bytes = [&](int units) {
-    return is_scaled ? skewed_slot_bytes(units * weights.unit_stride) : units * weights.unit_stride;
-  };
-  const int unit = slot_bytes(1);
+  const int unit = weights.unit_stride;
   const int least_ring_units = std::min(block_tiles * weights.slice_units, weights.format == Format::kNvfp4 ? 8 : 4);
   const int most_warps = std::min({wish.most_warps, is_scaled ? kScaledWarps : kNarrowWarps,
                                    room / (least_ring_units * unit + plan.partial_stride)});
@@ -60,7 +61,7 @@ NarrowPlan plan_narrow(const Context& context, const Packed& weights, const Narr
   if (ring_units < 1) return {};
   choose_stages(plan, weights, ring_units, rounds);
   plan.ring_offset = plan.partial_offset + plan.warps * plan.partial_stride;
-  plan.shared_bytes = plan.ring_offset + plan.warps * plan.stages * slot_bytes(plan.stage_units);
+  plan.shared_bytes = plan.ring_offset + plan.warps * plan.stages * plan.stage_units * unit;
   // Beside the longer kernels of more tokens, a third stage costs them more than it saves.
   const bool fits = plan.stages * plan.stage_units >= rounds * weights.slice_units;
   plan.early_stages = std::min(plan.stages, fits ? kMostStages : plan.tokens <= 2 ? 3 : 2);

@@ -7,7 +7,7 @@ namespace lockstep::cuda {
 
 inline constexpr int kNarrowTokens = 8;
 inline constexpr int kNarrowWarps = 16;
-inline constexpr int kScaledWarps = 8;
+inline constexpr int kScaledWarps = 14;
 inline constexpr int kMostStages = 4;
 inline constexpr int kShortUnits = 5;
 inline constexpr int kHeldUnits = 4;

@@ -5,8 +5,7 @@
 // The tensor cores limit it. With half the rows the L2 cache would, and with `mma.sync` shared memory.
 #pragma once
 
-#include "backends/cuda/matmul/output.cuh"
-#include "backends/cuda/matmul/piped_feed.cuh"
+#include "backends/cuda/matmul/piped_output.cuh"
 #include "backends/cuda/matmul/warpgroup.cuh"
 
 namespace lockstep::cuda::piped {
@@ -14,7 +13,7 @@ namespace lockstep::cuda::piped {
 // Registers set these. Adding slices takes a second set of sums.
 LOCKSTEP_HOST_DEVICE constexpr int most_tokens(Form form, bool trades_registers, bool warpgroups) {
   if (!trades_registers) return form == Form::kSliced ? 48 : form == Form::kMix ? kMixTokens : 96;
-  return form == Form::kSliced ? (warpgroups ? 88 : 80) : form == Form::kMix ? 2 * kMixTokens : kMostTokens;
+  return form == Form::kSliced ? (warpgroups ? 88 : 80) : form == Form::kMix ? 2 * kMixTokens : 160;
 }
 
 // The counts of tokens for which wgmma's loop is compiled.
@@ -22,49 +21,17 @@ LOCKSTEP_HOST_DEVICE constexpr int fewer_tokens(int tokens, Form form) {
   return tokens - (form == Form::kSliced && tokens > 64 ? 8 : 16);
 }
 
-// Of four 8 x 8 matrices, held as `multiply_add` holds sums, thread 4 g + c gets column g of matrix c.
-__device__ inline uint4 transposed(const uint32_t (&matrices)[4]) {
-  auto& lines = dynamic_shared<Shared>()->transposed[warp_index()];
-  const int thread = thread_in_warp();
-  __syncwarp();
-#pragma unroll
-  for (int i = 0; i < 4; ++i) reinterpret_cast<uint32_t*>(lines[i])[thread] = matrices[i];
-  __syncwarp();
-  uint32_t column[4];
-  load_matrices_transposed(column, &lines[thread % 8 / 2][thread / 8 * 2 + thread % 2]);
-  return {column[0], column[1], column[2], column[3]};
-}
-
-// Two columns of one token. The sums come in halves, since only those can be transposed.
-struct MixInputs {
-  uint4 low;
-  uint4 high;
-  uint32_t normed[kMixStreams];
-
-  [[nodiscard]] __device__ uint32_t mixed() const {
-    const uint32_t lows[] = {low.x, low.y, low.z, low.w};
-    const uint32_t highs[] = {high.x, high.y, high.z, high.w};
-    float2 total{};
-#pragma unroll
-    for (int stream = 0; stream < kMixStreams; ++stream) {
-      const auto sum = [&](int word) {
-        return __uint_as_float(__byte_perm(lows[word], highs[word], stream % 2 == 0 ? 0x5410 : 0x7632));
-      };
-      const uint32_t terms = pack_bf16(mix_product(sum(stream / 2), low_float(normed[stream])),
-                                       mix_product(sum(2 + stream / 2), high_float(normed[stream])));
-      total = {total.x + low_float(terms), total.y + high_float(terms)};
-    }
-    return pack_bf16(total.x * (1.0F / kMixStreams), total.y * (1.0F / kMixStreams));
-  }
-};
-
 // One warp's two tiles.
 template <Format F, Form How>
-class Multiplier {
+class TwoTiles {
  public:
+  static constexpr Format kFormat = F;
+  static constexpr Form kForm = How;
+  static constexpr bool kIsShort = false;
+  static constexpr int kJobTiles = kTiles;
   static constexpr int kMost = most_tokens(How, kTradesRegisters, kHasWarpgroups);
 
-  __device__ Multiplier(const Task& task, SharedAddress base)
+  __device__ TwoTiles(const Task& task, SharedAddress base)
       : task_(task), base_(base), stage_(base + offsetof(Shared, stage_barriers)) {}
 
   __device__ void run() {
@@ -127,7 +94,7 @@ class Multiplier {
 #pragma unroll
     for (int i = 0; i < 2; ++i) offsets[i] = uniform(job.line_offsets[2 * warp_index() + i]) + first * unit_bytes(F);
     const UnitAddress own = UnitAddress::offsets<F>().plus(2 * warp_index() * tile_bytes(F));
-    const auto stage = [&] { return base_ + sizeof(Shared) + stage_.index() * task_.stage_bytes; };
+    const auto stage = [&] { return stage_start(task_, base_, stage_); };
     const auto unpack = [&](int i) {
       const int offset = F == Format::kBf16 ? 0 : offsets[i] & (kLineBytes - 1);
       offsets[i] += unit_bytes(F);
@@ -290,35 +257,6 @@ class Multiplier {
   const Task& task_;
   SharedAddress base_;
   Cursor stage_;
-};
-
-// Grid: up to a block a multiprocessor.
-template <Format F, Form How>
-struct Piped : Kernel {
-  static constexpr int kThreads = kWarps * 32 + kFetchers;
-  static constexpr int kRegisters = 168;
-  static constexpr int kMaxSharedBytes = kPortableSharedBytes;
-  static constexpr int kHopperSharedBytes = kHopperBytes;
-  Task task;
-
-  [[nodiscard]] Footprint footprint() const {
-    return {.writes = {task.product.written(task.groups.pairs_per_row), task.tickets}};
-  }
-
-  __device__ void run(Turn turn) const {
-    const SharedAddress base = shared_base();
-    Cursor(base + offsetof(Shared, stage_barriers)).init(task.stages);
-    Cursor(base + offsetof(Shared, job_barriers)).init(kJobs);
-    __syncthreads();
-    turn.wait();
-    if (uniform(warp_index()) >= kWarps) {
-      trade_registers<40, kRegisters>();
-      Feed<F, How, Multiplier<F, How>::kMost>(task, base).run();
-    } else {
-      trade_registers<232, kRegisters>();
-      Multiplier<F, How>(task, base).run();
-    }
-  }
 };
 
 }  // namespace lockstep::cuda::piped

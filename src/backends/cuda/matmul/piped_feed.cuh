@@ -2,7 +2,8 @@
 #pragma once
 
 #include "backends/cuda/launch.cuh"
-#include "backends/cuda/matmul/product.h"
+#include "backends/cuda/matmul/input_sums.h"
+#include "backends/cuda/matmul/weight_ring.cuh"
 #include "backends/cuda/primitives/handover_ring.cuh"
 
 namespace lockstep::cuda::piped {
@@ -11,7 +12,7 @@ inline constexpr int kWarps = 8;  // that multiply
 inline constexpr int kTiles = 2 * kWarps;
 inline constexpr int kRows = kTiles * kTileRows;
 inline constexpr int kFetchers = 128;  // threads
-inline constexpr int kMostTokens = 160;
+inline constexpr int kMostTokens = 192;
 inline constexpr int kMostStages = 16;
 inline constexpr int kJobs = 2;
 inline constexpr int kLineBytes = 128;
@@ -20,6 +21,7 @@ inline constexpr int kHopperBytes = 227 * 1024;  // of shared memory
 // A mix's job ends with stages that hold, in place of bf16 weights, a line of each normed stream for 64 tokens.
 inline constexpr int kMixStreams = 4;
 inline constexpr int kMixTokens = 64;
+inline constexpr int kNormedBytes = kMixStreams * kMixTokens * kLineBytes;
 
 enum class Form : int32_t { kWhole, kSliced, kMix };
 
@@ -36,9 +38,13 @@ struct Task {
   int neighbours = 1;    // blocks of tokens that run side by side, so that both operands come from the L2 cache
   int stages = 0;
   int stage_bytes = 0;
+  int tile_bytes = 0;  // in a stage, where a warp takes one tile
+  bool read_once = false;
+  InputSumsView input_sums;
+  float4* totals = nullptr;  // with group scales, of the slices so far: [block][tokens / 8][multiplying threads]
 };
 
-// Some tokens, and kTiles tiles of one bank.
+// Some tokens, and one or two tiles a warp, of one bank.
 struct Job {
   int count;  // of tokens; 0 ends the block
   int first_tile;
@@ -62,10 +68,17 @@ LOCKSTEP_HOST_DEVICE constexpr int tile_bytes(Format format) { return round_up(u
 
 using Cursor = HandoverRing<kFetchers, kWarps>;
 
+__device__ inline SharedAddress stage_start(const Task& task, SharedAddress base, const Cursor& stage) {
+  return base + sizeof(Shared) + stage.index() * task.stage_bytes;
+}
+
 // Eight threads copy a line of a token, or of a tile. A block's first job is its own number, and it draws the others
 // from a counter, which the last draw leaves at zero.
-template <Format F, Form How, int MostTokens>
+template <typename Multiplier>
 class Feed {
+  static constexpr Format F = Multiplier::kFormat;
+  static constexpr Form How = Multiplier::kForm;
+
  public:
   __device__ Feed(const Task& task, SharedAddress base)
       : task_(task),
@@ -80,7 +93,7 @@ class Feed {
     for (auto ticket = static_cast<int>(blockIdx.x); ticket < jobs; job_.advance(kJobs)) {
       const int drawn = thread() == 0 ? atomicAdd(task_.tickets, 1) : 0;
 #pragma unroll 1
-      for (int columns = describe(ticket, blocks, shared.jobs[job_.index()]); columns > 0; columns -= kUnitColumns)
+      for (int columns = describe(ticket, blocks, shared.jobs[job_.index()]); columns > 0; columns -= kColumns)
         fetch_unit(columns);
       if (thread() == 0) {
         if (drawn == jobs - 1) *task_.tickets = 0;
@@ -97,8 +110,29 @@ class Feed {
     wait_for_copies<0>();
   }
 
+  // In place of `run`, for a block that takes only its own job. Its first weights are fetched before the kernel's wait.
+  __device__ void run_one(Turn turn) {
+    int columns = describe(static_cast<int>(blockIdx.x), task_.token_blocks, dynamic_shared<Shared>()->jobs[0]);
+    const int early = min(task_.stages, ceil_div(columns, kColumns));
+#pragma unroll 1
+    for (Cursor stage = stage_; stage.index() < early; stage.advance(kMostStages + 1)) fetch_two_tiles(stage);
+    turn.wait();
+#pragma unroll 1
+    for (int unit = 0; columns > 0; ++unit, columns -= kColumns) fetch_unit(columns, unit >= early);
+    if constexpr (How == Form::kMix) {
+      sync_group(1, kFetchers);
+      fetch_normed(dynamic_shared<Shared>()->jobs[0]);
+    }
+    commit_copies();
+    wait_for_copies<0>();
+  }
+
  private:
-  static constexpr int kCopies = ceil_div(MostTokens, kTiles);
+  static constexpr int kCopies = ceil_div(Multiplier::kMost, kTiles);
+  static constexpr int kSumsCopies = ceil_div(Multiplier::kMost, kFetchers);
+  static constexpr bool kScaled = F == Format::kScaled;
+  static constexpr int kColumns = kScaled ? kScaledUnitColumns : kUnitColumns;
+  static constexpr int kJobTiles = Multiplier::kJobTiles;
 
   // Unsigned, since a signed remainder takes registers that a fetching warp lacks.
   __device__ static int thread() { return static_cast<int>(threadIdx.x % kFetchers); }
@@ -118,15 +152,15 @@ class Feed {
     const int within = ticket - first_block * across();
     const int block = first_block + within % side_by_side;
     const int row_block = within / side_by_side;
-    const int first_tile = row_block % task_.row_blocks * kTiles;
+    const int first_tile = row_block % task_.row_blocks * kJobTiles;
     const int part = row_block / task_.row_blocks;  // a bank, or a slice of one
     const int first_unit = part % task_.slices_apart * weights.slice_units;
-    const int columns = min(weights.columns - first_unit * kUnitColumns,
-                            (task_.slices_apart > 1 ? weights.slice_units : weights.units) * kUnitColumns);
+    const int columns = min(weights.columns - first_unit * kColumns,
+                            (task_.slices_apart > 1 ? weights.slice_units : weights.units) * kColumns);
     const Group group = grouped() ? task_.groups.list[block]
                                   : Group{part / task_.slices_apart, block * task_.tokens,
                                           min(task_.tokens, in.count - block * task_.tokens)};
-    const int tile = min(first_tile + own(), weights.tiles - 1);
+    const int tile = min(first_tile + own() % kJobTiles, weights.tiles - 1);
     const bool partial = task_.product.out.kind == Output::Kind::kPartial;
     float scales[2];
 #pragma unroll
@@ -143,15 +177,32 @@ class Feed {
         prefetch_to_l2(normed(group.first + thread(), stream) + first_tile * (kTileRows / kMixStreams));
     }
     tokens_ = group.count - own();
-    weights_ = first_tile + own() < weights.tiles ? weights.unit_at(group.expert, tile, first_unit) : nullptr;
+    if constexpr (kJobTiles == kTiles) {
+      weights_ = first_tile + own() < weights.tiles ? weights.unit_at(group.expert, tile, first_unit) : nullptr;
+    } else {
+      tiles_ = uniform(weights.tiles - first_tile - 2 * warp_);
+      weights_ = weights.data +
+                 uniform_offset(weights.unit_at(group.expert, first_tile + 2 * warp_, first_unit) - weights.data);
+    }
     input_ = reinterpret_cast<const uint4*>(in.data + (grouped() ? 0 : group.expert * weights.columns)) +
-             first_unit * (kUnitColumns / 8) + chunk();
+             first_unit * (kColumns / 8) + chunk();
+    if constexpr (kScaled) {
+#pragma unroll
+      for (int i = 0; i < kSumsCopies; ++i) {
+        const int token = thread() + i * kFetchers;
+        const int entry = group.first + min(token, group.count - 1);
+        const int row = grouped() ? task_.groups.pairs[entry] / task_.groups.pairs_per_row : entry;
+        const int unit = (grouped() ? 0 : group.expert * weights.units) + first_unit;
+        sums_[i] =
+            task_.input_sums.data != nullptr && token < group.count ? task_.input_sums.place(0, row, unit) : kNone;
+      }
+    }
 
     job_.wait_until_emptied();
     if (thread() == 0) {
       job.count = group.count;
       job.first_tile = first_tile;
-      job.units = ceil_div(columns, kUnitColumns);
+      job.units = ceil_div(columns, kColumns);
     }
     if (chunk() == 0) job.line_offsets[own()] = line_offset();
 #pragma unroll
@@ -172,28 +223,71 @@ class Feed {
   }
 
   // Past the last column the input is zeros. The places of absent tokens and tiles keep what they held.
-  __device__ void fetch_unit(int columns) {
+  __device__ void fetch_unit(int columns, bool with_weights = true) {
     stage_.wait_until_emptied();
-    const SharedAddress stage = base_ + sizeof(Shared) + stage_.index() * task_.stage_bytes;
-    if (weights_ != nullptr) {
-      const int first = chunk() * 16 - line_offset();
-      const SharedAddress to = stage + own() * tile_bytes(F) + chunk() * 16;
+    const SharedAddress stage = stage_start(task_, base_, stage_);
+    if (kJobTiles == kWarps && with_weights) fetch_two_tiles(stage_);
+    if (kJobTiles == kTiles && weights_ != nullptr) fetch_weights(stage);
+    const SharedAddress input = stage + kJobTiles * (kJobTiles == kWarps ? task_.tile_bytes : tile_bytes(F));
+    // The halves of a unit with group scales take turns, eight tokens at a time.
+    constexpr int kHalves = kColumns / kUnitColumns;
+    const SharedAddress to = input + (thread() ^ own() % 8) * 16 + (kScaled ? own() / 8 * 8 * kLineBytes : 0);
+    const auto copy_tokens = [&](auto is_present) {
 #pragma unroll
-      for (int line = 0; line < tile_bytes(F); line += kLineBytes) {
-        const bool inside =
-            (line > 0 || first >= 0) && (line + kLineBytes <= unit_bytes(F) || first + line < unit_bytes(F));
-        if (inside) copy_async(to + line, weights_ + first + line);
+      for (int i = 0; i < kCopies * kHalves; ++i) {
+        const int half = i % kHalves;
+        if (i / kHalves * kTiles < tokens_) {
+          copy_async(to + (i - half) * kFetchers * 16 + half * 8 * kLineBytes, input_ + inputs_[i / kHalves] + 8 * half,
+                     is_present(half));
+        }
       }
-      weights_ += unit_bytes(F);
+    };
+    if (kScaled && columns >= kColumns) {
+      copy_tokens([](int /*half*/) { return true; });
+    } else {
+      copy_tokens([&](int half) { return half * kUnitColumns + chunk() * 8 < columns; });
     }
-    const SharedAddress to = stage + kTiles * tile_bytes(F) + (thread() ^ own() % 8) * 16;
-#pragma unroll
-    for (int i = 0; i < kCopies; ++i) {
-      if (i * kTiles < tokens_) copy_async(to + i * kFetchers * 16, input_ + inputs_[i], chunk() * 8 < columns);
-    }
-    input_ += kUnitColumns / 8;
+    input_ += kColumns / 8;
+    if constexpr (kScaled) fetch_sums(input + 2 * task_.tokens * kLineBytes);
     arrive_after_copies(stage_.filled());
     stage_.advance(task_.stages);
+  }
+
+  __device__ void fetch_weights(SharedAddress stage) {
+    const int first = chunk() * 16 - line_offset();
+    const SharedAddress to = stage + own() * tile_bytes(F) + chunk() * 16;
+#pragma unroll
+    for (int line = 0; line < tile_bytes(F); line += kLineBytes) {
+      const bool inside =
+          (line > 0 || first >= 0) && (line + kLineBytes <= unit_bytes(F) || first + line < unit_bytes(F));
+      if (inside) copy_async(to + line, weights_ + first + line);
+    }
+    weights_ += unit_bytes(F);
+  }
+
+  // Where a job has only eight, each warp copies two.
+  __device__ void fetch_two_tiles(const Cursor& stage) {
+    const Packed& weights = task_.product.weights;
+    const SharedAddress to = stage_start(task_, base_, stage) + 2 * warp_ * task_.tile_bytes;
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if (i >= tiles_) break;
+      copy_before_arrival(to + i * task_.tile_bytes, weights_ + i * weights.units * weights.unit_stride,
+                          weights.unit_stride, stage.filled(), policy_);
+    }
+    weights_ += weights.unit_stride;
+  }
+
+  __device__ void fetch_sums(SharedAddress start) {
+#pragma unroll
+    for (int i = 0; i < kSumsCopies; ++i) {
+      if (sums_[i] == kNone) break;
+      const SharedAddress to = start + (thread() + i * kFetchers) * 16;
+      const uint4* from = task_.input_sums.data + sums_[i]++;
+      copy_async(to, from);
+      if (task_.product.weights.layout.has_short_runs())
+        copy_async(to + task_.tokens * 16, from + task_.input_sums.part_stride);
+    }
   }
 
   [[nodiscard]] __device__ const Bf16* normed(int row, int stream) const {
@@ -205,12 +299,13 @@ class Feed {
 #pragma unroll 1
     for (int first = 0; first < job.count; first += kMixTokens) {
       stage_.wait_until_emptied();
-      SharedAddress to = base_ + sizeof(Shared) + stage_.index() * task_.stage_bytes + (thread() ^ own() % 8) * 16;
+      SharedAddress to = stage_start(task_, base_, stage_) + (thread() ^ own() % 8) * 16;
 #pragma unroll 1
       for (int token = first + own(); token < min(first + kMixTokens, job.count);
            token += kTiles, to += kFetchers * 16) {
 #pragma unroll
         for (int stream = 0; stream < kMixStreams; ++stream) {
+          if (chunk() >= kJobTiles / 2) break;
           copy_async(to + stream * kMixTokens * kLineBytes, normed(job.rows[token], stream) + column,
                      column < task_.product.out.columns);
         }
@@ -227,7 +322,11 @@ class Feed {
   const std::byte* weights_ = nullptr;  // this thread's tile's next unit
   const uint4* input_ = nullptr;        // its chunk of the next unit in row 0
   int inputs_[kCopies];                 // chunks from there to its tokens
-  int tokens_ = 0;                      // from its first on
+  int warp_ = uniform(thread() / 32);
+  int tiles_ = 0;  // from this warp's first on
+  uint64_t policy_ = cache_policy(task_.read_once);
+  int tokens_ = 0;         // from its first on
+  int sums_[kSumsCopies];  // the places of its tokens' sums in the next unit, or kNone
 };
 
 }  // namespace lockstep::cuda::piped

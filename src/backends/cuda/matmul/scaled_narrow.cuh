@@ -1,67 +1,54 @@
-// The inner loop of the narrow product, for weights with group scales.
+// One unit of the narrow product, for weights with group scales.
 #pragma once
 
-#include <utility>
-
-#include "backends/cuda/matmul/scaled_unpack.cuh"
-#include "backends/cuda/weights/usual_layouts.h"
+#include "backends/cuda/matmul/scaled_unit.cuh"
 
 namespace lockstep::cuda {
 
-struct ScaledStage {
-  SharedAddress units;
-  SharedAddress input;  // this thread's row of the first matrix
-  int count;
-  float sums[4];
-
-  template <bool IsConstant>
-  __device__ __forceinline__ void add(const ScaledLayout& given) {
-#pragma unroll 1
-    for (; count > 0; --count, input += 2 * kScaledUnitColumns) {
-      const ScaledLayout& layout = IsConstant ? given : read_anew(given, units);
-      ScaledUnit unit(layout, units);
-      with_runs(layout, [&]<int Runs, bool Biased>() {
-        const auto add_half = [&](int half, int held) {
+// `input` is where this thread's row of the unit's first matrix is.
+template <bool IsConstant>
+__device__ __forceinline__ void add_scaled_unit(float (&sums)[4], const ScaledLayout& layout, SharedAddress unit,
+                                                SharedAddress input, unsigned thread) {
+  const UnitCodes<IsConstant> codes(layout, unit, thread);
+  UnitFactors factors;
+  factors.load(layout, unit, thread);
+  InputSums input_sums;
+  float run[4] = {};
+  const auto end_run = [&](int quarter, int part) {
+    add_scaled(sums, factors.scales(layout.runs, quarter, part), run);
 #pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            uint32_t tokens[4];
-            load_matrices(tokens, (input ^ i * 64) + half * 128);
-            unit.add(sums, 2 * held + i, unit.quarter<Runs, Biased>(2 * half + i), tokens);
-          }
-        };
-        if constexpr (IsConstant) {
-          add_half(0, 0);
-          add_half(1, 1);
-        } else {
-          // Unrolled, this would spill.
-#pragma unroll 1
-          for (int half = 0; half < 2; ++half, unit.drop_two_quarters()) add_half(half, 0);
-        }
-      });
-      units += layout.unit_bytes();
+    for (float& sum : run) sum = 0;
+  };
+  const auto add_quarter = [&](int quarter) LOCKSTEP_INLINED {
+    uint32_t tokens[4];
+    load_matrices(tokens, (input ^ quarter % 2 * 64) + quarter / 2 * 128);
+    uint32_t steps[2][4];
+    codes.unpack(read_anew<IsConstant>(layout, unit + quarter), quarter, steps[0], steps[1]);
+    multiply_add(run, steps[0], tokens[0], tokens[1]);
+    if (layout.has_short_runs()) end_run(quarter, 0);
+    multiply_add(run, steps[1], tokens[2], tokens[3]);
+    if (layout.runs > 1 || quarter == 3) end_run(quarter, 1);
+    if (layout.bias_terms > 0) input_sums.take(layout, thread, quarter, tokens);
+  };
+  if constexpr (IsConstant) {
+    add_quarter(0);
+    add_quarter(1);
+    // Always true. Without a branch here the assembler works so far ahead that it spills.
+    if (unit != 0) {
+      add_quarter(2);
+      add_quarter(3);
     }
+  } else {
+#pragma unroll 1
+    for (int quarter = 0; quarter < 4; ++quarter) add_quarter(quarter);
   }
-
-  template <int Index>
-  __device__ __forceinline__ bool add_usual() {
-    constexpr ScaledLayout kLayout = kUsualLayout<Index>;
-    add<true>(kLayout);
-    return true;
+#pragma unroll
+  for (int part = 0; part < 2; ++part) {
+    if (part == layout.biased_parts()) break;
+    const uint32_t inputs = input_sums.operand(part);
+    factors.each_bias_term(layout, part,
+                           [&](uint32_t upper, uint32_t lower) { multiply_add_eight(sums, upper, lower, inputs); });
   }
-
-  template <int... Index>
-  __device__ __forceinline__ bool add_if_usual(int usual, std::integer_sequence<int, Index...> /*all*/) {
-    return ((usual == Index && add_usual<Index>()) || ...);
-  }
-};
-
-// One copy serves all the kernels of a file. `usual` is the layout's.
-__device__ __attribute__((noinline)) inline float4 add_scaled_units(const ScaledLayout* layout, int usual,
-                                                                    SharedAddress units, int count, SharedAddress input,
-                                                                    float4 sums) {
-  ScaledStage stage{units, input, count, {sums.x, sums.y, sums.z, sums.w}};
-  if (!stage.add_if_usual(usual, std::make_integer_sequence<int, kUsualLayouts>())) stage.add<false>(*layout);
-  return {stage.sums[0], stage.sums[1], stage.sums[2], stage.sums[3]};
 }
 
 }  // namespace lockstep::cuda

@@ -64,12 +64,13 @@ struct UnitAddress {
   [[nodiscard]] __device__ UnitAddress plus(uint32_t bytes) const { return {codes + bytes, scales + bytes}; }
 };
 
-template <Format F>
+// The steps from `First` to `End`, which are even. The others are left undefined.
+template <Format F, int First = 0, int End = 4>
 __device__ inline Fragments unpack_unit(const UnitAddress& unit) {
   constexpr int kPairsPerWord = 8 / row_words(F);
   uint32_t words[2][row_words(F)];
 #pragma unroll
-  for (int i = 0; i < row_words(F) / 2; ++i) {
+  for (int i = First / kPairsPerWord; i < ceil_div(End, kPairsPerWord); ++i) {
     const uint4 chunk = load_shared_quad(unit.codes + i * 512);
     words[0][2 * i] = chunk.x;
     words[1][2 * i] = chunk.y;
@@ -81,7 +82,7 @@ __device__ inline Fragments unpack_unit(const UnitAddress& unit) {
   if constexpr (F == Format::kMxfp8) scales.x = load_shared_word(unit.scales);
   Fragments fragments;
 #pragma unroll
-  for (int pair = 0; pair < 8; ++pair) {
+  for (int pair = 2 * First; pair < 2 * End; ++pair) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int step = pair / 2;

@@ -100,6 +100,24 @@ __device__ inline void start_unit(WideSums<Most>& sums, Fragments& weights, Shar
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
+// `Steps` of a run of `Units`, from zero unless it `Adds`. In the input the units take turns, eight tokens at a time.
+template <int Tokens, int Steps, int Units, bool Adds = false, int Most>
+__device__ __forceinline__ void start_steps(WideSums<Most>& sums, uint32_t (*weights)[4], SharedAddress input,
+                                            int first_step) {
+  constexpr uint64_t kLayout = Units * 64ULL << 32 | 1ULL << 62;
+  const uint32_t start = (input >> 4 & 0x3FFF) | 1U << 16;
+  pin<Tokens>(sums);
+#pragma unroll
+  for (int i = 0; i < 4 * Steps; ++i) asm volatile("" : "+r"(weights[first_step + i / 4][i % 4])::"memory");
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#pragma unroll
+  for (int step = first_step; step < first_step + Steps; ++step) {
+    warpgroup_multiply_add<Tokens>(sums, weights[step], kLayout | (start + step / 4 * 64 + step % 4 * 2),
+                                   Adds || step > first_step);
+  }
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
 // Waits for all but the last `Running` units that were started.
 template <int Tokens, int Running = 0, int Most>
 __device__ inline void await_unit(WideSums<Most>& sums) {
@@ -125,6 +143,25 @@ __device__ inline void start_unit(WideSums<Tokens>& sums, Fragments& weights, Sh
       load_matrices(tokens, row + eight * 1024);
       multiply_add(sums.at[eight], weights.at[2 * half], tokens[0], tokens[1]);
       multiply_add(sums.at[eight], weights.at[2 * half + 1], tokens[2], tokens[3]);
+    }
+  }
+}
+
+template <int Tokens, int Steps, int Units, bool Adds = false, int Most>
+__device__ __forceinline__ void start_steps(WideSums<Most>& sums, uint32_t (*weights)[4], SharedAddress input,
+                                            int first_step) {
+  const int thread = thread_in_warp();
+  const SharedAddress row = input + (thread / 16 * 8 * Units + thread % 8) * 128 + (thread / 8 % 2 ^ thread % 8) * 16;
+#pragma unroll
+  for (int i = 0; i < Tokens / 2 && !Adds; ++i) sums.at[i / 4][i % 4] = 0;
+#pragma unroll
+  for (int step = first_step; step < first_step + Steps; ++step) {
+#pragma unroll
+    for (int eight = 0; eight < Tokens / 8; eight += 2) {
+      uint32_t tokens[4];
+      load_matrices(tokens, (row ^ step % 4 * 32) + (step / 4 + eight * Units) * 1024);
+      multiply_add(sums.at[eight], weights[step], tokens[0], tokens[1]);
+      multiply_add(sums.at[eight + 1], weights[step], tokens[2], tokens[3]);
     }
   }
 }

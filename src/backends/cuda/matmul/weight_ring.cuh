@@ -3,9 +3,13 @@
 
 #include "backends/cuda/primitives/arithmetic.cuh"
 #include "backends/cuda/primitives/bulk.cuh"
-#include "backends/cuda/weights/scaled.h"
 
 namespace lockstep::cuda {
+
+__device__ inline int64_t uniform_offset(int64_t offset) {
+  return int64_t{uniform(static_cast<int>(offset >> 32))} << 32 |
+         static_cast<uint32_t>(uniform(static_cast<int>(offset)));
+}
 
 // Equal runs of bytes, such as the same slice of several tiles. A stage never holds parts of two.
 struct WeightRuns {
@@ -15,13 +19,9 @@ struct WeightRuns {
   int gap_bytes;  // from the end of one to the start of the next
 };
 
-// A copy is fast only between addresses that are equal modulo 128. If it `Skews`, a stage starts so far into its slot,
-// which suits stages of any size.
-template <bool Skews>
-class BasicWeightRing {
+class WeightRing {
  public:
-  __device__ BasicWeightRing(SharedAddress stages, SharedAddress barriers, int stage_count, int stage_bytes,
-                             bool read_once)
+  __device__ WeightRing(SharedAddress stages, SharedAddress barriers, int stage_count, int stage_bytes, bool read_once)
       : stages_(stages),
         barriers_(barriers),
         stage_count_(stage_count),
@@ -53,7 +53,7 @@ class BasicWeightRing {
   // Waits for the oldest stage.
   [[nodiscard]] __device__ SharedAddress front() const {
     wait_for_bulk(barriers_ + stage_ * kBarrierBytes, parity_);
-    return slot(stage_) + (Skews ? (skews_ >> 4 * stage_ & 7) * 16 : 0);
+    return slot(stage_);
   }
 
   // Refills the oldest stage, whose values every thread has used in a product, or read before a fence.
@@ -68,15 +68,11 @@ class BasicWeightRing {
   }
 
  private:
-  [[nodiscard]] __device__ SharedAddress slot(int stage) const {
-    return stages_ + stage * (Skews ? skewed_slot_bytes(stage_bytes_) : stage_bytes_);
-  }
+  [[nodiscard]] __device__ SharedAddress slot(int stage) const { return stages_ + stage * stage_bytes_; }
 
   __device__ void fetch(int stage) {
-    const uint32_t skew = Skews ? static_cast<uint32_t>(reinterpret_cast<uintptr_t>(runs_.next)) & 112 : 0;
-    if (Skews) skews_ = (skews_ & ~(7U << 4 * stage)) | skew / 16 << 4 * stage;
     const int bytes = min(stage_bytes_, run_left_);
-    copy_bulk(slot(stage) + skew, runs_.next, bytes, barriers_ + stage * kBarrierBytes, policy_);
+    copy_bulk(slot(stage), runs_.next, bytes, barriers_ + stage * kBarrierBytes, policy_);
     const bool ends = bytes == run_left_;
     runs_.next += static_cast<uint32_t>(ends ? bytes + runs_.gap_bytes : bytes);
     run_left_ = ends ? runs_.bytes : run_left_ - bytes;
@@ -92,10 +88,6 @@ class BasicWeightRing {
   int parity_ = 0;
   WeightRuns runs_{};  // what is left to fetch
   int run_left_ = 0;
-  uint32_t skews_ = 0;  // a nibble for each stage
 };
-
-using WeightRing = BasicWeightRing<false>;
-using SkewedWeightRing = BasicWeightRing<true>;
 
 }  // namespace lockstep::cuda

@@ -9,7 +9,7 @@
 namespace lockstep::cuda {
 namespace {
 
-// A thread adds the slices of four rows of a tile's upper half, and of the four below them.
+// A thread adds the slices of four rows. Those of a tile's upper half then get the sums of the four below them.
 struct AddSlices : Kernel {
   static constexpr int kThreads = 128;
   Product product;
@@ -18,19 +18,31 @@ struct AddSlices : Kernel {
   [[nodiscard]] Footprint footprint() const { return {.writes = {product.written()}}; }
 
   __device__ void run(Turn turn) const {
+    const Output& out = product.out;
+    const unsigned index = blockIdx.x * kThreads + threadIdx.x;
+    const auto token = static_cast<int>(index / (4 * product.weights.tiles));
+    const auto row = static_cast<int>(index % (4 * product.weights.tiles) * 4);
+    float sums[4];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] = product.weights.row_scale(0, row + i);
+    Bf16* to = static_cast<Bf16*>(out.data) + (int64_t{token} * out.stride + row);
+    compute_now(to);
     turn.wait();
-    const auto index = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
-    const int tile = index / 2 % product.weights.tiles;
-    const int token = index / 2 / product.weights.tiles;
-    if (token >= partials.tokens) return;
-    const int row = tile * kTileRows + index % 2 * 4;
-    const float4 upper = add_partials(partials, 0, token, row);
-    const float4 lower = add_partials(partials, 0, token, row + 8);
-    const float sums[2][4] = {{upper.x, upper.y, upper.z, upper.w}, {lower.x, lower.y, lower.z, lower.w}};
+    const float4 total = add_partials(partials, 0, token, row, token < partials.tokens);
+    const float totals[] = {total.x, total.y, total.z, total.w};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) sums[i] = scaled(totals[i], sums[i]);
+    if (out.kind == Output::Kind::kBf16 && (out.columns % kTileRows | out.stride % 4) == 0 &&
+        reinterpret_cast<uintptr_t>(out.data) % 8 == 0) {
+      if (token < partials.tokens)
+        *reinterpret_cast<uint2*>(to) = {pack_bf16(sums[0], sums[1]), pack_bf16(sums[2], sums[3])};
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      store_sums(product.out, token, tile, row % 8 + i, scaled(sums[0][i], product.weights.row_scale(0, row + i)),
-                 scaled(sums[1][i], product.weights.row_scale(0, row + 8 + i)));
+      const float lower = __shfl_down_sync(kWholeWarp, sums[i], 2);
+      if (token < partials.tokens && row % kTileRows < 8)
+        store_sums(out, token, row / kTileRows, row % 8 + i, sums[i], lower);
     }
   }
 };
@@ -56,6 +68,7 @@ void launch_wide(Context& context, WideTask task, int tokens) {
   if (weights.has_group_scales()) return launch_scaled(context, task, tokens);
 
   const bool grouped = task.groups.list != nullptr;
+  if (!grouped && multiply_short(context, task.product, task.normed, tokens, task.slices_apart)) return;
   const int token_blocks = grouped ? task.groups.most : ceil_div(task.product.in.count, tokens);
   task.neighbours = std::min(token_blocks, grouped ? 1 : kWideNeighbours);
 
@@ -102,7 +115,7 @@ void multiply_wide(Context& context, const Product& product) {
   if (shape.slices_apart == 1) return launch_wide(context, {.product = product}, shape.tokens);
   const Partials partials = multiply_apart(context, product.weights, product.in, shape);
   launch(context, AddSlices{{}, product, partials},
-         ceil_div(2 * product.weights.tiles * product.in.count, AddSlices::kThreads));
+         ceil_div(4 * product.weights.tiles * product.in.count, AddSlices::kThreads));
 }
 
 int wide_group_tokens(double mean_tokens) {

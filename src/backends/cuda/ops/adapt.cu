@@ -5,6 +5,7 @@
 // every eighth run of 32 inputs, and the warps' sums are added in order.
 #include "backends/cuda/ops/adapt.h"
 
+#include "backends/cuda/experts/combine.cuh"
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/matmul/output.cuh"
 #include "backends/cuda/ops/ops.h"
@@ -15,20 +16,27 @@ namespace {
 constexpr int kAdaptWarps = 8;
 constexpr int kAdaptRows = 16;
 constexpr int kWarpColumns = 32;
-constexpr int kRunsAtOnce = 5;  // whose loads are in flight together
 
-// With `Gated`, a block takes the same columns of both parts, adds to their fp32 `sums`, and writes silu(gate) * up.
-template <bool Gated>
+enum class Ending : int32_t {
+  kAdd,
+  kGate,     // a block takes the same columns of both parts, adds to their fp32 `sums`, and writes silu(gate) * up
+  kCombine,  // `out` is a shared expert's, and is only read
+};
+
+template <Ending How>
 struct Adapt : Kernel {
+  static constexpr bool kGates = How == Ending::kGate;
   static constexpr int kThreads = kAdaptWarps * 32;
   static constexpr int kBlocksPerMultiprocessor = 2;
-  static constexpr int kParts = Gated ? 2 : 1;
+  static constexpr int kParts = kGates ? 2 : 1;
   Adaptation adaptation;
   const RowInfo* rows;
   RowsView in;
   RowsView out;
+  const float* sums;    // [rows][2 * out.width]: eight gates, then their ups
+  bool are_sums_ready;  // before its wait
+  ExpertOutputs outputs;
   int block_columns;
-  const float* sums;  // [rows][2 * out.width]: eight gates, then their ups
 
   struct Shared {
     float partial[kAdaptWarps][kAdaptRows][kRankStep];
@@ -37,7 +45,9 @@ struct Adapt : Kernel {
   };
 
   [[nodiscard]] Footprint footprint() const {
-    return {.early_reads = {rows, in}, .writes = {out}, .releases_early = true};
+    return {.early_reads = {rows, in, are_sums_ready ? sums : nullptr, outputs.routing.logits},
+            .writes = {How == Ending::kCombine ? outputs.out : out},
+            .releases_early = true};
   }
 
   // Calls work(adapter) for each of the rows' adapters, once.
@@ -57,7 +67,11 @@ struct Adapt : Kernel {
   }
 
   // Both operands are read 16 bytes at a time, which orders a sum's terms in the same way in both.
-  __device__ void make_low(Shared& shared, int first_row, const LowRank& change, int adapter, int place) const {
+  // With up to eight rows, registers hold the loads of more runs at once.
+  template <bool FewRows>
+  __device__ __forceinline__ void make_low(Shared& shared, int first_row, const LowRank& change, int adapter,
+                                           int place) const {
+    constexpr int kRunsAtOnce = FewRows ? 8 : 5;
     const int g = thread_in_warp() / 4;
     const int c = thread_in_warp() % 4;
     const Bf16* inputs[] = {in.row(min(first_row + g, in.count - 1)), in.row(min(first_row + g + 8, in.count - 1))};
@@ -70,7 +84,8 @@ struct Adapt : Kernel {
 #pragma unroll
         for (int i = 0; i < 4 * kRunsAtOnce; ++i) {
           const int column = first + i / 4 * kAdaptWarps * 32 + 8 * c;
-          runs[i / 4][i % 4] = column < in.width ? *reinterpret_cast<const uint4*>(sources[i % 4] + column) : uint4{};
+          const bool is_present = column < in.width && !(FewRows && i % 4 == 1);
+          runs[i / 4][i % 4] = is_present ? *reinterpret_cast<const uint4*>(sources[i % 4] + column) : uint4{};
         }
 #pragma unroll
         for (int i = 0; i < 2 * kRunsAtOnce; ++i) {
@@ -142,6 +157,8 @@ struct Adapt : Kernel {
     for (; first >= width(); ++part) first -= round_up(width(), block_columns);
     if (const int row = first_row + thread_index(); thread_index() < kAdaptRows)
       shared.adapters[thread_index()] = row < in.count ? rows[row].adapter : kNone;
+    // The first adapters' entries are on their way meanwhile.
+    if (warp_index() == 1) prefetch_to_l2(adaptation.changes + (thread_in_warp() % 4 * adaptation.stride + part));
     __syncthreads();
     const int end = min(first + block_columns, width());
     each_adapter(shared, [&](int adapter) {
@@ -150,8 +167,11 @@ struct Adapt : Kernel {
         prefetch(change.down, change.rank * in.width);
         prefetch(change.up + int64_t{first} * change.rank, (end - first) * change.rank);
       }
-      for (int place = 0; place < kParts; ++place)
-        make_low(shared, first_row, adaptation.change(adapter, part + place), adapter, place);
+      for (int place = 0; place < kParts; ++place) {
+        const LowRank change = adaptation.change(adapter, part + place);
+        !kGates&& in.count - first_row <= 8 ? make_low<true>(shared, first_row, change, adapter, place)
+                                            : make_low<false>(shared, first_row, change, adapter, place);
+      }
     });
 
     const int own_first = first + warp_index() * kWarpColumns;
@@ -162,24 +182,43 @@ struct Adapt : Kernel {
 #pragma unroll
       for (int place = 0; place < kParts; ++place)
         changed[place] = expand(shared, part + place, place, start, changes[place]);
-      if (start == own_first) turn.wait();
       const int column = start + thread_in_warp() % 4 * 8;
+      const auto row_of = [&](int half) { return first_row + thread_in_warp() / 4 + 8 * half; };
+      const auto is_inside = [&](int half) { return row_of(half) < in.count && column < end; };
+      if constexpr (How == Ending::kCombine) {
+        Combination<uint4> own(outputs, min(row_of(0), in.count - 1), column);
+        if (start == own_first) turn.wait();
+        if (!is_inside(0)) continue;
+        const uint4 plain = *reinterpret_cast<const uint4*>(out.row(row_of(0)) + column);
+        own.write([&] {
+          const uint4 bits = (changed[0] & 1) != 0 ? Octet::unpack(plain).plus(1, changes[0][0]).pack() : plain;
+          return Combination<uint4>::Words{{bits.x, bits.y, bits.z, bits.w}};
+        });
+        continue;
+      }
+      if (start == own_first && !are_sums_ready) turn.wait();
+      if constexpr (kGates) {
 #pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const int row = first_row + thread_in_warp() / 4 + 8 * half;
-        if (row >= in.count || column >= end) continue;
-        if constexpr (Gated) {
+        for (int half = 0; half < 2; ++half) {
+          if (!is_inside(half)) continue;
           Octet values[kParts];
 #pragma unroll
           for (int place = 0; place < kParts; ++place) {
-            values[place] = Octet::load(sums + 2 * (int64_t{row} * out.width + column) + 8 * place);
+            values[place] = Octet::load(sums + 2 * (int64_t{row_of(half)} * out.width + column) + 8 * place);
             if ((changed[place] >> half & 1) != 0) values[place] = values[place].plus(1, changes[place][half]);
           }
 #pragma unroll
-          for (int i = 0; i < 8; ++i) values[0].at[i] = gated(values[0].at[i], values[1].at[i]);
-          values[0].store(out.row(row) + column);
+          for (int i = 0; i < 8; ++i) changes[0][half].at[i] = gated(values[0].at[i], values[1].at[i]);
+        }
+        if (start == own_first && are_sums_ready) turn.wait();
+      }
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        if (!is_inside(half)) continue;
+        if constexpr (kGates) {
+          changes[0][half].store(out.row(row_of(half)) + column);
         } else if ((changed[0] >> half & 1) != 0) {
-          add_to(out.row(row) + adaptation.starts[part] + column, end - column, changes[0][half]);
+          add_to(out.row(row_of(half)) + adaptation.starts[part] + column, end - column, changes[0][half]);
         }
       }
     }
@@ -187,35 +226,50 @@ struct Adapt : Kernel {
 };
 
 // Each block makes the low-rank values again, so many rows get wide blocks. That changes no bit.
-template <bool Gated>
-void launch_adapt(Context& context, const Adaptation& adaptation, const RowInfo* rows, RowsView in, RowsView out,
-                  const float* sums) {
-  const int row_blocks = ceil_div(in.count, kAdaptRows);
-  const int columns =
-      round_up(ceil_div(out.width, std::max(context.multiprocessors() / row_blocks, 1)), kAdaptWarps * kWarpColumns);
+template <Ending How>
+void launch_adapt(Context& context, Adapt<How> kernel) {
+  const int row_blocks = ceil_div(kernel.in.count, kAdaptRows);
+  kernel.block_columns = round_up(ceil_div(kernel.out.width, std::max(context.multiprocessors() / row_blocks, 1)),
+                                  kAdaptWarps * kWarpColumns);
+  const Adaptation& adaptation = kernel.adaptation;
   int blocks = 0;
-  for (int part = 0; part < (Gated ? 1 : adaptation.parts); ++part)
-    blocks += ceil_div(adaptation.starts[part + 1] - adaptation.starts[part], columns);
-  launch(context, Adapt<Gated>{{}, adaptation, rows, in, out, columns, sums}, dim3(blocks, row_blocks));
+  for (int part = 0; part < (How == Ending::kGate ? 1 : adaptation.parts); ++part)
+    blocks += ceil_div(adaptation.starts[part + 1] - adaptation.starts[part], kernel.block_columns);
+  launch(context, kernel, dim3(blocks, row_blocks));
 }
 
 }  // namespace
 
 void run(Context& context, const op::Adapt& call) {
-  launch_adapt<false>(context, call.adaptation, call.batch.rows, call.in, call.out, nullptr);
+  launch_adapt<Ending::kAdd>(context, {{}, call.adaptation, call.batch.rows, call.in, call.out});
+}
+
+void adapt_and_combine(Context& context, const Adaptation& adaptation, RowsView in, const ExpertOutputs& outputs) {
+  launch_adapt<Ending::kCombine>(context,
+                                 {{}, adaptation, outputs.routing.rows, in, outputs.shared, nullptr, false, outputs});
+}
+
+Product ungated_product(Context& context, const Mlp& mlp, RowsView in, RowsView hidden) {
+  const int width = 2 * hidden.width;
+  auto* sums = context.scratch<float>(static_cast<size_t>(in.count) * width);
+  return {packed_of(*mlp.gate_up), in, {Output::Kind::kFloat, sums, width, width}};
+}
+
+void adapt_and_gate(Context& context, const Mlp& mlp, const RowInfo* rows, const Product& ungated, RowsView hidden,
+                    bool has_ended) {
+  launch_adapt<Ending::kGate>(
+      context,
+      {{}, *mlp.gate_up_adaptation, rows, ungated.in, hidden, static_cast<const float*>(ungated.out.data), has_ended});
 }
 
 void adapt_gate_up(Context& context, const Mlp& mlp, const Batch& batch, RowsView in, RowsView hidden) {
   constexpr int kMostSums = 1 << 24;
-  const int width = 2 * hidden.width;
-  const int step = std::min(in.count, std::max(kMostSums / width, 1));
-  auto* sums = context.scratch<float>(static_cast<size_t>(step) * width);
+  const int step = std::min(in.count, std::max(kMostSums / (2 * hidden.width), 1));
+  Product product = ungated_product(context, mlp, in.run(0, step), hidden);
   for (int first = 0; first < in.count; first += step) {
-    const int count = std::min(step, in.count - first);
-    const Product product{packed_of(*mlp.gate_up), in.run(first, count), {Output::Kind::kFloat, sums, width, width}};
+    product.in = in.run(first, std::min(step, in.count - first));
     multiply(context, {&product, 1});
-    launch_adapt<true>(context, *mlp.gate_up_adaptation, batch.rows + first, product.in, hidden.run(first, count),
-                       sums);
+    adapt_and_gate(context, mlp, batch.rows + first, product, hidden.run(first, product.in.count), false);
   }
 }
 

@@ -15,7 +15,6 @@ constexpr int kSumsBytes = kDownWarps * 4;  // of one row's sums of squares
 // blocks still read the old streams, so the new ones go to scratch, and HcUp moves them.
 template <int Tokens, int Held, Format F = Format::kBf16>
 struct HcDown : NarrowKernel<> {
-  static constexpr int kBlocksPerMultiprocessor = F == Format::kScaled ? 1 : NarrowKernel::kBlocksPerMultiprocessor;
   static constexpr int kThreads = 32 * kDownWarps;
   NormTask norm;
   Packed weights;
@@ -28,7 +27,7 @@ struct HcDown : NarrowKernel<> {
     return {.writes = {norm.written, norm.normed, static_cast<float*>(out.data)}};
   }
 
-  __device__ void run(Turn turn) const {
+  __device__ __forceinline__ void run(Turn turn) const {
     const SharedAddress base = shared_base();
     const auto stream = static_cast<int>(blockIdx.y);
     const NarrowShare share(plan, static_cast<int>(blockIdx.x), norm.values.count);
@@ -40,7 +39,7 @@ struct HcDown : NarrowKernel<> {
     const int offset = stream * norm.width + column;
     const Octet norm_weights = Octet::load(norm.weight + offset);
     const NarrowInput input(base, F, weights, plan);
-    const auto sink = RowSink<Output::Kind::kPartial>::consecutive(
+    const auto sink = consecutive_rows<RowSink<Output::Kind::kPartial>>(
         out, weights, stream * norm.values.count + share.first, share.count);
     const SharedAddress sums = base + kNarrowOwnOffset;
     if (thread_index() < Tokens * kDownWarps) store_shared(sums + 4 * thread_index(), 0U);
@@ -107,14 +106,14 @@ class MixSink {
  public:
   __device__ MixSink(RowsView normed, RowsView out, const NarrowShare& share, float scale, int tile, int tile_step,
                      int tiles)
-      : scale_(scale), tile_step_(tile_step), tiles_(tiles) {
+      : out_(out.data), scale_(scale), tile_step_(tile_step), tiles_(tiles) {
     const int g = thread_in_warp() / 4;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int token = thread_in_warp() % 4 * 2 + i;
       const int row = share.first + min(token, share.count - 1);
       from_[i] = normed.row(row) + (g % kStreams * out.width + 4 * min(tile, tiles - 1) + g / 4);
-      to_[i] = out.row(row) + (4 * tile + g / 4);
+      to_[i] = row * out.stride + 4 * tile + g / 4;
       stores_[i] = token < share.count && g % kStreams == 0 ? 1 : 0;
       compute_now(from_[i]);
       compute_now(to_[i]);
@@ -143,7 +142,7 @@ class MixSink {
       }
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        if (stores_[i] != 0) to_[i][2 * half] = to_bf16(mixed[i] * (1.0F / kStreams));
+        if (stores_[i] != 0) (out_ + to_[i])[2 * half] = to_bf16(mixed[i] * (1.0F / kStreams));
       }
     }
     if (tile + tile_step_ >= tiles_) return;
@@ -156,19 +155,19 @@ class MixSink {
   }
 
  private:
+  Bf16* out_;
   float scale_;
   int tile_step_;
   int tiles_;
   const Bf16* from_[2];
-  Bf16* to_[2];
+  int to_[2];
   int stores_[2];
   Bf16 inputs_[4];
 };
 
 template <int Held, Format F = Format::kBf16>
 struct HcUp : NarrowKernel<> {
-  static constexpr int kBlocksPerMultiprocessor = F == Format::kScaled ? 1 : NarrowKernel::kBlocksPerMultiprocessor;
-  static constexpr int kThreads = 384;
+  static constexpr int kThreads = F == Format::kScaled ? 320 : 384;
   Packed weights;
   NarrowPlan plan;
   Partials partials;
@@ -237,7 +236,7 @@ struct HcUp : NarrowKernel<> {
 
   [[nodiscard]] Footprint footprint() const { return {.writes = {values, gates, out}, .releases_early = true}; }
 
-  __device__ void run(Turn turn) const {
+  __device__ __forceinline__ void run(Turn turn) const {
     turn.release_early();
     const SharedAddress base = shared_base();
     const NarrowShare share(plan, static_cast<int>(blockIdx.x), out.count);
@@ -280,14 +279,14 @@ bool read_few_rows(Context& context, HcTask task, const Packed& up, RowsView out
   const bool usual = norm.streams == kStreams && rows <= 3 * kDownTokens && norm.groups() <= kDownWarps &&
                      suits(task.down) && suits(up);
   if (!usual) return false;
-  constexpr int kUpWarps = HcUp<0>::kThreads / 32;
+  const int most_up_warps = (up.has_group_scales() ? HcUp<0, Format::kScaled>::kThreads : HcUp<0>::kThreads) / 32;
   // Every block norms its rows for itself, so two blocks a multiprocessor with half the rows each are quicker.
   const int block_tokens = rows <= kDownTokens ? 2 : kDownTokens;
   const int down_blocks = std::max(1, context.multiprocessors() / kStreams) * (rows > block_tokens ? 2 : 1);
   const NarrowPlan down_plan =
       plan_narrow(context, task.down, {rows, down_blocks, kDownTokens * kSumsBytes, block_tokens, kDownWarps});
   const NarrowPlan up_plan =
-      plan_narrow(context, up, {.tokens = rows, .blocks = context.multiprocessors(), .most_warps = kUpWarps - 1});
+      plan_narrow(context, up, {.tokens = rows, .blocks = context.multiprocessors(), .most_warps = most_up_warps - 1});
   if (!narrow_pays(down_plan, task.down) || up_plan.tokens == 0) return false;
 
   const int stride = task.down.tiles * kTileRows;
@@ -305,8 +304,9 @@ bool read_few_rows(Context& context, HcTask task, const Packed& up, RowsView out
            32 * std::max({down_plan.warps, norm.groups(), 2}));
   };
   if (task.down.has_group_scales()) {
-    rows == 1 ? launch_down.operator()<1, 0, Format::kScaled>()
-              : launch_down.operator()<kDownTokens, 0, Format::kScaled>();
+    rows == 1               ? launch_down.operator()<1, 0, Format::kScaled>()
+    : down_plan.tokens == 2 ? launch_down.operator()<2, 0, Format::kScaled>()
+                            : launch_down.operator()<kDownTokens, 0, Format::kScaled>();
   } else if (!down_plan.is_short) {
     launch_down.operator()<kDownTokens, 0>();
   } else if (rows == 1) {
@@ -318,7 +318,7 @@ bool read_few_rows(Context& context, HcTask task, const Packed& up, RowsView out
   }
 
   const auto launch_up = [&]<int Held, Format F = Format::kBf16>() {
-    const int warps = std::clamp(ceil_div(up_plan.tokens * (task.rank / 4 + 1), 32), up_plan.warps + 1, kUpWarps);
+    const int warps = std::clamp(ceil_div(up_plan.tokens * (task.rank / 4 + 1), 32), up_plan.warps + 1, most_up_warps);
     launch(context,
            HcUp<Held, F>{{},
                          up,

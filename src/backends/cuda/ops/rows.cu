@@ -1,6 +1,6 @@
 // Ops that only move rows: a thread for each eight columns.
 #include "backends/cuda/launch.cuh"
-#include "backends/cuda/matmul/scaled_unpack.cuh"
+#include "backends/cuda/matmul/scaled_codes.cuh"
 #include "backends/cuda/ops/ops.h"
 
 namespace lockstep::cuda {

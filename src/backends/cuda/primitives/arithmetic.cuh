@@ -4,6 +4,9 @@
 #include "backends/cuda/primitives/ptx.cuh"
 #include "base/numbers.h"
 
+// After a long lambda's parameters. Left a call, it would keep what it captures in local memory.
+#define LOCKSTEP_INLINED __attribute__((always_inline))
+
 namespace lockstep::cuda {
 
 constexpr unsigned kWholeWarp = 0xFFFFFFFFU;

@@ -38,6 +38,12 @@ __device__ inline uint64_t cache_policy([[maybe_unused]] bool read_once) {
   return policy;
 }
 
+__device__ inline void copy_as_warp(SharedAddress to, const std::byte* from, int bytes) {
+#pragma unroll 1
+  for (int offset = static_cast<int>(threadIdx.x % 32) * 16; offset < bytes; offset += 512)
+    copy_async(to + offset, from + offset);
+}
+
 // A whole warp calls this with equal arguments.
 __device__ inline void copy_bulk(SharedAddress to, const std::byte* from, int bytes, SharedAddress barrier,
                                  [[maybe_unused]] uint64_t policy) {
@@ -50,9 +56,7 @@ __device__ inline void copy_bulk(SharedAddress to, const std::byte* from, int by
       : "r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
       : "memory");
 #else
-#pragma unroll 1
-  for (int offset = static_cast<int>(threadIdx.x % 32) * 16; offset < bytes; offset += 512)
-    copy_async(to + offset, from + offset);
+  copy_as_warp(to, from, bytes);
   asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(barrier) : "memory");
 #endif
 }

@@ -190,6 +190,14 @@ __device__ inline uint32_t both_halves(uint32_t pair, int half) {
   return twice;
 }
 
+// As __byte_perm, but a nibble of the selector with its highest bit set fills the byte with the sign of the one it
+// names.
+__device__ inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t bytes;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(bytes) : "r"(low), "r"(high), "r"(selector));
+  return bytes;
+}
+
 // (value & mask) | bits, in one instruction even where both are constants.
 __device__ inline uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) {
   uint32_t result;

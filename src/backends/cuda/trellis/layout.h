@@ -1,7 +1,8 @@
 // How EXL3's matrices lie in GPU memory. All that a bank needs is in its own bytes, so an expert can be moved whole: a
 // list of its parts, and then each part's tiles and its F16 scales, the inputs' first.
 //
-// Tiles lie as [tile of outputs][tile of inputs]. A unit is eight of them: 16 outputs by a run of 128 inputs.
+// Tiles lie as [tile of outputs][tile of inputs]. A unit is eight of them: 16 outputs by a run of 128 inputs. The
+// words of each four tiles are interleaved, so one load gets the same word of all four.
 #pragma once
 
 #include <cstdint>
@@ -32,7 +33,8 @@ inline constexpr int kTrellisListBytes = kMostTrellisParts * sizeof(TrellisSlot)
 
 // In a Packed whose one unit is a whole bank. Its slices are of runs of inputs.
 struct TrellisShape {
-  int runs = 0;           // of outputs: of all parts together, or of a gate
+  int runs = 0;  // of outputs: of all parts together, or of a gate
+  int parts = 0;
   bool is_gated = false;  // two parts, which make the same outputs
 };
 

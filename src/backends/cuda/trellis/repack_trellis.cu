@@ -18,7 +18,7 @@ struct RepackTrellis : LoadKernel {
     const auto word = [](const uint8_t* bytes, int64_t at) { return reinterpret_cast<const uint32_t*>(bytes)[at]; };
     const int input_runs = ceil_div(part.columns, kTurnedValues);
     const int words = slot.form.tile_words();
-    const int64_t tile = index() / words;
+    const int64_t tile = index() / (4 * words) * 4 + index() % 4;
     const int input_tiles = 8 * input_runs;
     const int output_tiles = 8 * slot.runs();
     const int64_t past = index() - int64_t{input_tiles} * output_tiles * words;
@@ -26,7 +26,7 @@ struct RepackTrellis : LoadKernel {
     if (past < 0) {
       const int stored_tiles = 8 * ceil_div(part.stored_rows, kTurnedValues);
       const int64_t stored_tile = tile % input_tiles * stored_tiles + part.rows_before / 16 + tile / input_tiles;
-      to = word(part.codes, stored_tile * words + index() % words);
+      to = word(part.codes, stored_tile * words + index() / 4 % words);
     } else if (past < 8 * input_tiles) {
       to = word(part.scales, past);
     } else if (past < 8 * (input_tiles + output_tiles)) {

@@ -1,4 +1,4 @@
-// A warp's two jobs in a product with EXL3's weights: decoding a tile, and turning a run.
+// Decodes EXL3's tiles into the tensor cores' A operand.
 #pragma once
 
 #include "backends/cuda/primitives/arithmetic.cuh"
@@ -12,9 +12,7 @@ namespace lockstep::cuda {
 class TileDecoder {
  public:
   __device__ explicit TileDecoder(TrellisForm form)
-      : multiplier_(form.codebook == Codebook::kMul1  ? kMul1
-                    : form.codebook == Codebook::kMcg ? kMcg
-                                                      : k3inst),
+      : multiplier_(form.codebook == Codebook::kMcg ? kMcg : k3inst),
         addend_(form.codebook == Codebook::k3inst ? k3instAddend : 0) {
 #pragma unroll
     for (int four = 0; four < 2; ++four) {
@@ -22,27 +20,44 @@ class TileDecoder {
       shifts_[four] = 31 - last % 32;
 #pragma unroll
       for (int back = 0; back < 3; ++back)
-        offsets_[four][back] = 4 * (last / 32 - back + (last / 32 < back ? form.tile_words() : 0));
+        offsets_[four][back] = 16 * (last / 32 - back + (last / 32 < back ? form.tile_words() : 0));
     }
 #pragma unroll
     for (int i = 0; i < 3; ++i) distances_[i] = form.end_bit(3) - form.end_bit(i);
   }
 
-  template <bool AddsBytes>
-  __device__ __forceinline__ void decode(SharedAddress tile, uint32_t (&operand)[4]) const {
+  // Whether each four are within 32 bits.
+  __device__ static bool is_narrow(TrellisForm form) { return form.half_bits <= 10; }
+
+  // Two or four of the tiles that are interleaved.
+  template <bool AddsBytes, bool IsNarrow, int Tiles>
+  __device__ __forceinline__ void decode(SharedAddress tiles, uint32_t (&operands)[Tiles][4]) const {
 #pragma unroll
     for (int four = 0; four < 2; ++four) {
-      uint32_t words[3];
+      uint32_t words[4][3] = {};
 #pragma unroll
-      for (int back = 0; back < 3; ++back) words[back] = load_shared_word(tile + offsets_[four][back]);
-      const uint32_t low = __funnelshift_r(words[0], words[1], shifts_[four]);
-      const uint32_t high = __funnelshift_r(words[1], words[2], shifts_[four]);
-      uint32_t products[4];
+      for (int back = 0; back < (IsNarrow ? 2 : 3); ++back) {
+        const SharedAddress at = tiles + offsets_[four][back];
+        const uint2 two = Tiles == 2 ? load_shared_pair(at) : uint2{};
+        const uint4 all = Tiles == 2 ? uint4{two.x, two.y, 0, 0} : load_shared_quad(at);
+        words[0][back] = all.x;
+        words[1][back] = all.y;
+        words[2][back] = all.z;
+        words[3][back] = all.w;
+      }
 #pragma unroll
-      for (int i = 0; i < 4; ++i)
-        products[i] = ((i == 3 ? low : __funnelshift_r(low, high, distances_[i % 3])) & 0xFFFF) * multiplier_ + addend_;
-      operand[four] = values<AddsBytes>(products[0], products[1]);
-      operand[2 + four] = values<AddsBytes>(products[2], products[3]);
+      for (int tile = 0; tile < Tiles; ++tile) {
+        const uint32_t low = __funnelshift_r(words[tile][0], words[tile][1], shifts_[four]);
+        const uint32_t high = IsNarrow ? 0 : __funnelshift_r(words[tile][1], words[tile][2], shifts_[four]);
+        uint32_t products[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const uint32_t state = (i == 3 ? low : __funnelshift_r(low, high, distances_[i % 3])) & 0xFFFF;
+          products[i] = AddsBytes ? state * kMul1 : state * multiplier_ + addend_;
+        }
+        operands[tile][four] = values<AddsBytes>(products[0], products[1]);
+        operands[tile][2 + four] = values<AddsBytes>(products[2], products[3]);
+      }
     }
   }
 
@@ -69,35 +84,6 @@ class TileDecoder {
   uint32_t offsets_[2][3];
   uint32_t shifts_[2];
   uint32_t distances_[3];  // from the last of four
-};
-
-// Four neighbours of a run, for each thread of a warp.
-struct RunShare {
-  float at[4];
-
-  __device__ static RunShare of_f16(uint2 bits) {
-    const auto half = [](uint32_t word) { return f16_to_float(static_cast<uint16_t>(word)); };
-    return {{half(bits.x), half(bits.x >> 16), half(bits.y), half(bits.y >> 16)}};
-  }
-
-  __device__ __forceinline__ void scale(const RunShare& by) {
-#pragma unroll
-    for (int i = 0; i < 4; ++i) at[i] *= by.at[i];
-  }
-
-  __device__ __forceinline__ void turn() {
-    const float pairs[4] = {at[0] + at[1], at[0] - at[1], at[2] + at[3], at[2] - at[3]};
-#pragma unroll
-    for (int i = 0; i < 4; ++i) at[i] = i < 2 ? pairs[i] + pairs[i + 2] : pairs[i - 2] - pairs[i];
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const float sign = (threadIdx.x & distance) != 0 ? -1 : 1;
-#pragma unroll
-      for (float& value : at) value = fmaf(sign, value, __shfl_xor_sync(kWholeWarp, value, distance));
-    }
-#pragma unroll
-    for (float& value : at) value *= kTurnScale;
-  }
 };
 
 }  // namespace lockstep::cuda

@@ -42,9 +42,9 @@ uint8_t common_group(const PartList& parts, int bank_columns) {
   }
   const MatrixSource& first = *parts.front();
   if (bank_columns == first.columns) return static_cast<uint8_t>(group);
-  if (bank_columns % kRunColumns != 0) {
+  if (bank_columns % kQuarterColumns != 0) {
     fail("{}: with group scales, the CUDA backend needs a stream's width to be a multiple of {}, found {}", first.name,
-         kRunColumns, bank_columns);
+         kQuarterColumns, bank_columns);
   }
   return static_cast<uint8_t>(std::gcd(group, bank_columns));
 }
@@ -146,6 +146,7 @@ Packed plan_trellis(std::span<const MatrixSource> parts, MatrixLayout layout) {
     fail("{}: in EXL3, the CUDA backend takes a matrix of up to 2 GiB and {} parts", parts.front().name,
          kMostTrellisParts);
   packed.unit_stride = static_cast<int>(bank_bytes);
+  packed.trellis.parts = static_cast<int>(each);
   packed.trellis.is_gated = layout.kind == MatrixLayout::Kind::kGated;
   int stored_runs = 0;
   for (const MatrixSource& part : parts.first(packed.trellis.is_gated ? 1 : each)) {

@@ -59,9 +59,11 @@ struct RepackScaled : LoadKernel {
       uint32_t bits = 0;
 #pragma unroll 1
       for (int own = 0; own < 32 / width; ++own) {
-        const int column = ((index - first) * 16 / width + own / 2) * 8 + thread_index() % kRowThreads * 2 + own % 2;
+        const int pair = (index - first) * 16 / width + own / 2;
+        const int column = pair * 8 + thread_index() % kRowThreads * 2 + own % 2;
         if (column >= at.columns) break;
-        const int shift = form.codes == BlockForm::Codes::kTable ? 4 * own : own % 2 * 16 + own / 2 * width;
+        const int shift =
+            form.codes == BlockForm::Codes::kTable ? 4 * own : own % 2 * 16 + plane_bit(first, width, pair) % 16;
         bits |= (code(part, to.layout, at.element + column) >> first & ((1U << width) - 1)) << shift;
       }
       to.word(index) = bits;

@@ -7,6 +7,7 @@
 // nibbles are in the order of the thread's columns, and a grid's codes are one stream, row after row.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "checkpoint/blocks/block_form.h"
@@ -15,20 +16,25 @@ namespace lockstep::cuda {
 
 inline constexpr int kScaledUnitColumns = kStripColumns;
 inline constexpr int kHalfRows = 8;
-// The columns whose codes are summed before their scale applies, whatever the stored group is; or 16 if that is.
-inline constexpr int kRunColumns = 32;
+inline constexpr int kQuarterColumns = kScaledUnitColumns / 4;
+inline constexpr int kMostBiasTerms = 3;
 // Integer codes unpack to 2^-6 of their value; the row's scale makes up for it.
 inline constexpr float kIntegerMakeup = 64;
 
 LOCKSTEP_HOST_DEVICE constexpr int low_plane_bits(int bits) { return bits >= 8 ? bits : bits >= 4 ? 4 : 2; }
 
+// Where pair `pair` of a thread lies in a plane, counted through the low halves of its words. Above four low bits,
+// pairs that are a byte apart there are so here too, and one instruction joins both.
+LOCKSTEP_HOST_DEVICE constexpr int plane_bit(int first, int width, int pair) {
+  if (first != 4) return pair * width;
+  const int slot = (pair / 4 * 2 + pair % 2) * width;
+  return slot / 8 * 16 + pair / 2 % 2 * 8 + slot % 8;
+}
+
 // Of word `word` of a thread, in the plane of `width` bits from bit `first` on. A thread loads up to four at once.
 LOCKSTEP_HOST_DEVICE constexpr int plane_word_offset(int first, int width, int thread, int word) {
   return first * 128 + word / 4 * 512 + (thread * (width < 4 ? width : 4) + word % 4) * 4;
 }
-
-// The room that so many bytes of units take in shared memory. See weight_ring.cuh.
-LOCKSTEP_HOST_DEVICE constexpr int skewed_slot_bytes(int bytes) { return (bytes + 112 + 127) & ~127; }
 
 struct HalfLayout {
   enum class Codes : uint8_t { kInteger, kE4m3, kBf16 };  // `form` tells integers apart
@@ -56,6 +62,14 @@ struct HalfLayout {
     whole.records_offset = static_cast<uint16_t>(kHalfRows * form.code_bytes());
     return whole;
   }
+  [[nodiscard]] constexpr uint8_t runs() const {
+    return form.group < kQuarterColumns ? 8 : form.group < kScaledUnitColumns ? 4 : 1;
+  }
+  [[nodiscard]] constexpr uint8_t bias_terms() const {
+    if (!form.has_offsets) return 0;
+    if (scales == Scales::kTwoFloats || (has_zero_points && form.bits > 6)) return kMostBiasTerms;
+    return scales == Scales::kBf16Pair && !has_zero_points ? 1 : 2;
+  }
   [[nodiscard]] constexpr int size_bytes() const {
     return records_offset + round_up(record_bytes * (shares_record ? 1 : kHalfRows), 16);
   }
@@ -67,20 +81,23 @@ struct HalfLayout {
 struct ScaledLayout {
   HalfLayout halves[2];
   uint16_t second_offset = 0;
-  bool has_short_runs = false;
-  bool has_biases = false;
-  int8_t usual = -1;  // see usual_layouts.h
+  uint8_t runs = 0;           // of a unit: 1, 4 or 8. A run's codes are summed before their scale applies
+  uint8_t bias_terms = 0;     // of bf16, that hold a bias. One has 8 bits, and two 17
+  uint8_t usual = UINT8_MAX;  // see usual_layouts.h
   uint16_t all_bytes = 0;
 
   ScaledLayout() = default;
   constexpr ScaledLayout(const HalfLayout& first, const HalfLayout& second)
       : halves{first.completed(), second.completed()},
         second_offset(static_cast<uint16_t>(halves[0].size_bytes())),
-        has_short_runs(first.form.group < kRunColumns || second.form.group < kRunColumns),
-        has_biases(first.form.has_offsets || second.form.has_offsets),
+        runs(std::max(first.runs(), second.runs())),
+        bias_terms(std::max(first.bias_terms(), second.bias_terms())),
         all_bytes(static_cast<uint16_t>(second_offset + halves[1].size_bytes())) {}
 
   [[nodiscard]] LOCKSTEP_HOST_DEVICE int unit_bytes() const { return all_bytes; }
+  // Of each quarter, those that have a bias of their own.
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE int biased_parts() const { return bias_terms == 0 ? 0 : has_short_runs() ? 2 : 1; }
+  [[nodiscard]] LOCKSTEP_HOST_DEVICE bool has_short_runs() const { return runs == 8; }
   [[nodiscard]] LOCKSTEP_HOST_DEVICE bool has_integers() const {
     return halves[0].codes == HalfLayout::Codes::kInteger;
   }

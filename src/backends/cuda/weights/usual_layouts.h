@@ -1,5 +1,5 @@
-// The layouts that most weights with group scales have. The narrow product has a loop for each, in which all that the
-// layout says is a constant. Any other gives the same sums, by a loop that asks it at each unit.
+// The layouts that most weights with group scales have. The products have code for each, in which all that the
+// layout says is a constant. Any other gives the same sums, by code that asks it at each unit.
 #pragma once
 
 #include "backends/cuda/weights/scaled.h"
@@ -35,7 +35,7 @@ template <int Index>
 inline constexpr ScaledLayout kUsualLayout{kUsualHalves[Index], kUsualHalves[Index]};
 
 inline ScaledLayout with_usual_index(ScaledLayout layout) {
-  for (int8_t index = 0; index < kUsualLayouts; ++index) {
+  for (uint8_t index = 0; index < kUsualLayouts; ++index) {
     const HalfLayout usual = kUsualHalves[index].completed();
     if (layout.halves[0] == usual && layout.halves[1] == usual) layout.usual = index;
   }

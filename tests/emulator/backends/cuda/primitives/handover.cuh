@@ -42,4 +42,8 @@ inline void wait_for_handover(SharedAddress barrier, int parity) {
   }
 }
 
+inline void copy_before_arrival(SharedAddress to, const std::byte* from, int bytes, SharedAddress, uint64_t) {
+  for (int offset = threadIdx.x % 32 * 16; offset < bytes; offset += 512) copy_async(to + offset, from + offset);
+}
+
 }  // namespace lockstep::cuda

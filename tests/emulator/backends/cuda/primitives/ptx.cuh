@@ -108,6 +108,15 @@ inline uint32_t multiply_add_bf16(uint32_t a, uint32_t b, uint32_t c) {
 
 inline uint32_t both_halves(uint32_t pair, int half) { return (pair >> (16 * half) & 0xFFFF) * 0x10001; }
 
+inline uint32_t pick_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t bytes = __byte_perm(low, high, selector);
+  for (int i = 0; i < 4; ++i) {
+    const uint32_t byte = 0xFFU << 8 * i;
+    if ((selector >> 4 * i & 8) != 0) bytes = (bytes >> 8 * i & 0x80) != 0 ? bytes | byte : bytes & ~byte;
+  }
+  return bytes;
+}
+
 inline uint32_t mask_and_set(uint32_t value, uint32_t mask, uint32_t bits) { return (value & mask) | bits; }
 
 inline float hardware_exp2(float x) { return exp2f(x); }
