@@ -170,8 +170,7 @@ class TwoTiles {
       return scaled(sums.tiles[run / 2].at[min(eight, kEights - 1)][run % 2 * 2 + i], scales[run]);
     };
     const auto write = [&](int token, int column, uint4 values) {
-      Bf16* to = static_cast<Bf16*>(out.data) + int64_t{job.rows[min(token, kMost - 1)]} * out.stride + column;
-      if (token < count && column < out.columns) *reinterpret_cast<uint4*>(to) = values;
+      store_columns<kMost>(out, job, count, token, column, values);
     };
     if (out.kind == Output::Kind::kBf16) {
 #pragma unroll

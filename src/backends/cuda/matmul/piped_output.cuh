@@ -52,6 +52,14 @@ __device__ auto values_of(const WideSums<Most>& sums, const Job& job) {
   };
 }
 
+// Eight bf16 columns of one of the job's `count` tokens, unless they are past either end.
+template <int Most>
+__device__ __forceinline__ void store_columns(const Output& out, const Job& job, const int& count, int token,
+                                              int column, const uint4& values) {
+  Bf16* to = static_cast<Bf16*>(out.data) + int64_t{job.rows[min(token, Most - 1)]} * out.stride + column;
+  if (token < count && column < out.columns) *reinterpret_cast<uint4*>(to) = values;
+}
+
 // For a warp with one tile. Not for a mix.
 template <int Most>
 __device__ __forceinline__ void store_tile(const Output& out, const WideSums<Most>& sums, const Job& job, int count) {
@@ -61,8 +69,7 @@ __device__ __forceinline__ void store_tile(const Output& out, const WideSums<Mos
   const int first_row = (job.first_tile + warp_index()) * kTileRows;
   const auto value = values_of(sums, job);
   const auto write = [&](int token, int column, uint4 values) {
-    Bf16* to = static_cast<Bf16*>(out.data) + int64_t{job.rows[min(token, Most - 1)]} * out.stride + column;
-    if (token < count && column < out.columns) *reinterpret_cast<uint4*>(to) = values;
+    store_columns<Most>(out, job, count, token, column, values);
   };
   if (out.kind == Output::Kind::kBf16) {
 #pragma unroll

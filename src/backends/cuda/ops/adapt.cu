@@ -169,8 +169,11 @@ struct Adapt : Kernel {
       }
       for (int place = 0; place < kParts; ++place) {
         const LowRank change = adaptation.change(adapter, part + place);
-        !kGates&& in.count - first_row <= 8 ? make_low<true>(shared, first_row, change, adapter, place)
-                                            : make_low<false>(shared, first_row, change, adapter, place);
+        if (!kGates && in.count - first_row <= 8) {
+          make_low<true>(shared, first_row, change, adapter, place);
+        } else {
+          make_low<false>(shared, first_row, change, adapter, place);
+        }
       }
     });
 
