@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures the CPU backend beside llama.cpp's server: same model, threads and token ids, in turn, in one run.
+"""Measures a backend beside llama.cpp's server: same model, threads and token ids, in turn, in one run.
 
 For each row, llama.cpp is first tried with several settings, and its fastest one is then used.
 """
@@ -27,8 +27,7 @@ from benchmarks.workloads import GREEDY, PLAIN, exactly, prompt_of, random_ids, 
 
 ROWS = ("plain", "drafted", "prompt", "streams")
 STREAMS = 8
-CONTEXT = 1024  # of each stream
-PROMPT_TOKENS = 512
+CONTEXT = 1024  # of each stream, but for a longer prompt
 EDIT_TOKENS = 256
 ATTENTION = ("--flash-attn on", "--flash-attn off")
 # Copies from the request's own context, as ours are. Its drafters that remember earlier requests would recite a rerun.
@@ -78,14 +77,14 @@ def chat_ids(llama_cpp: Client, chat: Json) -> list[int]:
     return list(post(llama_cpp, "/tokenize", {"content": text, "parse_special": True})["tokens"])
 
 
-def requests_of(row: str, llama_cpp: Client, vocabulary: int, tokens: int) -> list[Json]:
+def requests_of(row: str, llama_cpp: Client, vocabulary: int, options: argparse.Namespace) -> list[Json]:
     if row == "prompt":
-        return [{"prompt": random_ids("prompt", PROMPT_TOKENS, vocabulary)} | exactly(1)]
+        return [{"prompt": random_ids("prompt", options.prompt_tokens, vocabulary)} | exactly(1)]
     if row == "drafted":
         ask = f"```\n{SAMPLE_FILE}```\n\nIn this file, {SAMPLE_EDIT}. Reply with the whole file, and nothing else."
         return [{"prompt": chat_ids(llama_cpp, user_says(ask)), "max_tokens": EDIT_TOKENS}]
     chats = [prompt_of("chat", index, vocabulary) for index in range(STREAMS if row == "streams" else 1)]
-    return [{"prompt": chat_ids(llama_cpp, chat)} | exactly(tokens) for chat in chats]
+    return [{"prompt": chat_ids(llama_cpp, chat)} | exactly(options.tokens) for chat in chats]
 
 
 def measure(row: str, side: Side, requests: list[Json]) -> Run:
@@ -101,7 +100,7 @@ def measure(row: str, side: Side, requests: list[Json]) -> Run:
     rate = prompt_rate(replies[0]) if row == "prompt" else rates_of(replies).total
     if not rate:
         raise BenchError(f"{row}: the reply was too short to time")
-    run = Run(rate, PROMPT_TOKENS if row == "prompt" else sum(reply.tokens for reply in replies))
+    run = Run(rate, len(requests[0]["prompt"]) if row == "prompt" else sum(reply.tokens for reply in replies))
     if row == "drafted":
         lines = (SAMPLE_FILE.splitlines(), replies[0].text.splitlines())
         run.likeness = difflib.SequenceMatcher(None, *lines, autojunk=False).ratio()
@@ -119,10 +118,16 @@ def started(command: list[str]) -> Iterator[server.Server]:
         yield served
 
 
+def longest_context(options: argparse.Namespace) -> int:
+    return int(options.prompt_tokens // CONTEXT + 1) * CONTEXT
+
+
 @contextlib.contextmanager
 def llama_cpp_side(options: argparse.Namespace, row: str, settings: str) -> Iterator[Side]:
     slots = STREAMS if row == "streams" else 1
-    flags = f"--threads {options.threads} --parallel {slots} --ctx-size {slots * CONTEXT} --cache-ram 0 {settings}"
+    context = longest_context(options) if row == "prompt" else slots * CONTEXT
+    flags = f"--threads {options.threads} --parallel {slots} --ctx-size {context} --cache-ram 0 {settings}"
+    flags += f" --n-gpu-layers {'all' if options.backend == 'cuda' else 0}"
     with started([options.llama_server, "--model", options.gguf, *shlex.split(flags)]) as served:
         yield Side(served.client, {"cache_prompt": False, "top_k": 1}, settings)
 
@@ -134,7 +139,7 @@ def compare(options: argparse.Namespace, row: str, served: server.Server) -> Row
     ]
     with contextlib.ExitStack() as stack:
         rivals = [stack.enter_context(llama_cpp_side(options, row, settings)) for settings in choices]
-        requests = requests_of(row, rivals[0].client, served.vocabulary, options.tokens)
+        requests = requests_of(row, rivals[0].client, served.vocabulary, options)
         for side in (ours, *rivals):  # its threads and its pages of weights are first used here
             side.client.together([{"prompt": request["prompt"][:16]} | exactly(2) for request in requests])
         tried = {rival.settings: measure(row, rival, requests).rate for rival in rivals if len(rivals) > 1}
@@ -166,24 +171,32 @@ def row_names(text: str) -> list[str]:
 
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="what lockstep serves: a folder or a Hugging Face name")
+    parser.add_argument("model", help="what lockstep serves: a folder, a GGUF file or a Hugging Face name")
     parser.add_argument("gguf", help="the same model for llama.cpp, at the same width")
     parser.add_argument("--lockstep", default="build/lockstep", metavar="PROGRAM", help="default: %(default)s")
     parser.add_argument("--llama-server", default="llama-server", metavar="PROGRAM", help="default: %(default)s")
     parser.add_argument(
         "--llama-flags", action="append", metavar="FLAGS", help="a setting to try in place of the usual; may repeat"
     )
+    parser.add_argument("--backend", choices=("cpu", "cuda"), default="cpu", help="of both (default: %(default)s)")
     parser.add_argument("--threads", type=count, default=len(os.sched_getaffinity(0)), help="default: one a core")
     parser.add_argument("--rows", type=row_names, default=ROWS, help=f"default: {','.join(ROWS)}")
     parser.add_argument("--tokens", type=count, default=128, help="in a plain reply (default: %(default)s)")
+    parser.add_argument("--prompt-tokens", type=count, default=512, help="in that row (default: %(default)s)")
     parser.add_argument("--reps", type=count, default=5, help="runs of each side a row (default: %(default)s)")
     declare_json(parser)
     return parser.parse_args()
 
 
 def run(options: argparse.Namespace) -> None:
-    flags = f"--backend cpu --threads {options.threads} --parallel {STREAMS} --context {CONTEXT}"
-    results: Json = {"model": options.model, "gguf": options.gguf, "threads": options.threads}
+    flags = f"--backend {options.backend} --threads {options.threads} --parallel {STREAMS}"
+    flags += f" --context {longest_context(options)} --prompt-cache-gib 0"  # which would take the rest of a GPU
+    results: Json = {
+        "model": options.model,
+        "gguf": options.gguf,
+        "backend": options.backend,
+        "threads": options.threads,
+    }
     with started([options.lockstep, "serve", options.model, *flags.split()]) as served:
         print_row(("tok/s", "lockstep", "llama.cpp", "ratio", "its range"))
         for name in options.rows:

@@ -68,6 +68,14 @@ def test_both_sides_get_the_same_work_in_turn_and_llama_cpp_its_best_setting(mon
     assert result["ours"][0]["rate"] / result["theirs"][0]["rate"] == pytest.approx(1.5)
 
 
+def test_on_a_gpu_both_sides_use_it_and_have_room_for_the_prompt(monkeypatch):
+    status, log = compare(monkeypatch, "--rows", "prompt", "--reps", 1, "--backend", "cuda", "--prompt-tokens", 4096)
+    (ours, bodies), (theirs, _) = log[-2:]
+    assert (status, len(bodies[0]["prompt"])) == (0, 4096)
+    assert all(flag in ours.command for flag in ("--backend cuda", "--context 5120"))
+    assert all(flag in theirs.command for flag in ("--n-gpu-layers all", "--ctx-size 5120"))
+
+
 def test_a_cached_prompt_is_not_timed(monkeypatch, capsys):
     status, _ = compare(monkeypatch, "--rows", "prompt", cached_tokens=511)
     assert status == 2
