@@ -69,7 +69,9 @@ def layer(index: int, experts: int) -> Iterator[Tensor]:
     else:
         dense |= {"attn_qkv": 10240, "attn_gate": 6144, "ssm_alpha": 48, "ssm_beta": 48}
         norms = {"ssm_norm": 128}
-        yield from [("ssm_a", (48,), -0.1), ("ssm_dt.bias", (48,), 0.0), ("ssm_conv1d.weight", (10240, 4), "F32")]
+        yield "ssm_a", (48,), -0.1
+        yield "ssm_dt.bias", (48,), 0.0
+        yield "ssm_conv1d.weight", (10240, 4), "F32"
         yield "ssm_out.weight", (WIDTH, 6144), "Q8_0"
     if index == 1:
         dense |= {"ple_key": STREAMS * WIDTH, "ple_value": WIDTH}
