@@ -263,6 +263,7 @@ void add_experts_cases(Cases& cases) {
   add("published block-fp8", {2560, 640, 24, 10, kBlockFp8, 640, kBf16});
   add("published affine6", {2560, 640, 24, 10, kAffine6, 640, kAffine6, true, Ties::kNone, kBf16, kAffine6});
   add("published exl3", {2560, 640, 12, 10, trellis_of(3), 640, trellis_of(5)});
+  add("many of exl3", {640, 128, 448, 8, trellis_of(2.5), 256, trellis_of(6)});
   add("published Q5_1", {2560, 640, 24, 10, blocks_of("Q5_1"), 640, blocks_of("Q8_0")});
   add("published trunk", {2560, 640, 512, 10, kCompressedNvfp4, 640, kMxfp8});
   add("published head", {2560, 640, 512, 10, kNvfp4, 640, kBf16});

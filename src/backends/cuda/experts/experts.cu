@@ -98,8 +98,9 @@ void run(Context& context, const op::MixExperts& call) {
       };
     } else {
       products.shared_up = {packed_of(*experts.shared.gate_up), in, Output::of(shared_hidden, Output::Kind::kGated)};
-      // With few rows it costs nothing beside the router.
-      if (in.count <= kNarrowTokens) first.push_back(std::exchange(products.shared_up, {}));
+      // With few rows it costs nothing beside the router. In EXL3 it joins the routed experts.
+      if (in.count <= kNarrowTokens && !(products.up.weights.is_trellis() && products.shared_up.weights.is_trellis()))
+        first.push_back(std::exchange(products.shared_up, {}));
     }
     products.shared_down = {packed_of(*experts.shared.down), shared_hidden, Output::of(shared)};
   }

@@ -45,18 +45,20 @@ struct RouteAndGroup : Kernel {
   Routing routing;
   int32_t* counters;  // one an expert, then one for the blocks
   int32_t* pairs;     // [experts][rows]
+  int32_t* experts;   // of each pair, or kNone; it may be null
   GroupList lists[2];
 
   [[nodiscard]] Footprint footprint() const {
     return {.writes = {routing.weights, counters, pairs, lists[0].groups, lists[0].touched, lists[1].groups,
-                       lists[0].used}};
+                       lists[0].used, experts}};
   }
 
   __device__ __forceinline__ void run(Turn turn) const {
     turn.wait();
     const auto row = static_cast<int>(blockIdx.x * kWarps + warp_index());
+    int expert = kNone;
     if (row < routing.row_count && routing.live(row)) {
-      const int expert = routing.choose(routing.logits_of(row), shared_base() + warp_index() * kRoutingBytes);
+      expert = routing.choose(routing.logits_of(row), shared_base() + warp_index() * kRoutingBytes);
       const int place = expert != kNone ? atomicAdd(&counters[expert], 1) : 0;
       const float weight = routing.weigh(routing.logits_of(row), expert);
       if (expert != kNone) {
@@ -64,6 +66,8 @@ struct RouteAndGroup : Kernel {
         routing.weights[row * routing.chosen + thread_in_warp()] = weight;
       }
     }
+    if (experts != nullptr && row < routing.row_count && thread_in_warp() < routing.chosen)
+      experts[row * routing.chosen + thread_in_warp()] = expert;
     __threadfence();
     __syncthreads();
     const bool last = thread_index() == 0 && atomicAdd(&counters[kMostExperts], 1) == static_cast<int>(gridDim.x) - 1;
@@ -167,7 +171,7 @@ struct GroupedExperts : NarrowKernel<Scaled> {
     const int pair = token < group.count ? groups.pairs[group.first + token] : kNone;
     with_format<Scaled>(product.weights.format, [&](auto format) LOCKSTEP_INLINED {
       const SharedAddress base = shared_base();
-      NarrowProduct<decltype(format)::value> narrow(base, product.weights, plan);
+      NarrowProduct<decltype(format)::value, 0, false, Scaled> narrow(base, product.weights, plan);
       narrow.take_share(uniform(block - quotient * parts), uniform(parts));
       narrow.start_expert(uniform(group.expert));
       const NarrowInput input(base, decltype(format)::value, product.weights, plan);
@@ -179,6 +183,7 @@ struct GroupedExperts : NarrowKernel<Scaled> {
       const SinkOf<Scaled, K> sink{product.out, product.weights, group.expert, __shfl_sync(kWholeWarp, pair, even),
                                    __shfl_sync(kWholeWarp, pair, even + 1)};
       NarrowInput::wait();
+      narrow.share_sums(base);
       narrow.run(sink);
     });
   }
@@ -186,20 +191,27 @@ struct GroupedExperts : NarrowKernel<Scaled> {
 
 NarrowPlan plan_group(const Context& context, const Packed& weights) {
   // Smaller blocks pay more for their start, larger ones at the end.
-  const size_t block_bytes = size_t{weights.slices > 1 ? 320U : 240U} << 10;
-  return plan_narrow(context, weights, {kNarrowTokens, static_cast<int>(ceil_div(weights.bank_bytes(), block_bytes))});
+  const size_t block_bytes = size_t{weights.slices > 1 ? 640U : 480U} << 10;
+  return plan_narrow(context, weights,
+                     {.tokens = kNarrowTokens,
+                      .blocks = static_cast<int>(ceil_div(weights.bank_bytes(), block_bytes)),
+                      .own_bytes = weights.units * shared_sums_bytes(weights.layout)});
 }
 
 // One of the shared expert's products, as more blocks of the routed experts' kernel. It is taken if that pays.
 NarrowJob take_beside(const Context& context, Product& shared, const Product& routed) {
-  constexpr int kGroupBlocks = 8;
+  constexpr int kMostGroups = 32;
+  const int groups = ceil_div(shared.in.count, kNarrowTokens);
   const bool is_scaled = routed.weights.has_group_scales();
   if (shared.in.empty() || !suits_twin(is_scaled, shared.weights)) return {};
   const NarrowPlan plan = plan_narrow(context, shared.weights,
                                       {.tokens = shared.in.count,
-                                       .blocks = kGroupBlocks * ceil_div(shared.in.count, kNarrowTokens),
+                                       .blocks = (groups <= 8 ? 8 : 4) * groups,
                                        .most_warps = is_scaled ? kScaledWarps : kNarrowWarps});
-  return narrow_pays(plan, shared.weights) ? NarrowJob{std::exchange(shared, {}), plan} : NarrowJob{};
+  // Each of its groups then costs about as much as a routed one.
+  const bool is_small =
+      plan.tokens > 0 && plan.token_groups <= kMostGroups && shared.weights.tiles <= 2 * routed.weights.tiles;
+  return is_small || narrow_pays(plan, shared.weights) ? NarrowJob{std::exchange(shared, {}), plan} : NarrowJob{};
 }
 
 void multiply_if_left(Context& context, Product& shared) {
@@ -210,16 +222,13 @@ void multiply_if_left(Context& context, Product& shared) {
 template <Output::Kind K>
 void multiply_groups(Context& context, const Product& product, const Groups& groups, const int32_t* used,
                      Product& shared) {
-  const bool is_narrow = !product.weights.is_trellis() && groups.tokens <= kNarrowTokens;
-  const NarrowJob beside = is_narrow ? take_beside(context, shared, product) : NarrowJob{};
-  if (product.weights.is_trellis()) {
-    multiply_trellis(context, product, groups);
-  } else if (!is_narrow) {
+  if (groups.tokens > kNarrowTokens) {
     multiply_wide(context, product, groups);
   } else {
+    const NarrowJob beside = take_beside(context, shared, product);
     const NarrowPlan plan = plan_group(context, product.weights);
-    const int last_groups = ceil_div(2 * context.multiprocessors(), plan.tile_blocks);
-    const int last_blocks = std::min(2 * plan.tile_blocks, product.weights.tiles);
+    const int last_groups = ceil_div(context.multiprocessors(), plan.tile_blocks);
+    const int last_blocks = std::min(3 * plan.tile_blocks, product.weights.tiles);
     with_twin(product.weights.has_group_scales(), [&]<bool Scaled>() {
       launch(context, GroupedExperts<K, Scaled>{{}, product, plan, groups, used, last_groups, last_blocks, beside},
              beside.plan.blocks() + groups.most * plan.tile_blocks + last_groups * (last_blocks - plan.tile_blocks),
@@ -239,9 +248,9 @@ int most_groups(const Routing& routing, int tokens) {
 
 // Cuts groups into one or two lists, and returns the experts' lists of pairs.
 const int32_t* route_and_group(Context& context, const Routing& routing, const GroupList& first,
-                               const GroupList& second = {}) {
+                               const GroupList& second = {}, int32_t* experts = nullptr) {
   auto* pairs = context.scratch<int32_t>(static_cast<size_t>(routing.count) * routing.row_count);
-  launch(context, RouteAndGroup{{}, routing, context.counters(), pairs, {first, second}},
+  launch(context, RouteAndGroup{{}, routing, context.counters(), pairs, experts, {first, second}},
          ceil_div(routing.row_count, kRoutingWarps));
   return pairs;
 }
@@ -290,12 +299,7 @@ bool run_piped(Context& context, const Routing& routing, ExpertProducts& product
 void run_by_group(Context& context, const Routing& routing, ExpertProducts& products) {
   const auto fits = [&](const Product& product) { return plan_group(context, product.weights).token_groups == 1; };
   const bool narrow = mean_tokens(routing) <= kMostNarrowMean && fits(products.up) && fits(products.down);
-  const bool is_trellis = products.up.weights.is_trellis();
-  if (is_trellis != products.down.weights.is_trellis())
-    fail("the CUDA backend needs all of an expert in EXL3, or none");
-  const int tokens = is_trellis ? trellis_group_tokens(mean_tokens(routing))
-                     : narrow   ? kNarrowTokens
-                                : wide_group_tokens(mean_tokens(routing));
+  const int tokens = narrow ? kNarrowTokens : wide_group_tokens(mean_tokens(routing));
   const int most = most_groups(routing, tokens);
   auto* list = context.scratch<Group>(most);
   auto* used = context.scratch<int32_t>(1);
@@ -308,10 +312,30 @@ void run_by_group(Context& context, const Routing& routing, ExpertProducts& prod
                                        products.shared_down);
 }
 
+void run_trellis(Context& context, const Routing& routing, ExpertProducts& products) {
+  const int tokens = trellis_group_tokens(mean_tokens(routing));
+  const int most = most_groups(routing, tokens);
+  const GroupList list{context.scratch<Group>(most), nullptr, context.scratch<int32_t>(1), most, tokens};
+  auto* experts = context.scratch<int32_t>(pair_count(routing));
+  const int32_t* pairs = route_and_group(context, routing, list, {}, experts);
+  const auto multiply_both = [&](const Product& routed, int pairs_per_row, Product& shared) {
+    const bool joins = tokens == kFewTrellisTokens && shared.weights.is_trellis();
+    multiply_trellis(context, routed, {{list.groups, pairs, most, tokens, pairs_per_row}, list.used, experts},
+                     joins ? std::exchange(shared, {}) : Product{});
+    multiply_if_left(context, shared);
+  };
+  multiply_both(products.up, routing.chosen, products.shared_up);
+  products.between();
+  multiply_both(products.down, 1, products.shared_down);
+}
+
 }  // namespace
 
 void run_grouped_experts(Context& context, const Routing& routing, ExpertProducts products) {
   if (products.gate_shared) products.gate_shared(false);
+  if (products.up.weights.is_trellis() != products.down.weights.is_trellis())
+    fail("the CUDA backend needs all of an expert in EXL3, or none");
+  if (products.up.weights.is_trellis()) return run_trellis(context, routing, products);
   if (!run_dealt(context, routing, products) && !run_piped(context, routing, products))
     run_by_group(context, routing, products);
 }

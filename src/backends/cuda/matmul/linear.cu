@@ -42,7 +42,7 @@ struct NarrowLinear : NarrowKernel<Scaled> {
       if (job.product.out.kind == Output::Kind::kGated) return job.run<false, Output::Kind::kGated>(turn, block);
       if (job.product.out.kind == Output::Kind::kBf16) return job.run<false, Output::Kind::kBf16>(turn, block);
     }
-    job.run<Scaled, Output::Kind::kFloat>(turn, block);
+    job.run<Scaled, Output::Kind::kFloat, 0, false, true>(turn, block);
   }
 };
 

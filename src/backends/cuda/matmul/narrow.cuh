@@ -7,7 +7,7 @@
 
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/matmul/narrow_plan.h"
-#include "backends/cuda/matmul/output.cuh"
+#include "backends/cuda/matmul/narrow_sinks.cuh"
 #include "backends/cuda/matmul/scaled_narrow.cuh"
 #include "backends/cuda/matmul/weight_ring.cuh"
 
@@ -76,12 +76,6 @@ class NarrowInput {
   int chunks_;
 };
 
-// Thread 4 g + c of a tile's first warp gets rows g and g + 8 for tokens 2 c and 2 c + 1, as `multiply_add` leaves
-// them.
-struct TileSums {
-  float at[4];
-};
-
 // Adds a unit's products. `input` is where this thread's row of the first matrix is, `unit` units before.
 __device__ __forceinline__ void multiply_unit(float (&sums)[4], const Fragments& fragments, SharedAddress input,
                                               int unit) {
@@ -96,8 +90,8 @@ __device__ __forceinline__ void multiply_unit(float (&sums)[4], const Fragments&
 
 // A warp can keep its first `Held` units unpacked in registers, so that only their products remain when the input
 // arrives. With `Short` (the plan must be) it unpacks them after the kernel's wait and runs straight through; else the
-// plan must allow holding, and it unpacks them before the wait.
-template <Format F, int Held = 0, bool Short = false>
+// plan must allow holding, and it unpacks them before the wait. With `SharesSums`, see `share_sums`.
+template <Format F, int Held = 0, bool Short = false, bool SharesSums = false>
 class NarrowProduct {
  public:
   __device__ NarrowProduct(SharedAddress base, const Packed& weights, const NarrowPlan& plan)
@@ -117,7 +111,7 @@ class NarrowProduct {
     stores_partial_ = slice_ != 0 && c == thread_in_warp() % 4 ? 1 : 0;
     compute_now(input_);
     compute_now(partial_);
-    compute_now(stores_partial_);
+    if constexpr (!kScaled) compute_now(stores_partial_);
   }
 
   [[nodiscard]] __device__ int team() const { return team_; }
@@ -184,6 +178,22 @@ class NarrowProduct {
     }
   }
 
+  // By the whole block, once the input has arrived: the sums of the inputs that biases multiply, for all tiles. They
+  // take the kernel's own bytes, `shared_sums_bytes` of them.
+  __device__ __forceinline__ void share_sums(SharedAddress base) {
+    if constexpr (kScaled) {
+      const ScaledLayout& layout = weights_.layout;
+      if (layout.bias_terms == 0) return;
+      const int first = slice_ * weights_.slice_units;
+      const SharedAddress own = base + kNarrowOwnOffset + 4 * thread_in_warp();
+      shared_sums_ = own + first * shared_sums_bytes(layout);
+#pragma unroll 1
+      for (int unit = warp_; unit < weights_.units; unit += static_cast<int>(blockDim.x / 32))
+        store_input_sums(layout, input_ + (unit - first) * kInputBytes, own + unit * shared_sums_bytes(layout));
+      __syncthreads();
+    }
+  }
+
   [[nodiscard]] __device__ int first_tile() const { return tile_; }
   [[nodiscard]] __device__ int tile_step() const { return tile_step_; }
 
@@ -205,16 +215,29 @@ class NarrowProduct {
       while (tile_ < weights_.tiles) {
         TileSums sums{};
         if constexpr (kScaled) {
-          with_layout(weights_.layout, [&]<bool IsConstant>(const ScaledLayout& layout)
-                                           LOCKSTEP_INLINED { sum_scaled_slice<IsConstant>(sums.at, layout); });
+          sum_scaled_slice(sums.at, false);
         } else {
           sum_slice(sums.at);
         }
-        const int tile = tile_;
-        tile_ += tile_step_;
-        if (weights_.slices > 1) add_slices(sums.at, tile_ < weights_.tiles);
-        if (slice_ == 0) sink(tile, sums);
+        end_tile(sums, sink);
       }
+    }
+  }
+
+  // The same after `arrive()`, which waits for the input. With group scales the warp first rehearses one unit, on
+  // whatever shared memory holds: each jump into code that has not run yet costs a third of a microsecond.
+  template <bool MayRehearse = true, typename Arrive, typename Sink>
+  __device__ __forceinline__ void run_after(const Arrive& arrive, Sink& sink) {
+    if constexpr (kScaled && MayRehearse) {
+#pragma unroll 1
+      for (int rehearsals = uniform(1); rehearsals > 0 || tile_ < weights_.tiles; --rehearsals) {
+        TileSums sums{};
+        if (tile_ < weights_.tiles) sum_scaled_slice(sums.at, rehearsals > 0);
+        rehearsals > 0 ? arrive() : end_tile(sums, sink);
+      }
+    } else {
+      arrive();
+      run(sink);
     }
   }
 
@@ -226,24 +249,36 @@ class NarrowProduct {
   [[nodiscard]] __device__ int stride() const { return kScaled ? weights_.unit_stride : unit_bytes(F); }
   [[nodiscard]] __device__ int slot_bytes() const { return plan_.stage_units * stride(); }
 
-  template <bool IsConstant>
-  __device__ __forceinline__ void sum_scaled_slice(float (&sums)[4], const ScaledLayout& layout) {
-    const unsigned thread = thread_anew();
-    SharedAddress input = input_;
-    int left = units_;
-#pragma unroll 1
-    do {
-      SharedAddress unit = ring_.front();
-      int count = min(left, plan_.stage_units);
-      left -= count;
+  __device__ __forceinline__ void sum_scaled_slice(float (&sums)[4], bool rehearses) {
+    with_layout(weights_.layout, [&]<bool IsConstant>(const ScaledLayout& layout) LOCKSTEP_INLINED {
+      const unsigned thread = thread_anew();
+      SharedAddress input = input_;
+      SharedAddress input_sums = shared_sums_;
+      int left = rehearses ? 1 : units_;
 #pragma unroll 1
       do {
-        add_scaled_unit<IsConstant>(sums, read_anew<IsConstant>(layout, unit), unit, input, thread);
-        unit += layout.unit_bytes();
-        input += kInputBytes;
-      } while (--count > 0);
-      ring_.pop();
-    } while (left > 0);
+        SharedAddress unit = ring_.front(!rehearses);
+        int count = min(left, plan_.stage_units);
+        left -= count;
+#pragma unroll 1
+        do {
+          add_scaled_unit<IsConstant, SharesSums>(sums, read_anew<IsConstant>(layout, unit), unit, input, input_sums,
+                                                  thread);
+          unit += layout.unit_bytes();
+          input += kInputBytes;
+          input_sums += shared_sums_bytes(layout);
+        } while (--count > 0);
+        if (!rehearses) ring_.pop();
+      } while (left > 0);
+    });
+  }
+
+  template <typename Sink>
+  __device__ __forceinline__ void end_tile(TileSums& sums, Sink& sink) {
+    const int tile = tile_;
+    tile_ += tile_step_;
+    if (weights_.slices > 1) add_slices(sums.at, tile_ < weights_.tiles);
+    if (slice_ == 0) sink(tile, sums);
   }
 
   template <int First, int Count>
@@ -293,7 +328,8 @@ class NarrowProduct {
       sums[2] += __uint_as_float(other.z);
       sums[3] += __uint_as_float(other.w);
     };
-    if (stores_partial_ != 0)
+    // Group scales leave no register for `stores_partial_`.
+    if (kScaled ? slice_ != 0 && static_cast<int>(thread_anew() % 4 * 2) < plan_.tokens : stores_partial_ != 0)
       store_shared(partial_, uint4{bits_of(sums[0]), bits_of(sums[1]), bits_of(sums[2]), bits_of(sums[3])});
     sync_group(1 + team_, 32 * weights_.slices);
     if (slice_ == 0 && weights_.slices == kMostSlices) {
@@ -315,6 +351,7 @@ class NarrowProduct {
   WeightRing ring_;
   UnitAddress offsets_ = kScaled ? UnitAddress{} : UnitAddress::offsets<F>();
   SharedAddress input_;
+  SharedAddress shared_sums_ = 0;
   SharedAddress partial_;
   int stores_partial_;
   WeightRuns runs_{};
@@ -323,89 +360,6 @@ class NarrowProduct {
   UnitAddress short_stage_;
   Fragments held_[Held > 0 ? Held : 1];
 };
-
-// Writes a thread's sums to the rows of the output that its two tokens go to.
-template <Output::Kind K>
-class RowSink {
- public:
-  // A row of kNone takes nothing.
-  __device__ RowSink(const Output& out, const Packed& weights, int bank, int even_row, int odd_row)
-      : data_(static_cast<Element*>(out.data)) {
-    const int g = thread_in_warp() / 4;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const int row = i == 0 ? even_row : odd_row;
-      to_[i] = row * out.stride + g;
-      columns_[i] = row == kNone ? 0 : out.columns - g;
-      scales_[i] = K == Output::Kind::kPartial ? 1 : weights.row_scale(bank, 8 * i + g);
-      compute_now(to_[i]);
-      compute_now(columns_[i]);
-    }
-  }
-
-  __device__ __forceinline__ void operator()(int tile, const TileSums& sums) const {
-    const int column = tile * (K == Output::Kind::kGated ? 8 : kTileRows);
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      const float upper = scaled(sums.at[i], scales_[0]);
-      const float lower = scaled(sums.at[2 + i], scales_[1]);
-      const Element first = element(K == Output::Kind::kGated ? gated(upper, lower) : upper);
-      if (column < columns_[i]) data_[to_[i] + column] = first;
-      if (K != Output::Kind::kGated && column + 8 < columns_[i]) (data_ + (to_[i] + column))[8] = element(lower);
-    }
-  }
-
- private:
-  static constexpr bool kFloats = K == Output::Kind::kFloat || K == Output::Kind::kPartial;
-  using Element = std::conditional_t<kFloats, float, Bf16>;
-
-  __device__ static Element element(float value) {
-    if constexpr (kFloats) {
-      return value;
-    } else {
-      return to_bf16(value);
-    }
-  }
-
-  Element* data_;
-  int to_[2];
-  int columns_[2];
-  float scales_[2];
-};
-
-// The same for any kind but a mix, in fewer registers and more time.
-class LeanRowSink {
- public:
-  __device__ LeanRowSink(const Output& out, const Packed& weights, int bank, int even_row, int odd_row)
-      : out_(out), weights_(weights), bank_(bank), rows_{even_row, odd_row} {}
-
-  __device__ __forceinline__ void operator()(int tile, const TileSums& sums) const {
-    const auto g = static_cast<int>(thread_anew() / 4);
-    const float scales[] = {weights_.row_scale(bank_, g), weights_.row_scale(bank_, 8 + g)};
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      int row = rows_[i];
-      compute_now(row);
-      if (row != kNone)
-        store_sums(out_, row, tile, g, scaled(sums.at[i], scales[0]), scaled(sums.at[2 + i], scales[1]));
-    }
-  }
-
- private:
-  const Output& out_;
-  const Packed& weights_;
-  int bank_;
-  int rows_[2];
-};
-
-template <bool Scaled, Output::Kind K>
-using SinkOf = std::conditional_t<Scaled, LeanRowSink, RowSink<K>>;
-
-template <typename Sink>
-__device__ Sink consecutive_rows(const Output& out, const Packed& weights, int first, int count) {
-  const int token = thread_in_warp() % 4 * 2;
-  return {out, weights, 0, token < count ? first + token : kNone, token + 1 < count ? first + token + 1 : kNone};
-}
 
 // Which tiles and tokens a block takes. Blocks that read the same weights are neighbours.
 struct NarrowShare {
@@ -444,7 +398,7 @@ struct NarrowJob {
   Product product;
   NarrowPlan plan;
 
-  template <bool Scaled, Output::Kind K, int Held = 0, bool Short = false>
+  template <bool Scaled, Output::Kind K, int Held = 0, bool Short = false, bool Rehearses = false>
   __device__ __forceinline__ void run(Turn turn, int block) const {
     const auto multiply = [&](auto format) LOCKSTEP_INLINED {
       const SharedAddress base = shared_base();
@@ -457,11 +411,13 @@ struct NarrowJob {
       const Bf16* mine = product.in.row(share.first) + 8 * thread_index();
       compute_now(mine);
       narrow.hold();
-      turn.wait();
-      input.fetch(mine, product.in.stride, share.count, thread_index(), static_cast<int>(blockDim.x));
-      narrow.prepare();
-      NarrowInput::wait();
-      narrow.run(sink);
+      const auto arrive = [&]() LOCKSTEP_INLINED {
+        turn.wait();
+        input.fetch(mine, product.in.stride, share.count, thread_index(), static_cast<int>(blockDim.x));
+        narrow.prepare();
+        NarrowInput::wait();
+      };
+      narrow.template run_after<Rehearses>(arrive, sink);
     };
     if constexpr (Scaled) {
       if (product.weights.format == Format::kBf16) return multiply(std::integral_constant<Format, Format::kBf16>());

@@ -14,6 +14,9 @@ inline constexpr int kHeldUnits = 4;
 // Shared memory starts with a barrier for each warp's stages. The kernel's own bytes follow.
 inline constexpr int kNarrowOwnOffset = 8 * kNarrowWarps * kMostStages;
 
+// Of a unit, where a block holds the sums of its inputs.
+LOCKSTEP_HOST_DEVICE inline int shared_sums_bytes(const ScaledLayout& layout) { return 128 * layout.biased_parts(); }
+
 struct NarrowPlan {
   int tokens = 0;        // a block; 0 if this kernel cannot take the matrix
   int token_groups = 0;  // each reads all the weights

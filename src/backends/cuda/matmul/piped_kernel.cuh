@@ -13,9 +13,11 @@ template <typename Multiplier>
 struct Piped : Kernel {
   static constexpr bool kIsShort = Multiplier::kIsShort;
   static constexpr int kThreads = kWarps * 32 + kFetchers;
-  static constexpr int kBlocksPerMultiprocessor = kIsShort && kStartsEarly ? 2 : 1;
-  static constexpr int kRegisters = 168;
-  static constexpr int kFetcherRegisters = Multiplier::kFormat != Format::kScaled ? 40 : kHasWarpgroups ? 56 : 72;
+  static constexpr bool kScaled = Multiplier::kFormat == Format::kScaled;
+  static constexpr int kBlocksPerMultiprocessor = kIsShort && (kScaled ? kHasWarpgroups : kStartsEarly) ? 2 : 1;
+  static constexpr bool kTrades = !kIsShort || (kScaled && kHasWarpgroups);
+  static constexpr int kRegisters = kIsShort ? 80 : 168;
+  static constexpr int kFetcherRegisters = kIsShort ? 48 : !kScaled ? 40 : kHasWarpgroups ? 56 : 72;
   static constexpr int kMaxSharedBytes = kPortableSharedBytes;
   static constexpr int kHopperSharedBytes = kIsShort ? kHopperAloneBytes : kHopperBytes;
   Task task;
@@ -29,15 +31,18 @@ struct Piped : Kernel {
     Cursor(base + offsetof(Shared, stage_barriers)).init(task.stages);
     Cursor(base + offsetof(Shared, job_barriers)).init(kJobs);
     __syncthreads();
-    const bool fetches = uniform(warp_index()) >= kWarps;
-    if (!kIsShort || !fetches) turn.wait();
-    if (fetches) {
+    if constexpr (!kIsShort) turn.wait();
+    if (uniform(warp_index()) >= kWarps) {
+      if constexpr (kTrades) trade_registers<kFetcherRegisters, kRegisters>();
       if constexpr (kIsShort) return Feed<Multiplier>(task, base).run_one(turn);
-      trade_registers<kFetcherRegisters, kRegisters>();
       Feed<Multiplier>(task, base).run();
     } else {
-      if constexpr (!kIsShort) trade_registers<(3 * kRegisters - kFetcherRegisters) / 2, kRegisters>();
-      Multiplier(task, base).run();
+      if constexpr (kTrades) trade_registers<(3 * kRegisters - kFetcherRegisters) / 2, kRegisters>();
+      if constexpr (kIsShort) {
+        Multiplier(task, base).run(turn);
+      } else {
+        Multiplier(task, base).run();
+      }
     }
   }
 };
@@ -49,7 +54,22 @@ void launch_kernel(Context& context, const Task& task, int jobs) {
          sizeof(Shared) + task.stages * task.stage_bytes);
 }
 
-// Those for group scales are in a file of their own, which halves the wait for the compiler.
+// A block a job. The task has its `tile_bytes`.
+template <typename Multiplier>
+void launch_short_kernel(Context& context, Task task, int input_bytes, int jobs) {
+  const int budget = (context.hopper() ? kHopperHalfBytes : kPortableSharedBytes) - static_cast<int>(sizeof(Shared));
+  task.stage_bytes =
+      std::max(kWarps * task.tile_bytes + input_bytes, Multiplier::kForm == Form::kMix ? kNormedBytes : 0);
+  task.stages = std::min(kMostStages, budget / task.stage_bytes);
+  task.read_once = task.token_blocks == 1;
+  const bool alone = context.hopper() && jobs <= context.multiprocessors();
+  launch(context, Piped<Multiplier>{{}, task}, jobs,
+         alone ? kHopperAloneBytes : sizeof(Shared) + task.stages * task.stage_bytes);
+}
+
+// Those for group scales are in files of their own, which halves the wait for the compiler.
+inline constexpr int kShortScaledTokens = 32;
+void launch_short_scaled(Context& context, Task task, int jobs);
 int most_scaled_tokens(const Context& context);
 void launch_scaled(Context& context, Task task, Form form, int jobs);
 

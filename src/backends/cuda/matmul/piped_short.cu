@@ -22,7 +22,8 @@ class ShortTile {
   __device__ ShortTile(const Task& task, SharedAddress base)
       : task_(task), base_(base), stage_(base + offsetof(Shared, stage_barriers)) {}
 
-  __device__ __forceinline__ void run() {
+  __device__ __forceinline__ void run(Turn turn) {
+    turn.wait();
     Cursor(base_ + offsetof(Shared, job_barriers)).wait_until_filled();
     const Job& job = dynamic_shared<Shared>()->jobs[0];
     const int count = uniform(job.count);
@@ -80,14 +81,8 @@ class ShortTile {
 
 template <Format F, Form How = Form::kWhole>
 void launch_short(Context& context, Task task, int jobs) {
-  const int budget = (context.hopper() ? kHopperHalfBytes : kPortableSharedBytes) - static_cast<int>(sizeof(Shared));
   task.tile_bytes = tile_bytes(F);
-  task.stage_bytes = std::max(kWarps * tile_bytes(F) + task.tokens * kLineBytes, How == Form::kMix ? kNormedBytes : 0);
-  task.stages = std::min(kMostStages, budget / task.stage_bytes);
-  task.read_once = task.token_blocks == 1;
-  const bool alone = context.hopper() && jobs <= context.multiprocessors();
-  launch(context, Piped<ShortTile<F, How>>{{}, task}, jobs,
-         alone ? kHopperAloneBytes : sizeof(Shared) + task.stages * task.stage_bytes);
+  launch_short_kernel<ShortTile<F, How>>(context, task, task.tokens * kLineBytes, jobs);
 }
 
 }  // namespace
@@ -95,11 +90,9 @@ void launch_short(Context& context, Task task, int jobs) {
 
 bool multiply_short(Context& context, const Product& product, RowsView normed, int tokens, int slices_apart) {
   const Packed& weights = product.weights;
-  if (tokens > piped::kShortTokens || weights.slices > slices_apart || weights.has_group_scales() ||
-      !suits_piped(product)) {
-    return false;
-  }
-  if (!normed.empty() && (weights.format != Format::kBf16 || !suits_piped_mix(product, normed))) return false;
+  if (tokens > piped::kShortTokens || weights.slices > slices_apart || !suits_piped(product)) return false;
+  if (!normed.empty() && !suits_piped_mix(product, normed)) return false;
+  if (weights.has_group_scales()) tokens = std::min(tokens, piped::kShortScaledTokens);
   piped::Task task{.product = product,
                    .normed = normed,
                    .tokens = tokens,
@@ -108,7 +101,10 @@ bool multiply_short(Context& context, const Product& product, RowsView normed, i
                    .slices_apart = slices_apart};
   task.neighbours = task.token_blocks;
   const int jobs = task.token_blocks * task.row_blocks * weights.banks * slices_apart;
-  const auto launch_jobs = !normed.empty()                    ? piped::launch_short<Format::kBf16, piped::Form::kMix>
+  // Unpacking twice pays only while it fills multiprocessors.
+  if (weights.has_group_scales() && task.token_blocks > 1 && jobs > 3 * context.multiprocessors()) return false;
+  const auto launch_jobs = weights.has_group_scales()         ? piped::launch_short_scaled
+                           : !normed.empty()                  ? piped::launch_short<Format::kBf16, piped::Form::kMix>
                            : weights.format == Format::kNvfp4 ? piped::launch_short<Format::kNvfp4>
                            : weights.format == Format::kMxfp8 ? piped::launch_short<Format::kMxfp8>
                                                               : piped::launch_short<Format::kBf16>;

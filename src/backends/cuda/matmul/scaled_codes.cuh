@@ -23,8 +23,10 @@ class IntegerDecoder {
   uint32_t less_zero_;
 };
 
-__device__ inline uint32_t decode_e4m3_pair(uint32_t codes) {
-  return multiply_bf16((codes << 4 & 0x07F007F0U) | (codes << 8 & 0x80008000U), 0x7B807B80U);  // 2^120
+// Bytes `odd` and `odd` + 2.
+__device__ inline uint32_t decode_e4m3_pair(uint32_t codes, int odd = 0) {
+  const uint32_t both = pick_bytes(codes, 0, odd == 0 ? 0xA280 : 0xB391);  // each with its sign above it
+  return multiply_bf16(both << 4 & kE4m3Bits, 0x7B807B80U);                // 2^120
 }
 
 // What a code of 1 unpacks to, twice.
@@ -65,6 +67,25 @@ __device__ __forceinline__ GroupFactors load_factors(const HalfLayout& layout, S
   return form.stepped(half, steps & mask, steps >> form.step_bits & mask);
 }
 
+// Of a thread's run in a quarter of a grid. `word(i)` reads the unit's half, and `half(i)` the row's record.
+template <typename Word, typename Half>
+__device__ __forceinline__ uint32_t grid_nibbles(const BlockForm& form, unsigned thread, int quarter, const Word& word,
+                                                 const Half& half) {
+  const int bit = quarter * form.bits;
+  const auto plane = [&](int index) {
+    const int width = index < form.bits / 8 ? 32 : form.bits % 8 * 4;
+    const unsigned at = 32 * index + thread * width / 32;
+    return __funnelshift_r(word(at), (width & (width - 1)) == 0 ? 0 : word(at + 1), thread * width);
+  };
+  const uint32_t code = __funnelshift_r(plane(bit / 32), plane((bit + form.bits - 1) / 32), bit);
+  const auto entry = [](int first, uint32_t index) {
+    if (first == BlockTables::kGridWords) return spread_signs(index);
+    compute_now(index);  // so that one instruction makes the address
+    return (kDeviceTables.words + first)[index];
+  };
+  return form.nibbles_from(entry, code & ((1U << form.bits) - 1), half, 4 * quarter);
+}
+
 // One thread's codes of one row of a unit in shared memory, a quarter of the columns at a time. With `Held`, which
 // needs a constant layout, they are all loaded at the start, in the fewest instructions.
 template <bool Held>
@@ -84,7 +105,9 @@ class RowCodes {
   // Pairs 4 `quarter` and the next three.
   __device__ __forceinline__ void unpack(const HalfLayout& layout, int quarter, uint32_t (&pairs)[4]) const {
     const BlockForm& form = layout.form;
-    if (form.codes != BlockForm::Codes::kLinear) {
+    if (Held && form.table == CodeTable::kIq3s) {
+      unpack_odd_numbers(look_up_grid(layout, quarter), pairs);
+    } else if (form.codes != BlockForm::Codes::kLinear) {
       const bool is_stored = form.codes == BlockForm::Codes::kTable;
       look_up_table(form.table, is_stored ? word(0, 4, quarter) : look_up_grid(layout, quarter), pairs);
     } else if (form.bits == 4) {
@@ -170,10 +193,7 @@ class RowCodes {
     const uint32_t words[] = {word(0, 8, 2 * quarter), word(0, 8, 2 * quarter + 1)};
     if (layout.codes == ScaledCodes::kE4m3) {
 #pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const uint32_t both = pick_bytes(words[i / 2], 0, i % 2 == 0 ? 0xA280 : 0xB391);  // each with its sign above it
-        pairs[i] = multiply_bf16(both << 4 & kE4m3Bits, 0x7B807B80U);
-      }
+      for (int i = 0; i < 4; ++i) pairs[i] = decode_e4m3_pair(words[i / 2], i % 2);
       return;
     }
     const IntegerDecoder decode(layout.form.zero);
@@ -185,19 +205,23 @@ class RowCodes {
   [[nodiscard]] __device__ __forceinline__ uint32_t look_up_grid(const HalfLayout& layout, int quarter) const {
     const BlockForm& form = layout.form;
     const unsigned c = thread_ % 4;
-    const unsigned bit = (thread_ / 4 * 16 + 4 * quarter + c) * form.bits;
-    const SharedAddress at = half_ + bit / 32 * 4;
-    const uint32_t code =
-        __funnelshift_r(load_shared_word(at), load_shared_word(at + 4), bit) & ((1U << form.bits) - 1);
     const SharedAddress record = half_ + layout.record_offset(static_cast<int>(thread_ / 4));
-    const auto record_half = [&](int index) { return load_shared_half(record + 2 * index); };
-    const auto entry = [](int first, uint32_t index) {
-      compute_now(index);  // so that one instruction makes the address
-      return (kDeviceTables.words + first)[index];
-    };
-    uint32_t nibbles = form.nibbles_from(entry, code, record_half, 4 * quarter);
-    nibbles = pick_bytes(nibbles, __shfl_xor_sync(kWholeWarp, nibbles, 1), c % 2 == 0 ? 0x6240 : 0x3715);
+    const auto word = [&](unsigned at) { return load_shared_word(half_ + 4 * at); };
+    const auto half = [&](int at) { return load_shared_half(record + 2 * at); };
+    uint32_t nibbles = grid_nibbles(form, thread_, quarter, word, half);
+    const uint32_t other = __shfl_xor_sync(kWholeWarp, nibbles, 1);
+    if (shares_runs(form)) return pick_bytes(nibbles, other, c % 2 == 0 ? 0x6420 : 0x3175);
+    nibbles = pick_bytes(nibbles, other, c % 2 == 0 ? 0x6240 : 0x3715);
     return pick_bytes(nibbles, __shfl_xor_sync(kWholeWarp, nibbles, 2), c < 2 ? 0x5410 : 0x3276);
+  }
+
+  // A sign and three bits m stand for 2 m + 1.
+  __device__ __forceinline__ static void unpack_odd_numbers(uint32_t nibbles, uint32_t (&pairs)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t both = pick_bytes(nibbles << 4, nibbles, 0xC480 + 0x1111 * i);  // each with its sign above it
+      pairs[i] = IntegerDecoder(0)(mask_and_set(both, 0x80708070U, 0x00080008U), 3);
+    }
   }
 
   // Both halves of the table are held in seven bits, so `pick_bytes` gives zero from the one that a nibble does not
@@ -253,8 +277,9 @@ __device__ inline float scaled_weight(const ScaledLayout& whole, const std::byte
                                                             : code);
   } else {
     const auto from_grid = [&] {
-      const uint32_t code = stream_code(half_of(half), form.bits, row % kHalfRows * 16 + index);
-      return form.nibbles(kDeviceTables, code, half_of(record), index) >> (column % 8 * 4);
+      const int c = shares_runs(form) ? column % 8 / 4 * 2 + index % 4 / 2 : index % 4;
+      const int place = shares_runs(form) ? index % 2 * 4 + column % 4 : column % 8;
+      return grid_nibbles(form, row % kHalfRows * 4 + c, index / 4, word_of(half), half_of(record)) >> 4 * place;
     };
     const uint32_t nibble =
         form.codes == BlockForm::Codes::kGrid ? from_grid() : word(0, 4) >> (index % 4 * 8 + column % 2 * 4);

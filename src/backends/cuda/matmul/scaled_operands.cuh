@@ -32,9 +32,21 @@ class ScaledOperands {
       const unsigned thread = thread_anew();
       const UnitCodes<IsConstant> codes(layout, unit, thread);
       factors_.load(layout, unit, thread);
+      if constexpr (IsConstant) {
 #pragma unroll
-      for (int quarter = 0; quarter < 4; ++quarter)
-        codes.unpack(layout, quarter, steps_[2 * quarter], steps_[2 * quarter + 1]);
+        for (int quarter = 0; quarter < 4; ++quarter)
+          codes.unpack(layout, quarter, steps_[2 * quarter], steps_[2 * quarter + 1]);
+      } else {
+        // Unrolled, this would leave wgmma short of registers. So the steps move down as they are made.
+#pragma unroll
+        for (int i = 8; i < 32; ++i) steps_[i / 4][i % 4] = 0;
+#pragma unroll 1
+        for (int quarter = 0; quarter < 4; ++quarter) {
+#pragma unroll
+          for (int i = 0; i < 24; ++i) steps_[i / 4][i % 4] = steps_[i / 4 + 2][i % 4];
+          codes.unpack(layout, quarter, steps_[6], steps_[7]);
+        }
+      }
     });
   }
 

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "backends/cuda/matmul/unpack.cuh"
+#include "backends/cuda/primitives/halves.cuh"
 
 namespace lockstep::cuda {
 
@@ -50,14 +51,16 @@ constexpr bool kHasWarpgroups = true;
 #define LOCKSTEP_NAMES_128 LOCKSTEP_NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
 #define LOCKSTEP_NAMES_144 LOCKSTEP_NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
 #define LOCKSTEP_NAMES_160 LOCKSTEP_NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define LOCKSTEP_WGMMA(tokens, operands, last)                                                              \
-  if constexpr (Tokens == tokens)                                                                           \
+#define LOCKSTEP_WGMMA_OF(types, tokens, operands, last)                                                    \
   asm volatile("{.reg .pred adds; setp.ne.b32 adds, " last ", 0; wgmma.mma_async.sync.aligned.m64n" #tokens \
-               "k16.f32.bf16.bf16 {" LOCKSTEP_NAMES_##tokens "}, " operands ", adds, 1, 1, 0;}"             \
+               "k16.f32." types " {" LOCKSTEP_NAMES_##tokens "}, " operands ", adds, 1, 1, 0;}"             \
                : LOCKSTEP_SUMS_##tokens                                                                     \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(input), "r"(adds ? 1 : 0))
+#define LOCKSTEP_WGMMA(tokens, operands, last)                                                    \
+  if constexpr (Tokens == tokens && AreF16) LOCKSTEP_WGMMA_OF("f16.f16", tokens, operands, last); \
+  if constexpr (Tokens == tokens && !AreF16) LOCKSTEP_WGMMA_OF("bf16.bf16", tokens, operands, last)
 
-template <int Tokens, int Most>
+template <int Tokens, bool AreF16 = false, int Most>
 __device__ inline void warpgroup_multiply_add(WideSums<Most>& s, const uint32_t (&a)[4], uint64_t input, bool adds) {
   static_assert(Tokens <= 160 && Tokens % (Tokens > 64 && Tokens < 96 ? 8 : 16) == 0);
   LOCKSTEP_WGMMA(16, "{%8, %9, %10, %11}, %12", "%13");
@@ -101,7 +104,7 @@ __device__ inline void start_unit(WideSums<Most>& sums, Fragments& weights, Shar
 }
 
 // `Steps` of a run of `Units`, from zero unless it `Adds`. In the input the units take turns, eight tokens at a time.
-template <int Tokens, int Steps, int Units, bool Adds = false, int Most>
+template <int Tokens, int Steps, int Units, bool Adds = false, bool AreF16 = false, int Most>
 __device__ __forceinline__ void start_steps(WideSums<Most>& sums, uint32_t (*weights)[4], SharedAddress input,
                                             int first_step) {
   constexpr uint64_t kLayout = Units * 64ULL << 32 | 1ULL << 62;
@@ -112,8 +115,8 @@ __device__ __forceinline__ void start_steps(WideSums<Most>& sums, uint32_t (*wei
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #pragma unroll
   for (int step = first_step; step < first_step + Steps; ++step) {
-    warpgroup_multiply_add<Tokens>(sums, weights[step], kLayout | (start + step / 4 * 64 + step % 4 * 2),
-                                   Adds || step > first_step);
+    warpgroup_multiply_add<Tokens, AreF16>(sums, weights[step], kLayout | (start + step / 4 * 64 + step % 4 * 2),
+                                           Adds || step > first_step);
   }
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
@@ -147,7 +150,7 @@ __device__ inline void start_unit(WideSums<Tokens>& sums, Fragments& weights, Sh
   }
 }
 
-template <int Tokens, int Steps, int Units, bool Adds = false, int Most>
+template <int Tokens, int Steps, int Units, bool Adds = false, bool AreF16 = false, int Most>
 __device__ __forceinline__ void start_steps(WideSums<Most>& sums, uint32_t (*weights)[4], SharedAddress input,
                                             int first_step) {
   const int thread = thread_in_warp();
@@ -160,8 +163,11 @@ __device__ __forceinline__ void start_steps(WideSums<Most>& sums, uint32_t (*wei
     for (int eight = 0; eight < Tokens / 8; eight += 2) {
       uint32_t tokens[4];
       load_matrices(tokens, (row ^ step % 4 * 32) + (step / 4 + eight * Units) * 1024);
-      multiply_add(sums.at[eight], weights[step], tokens[0], tokens[1]);
-      multiply_add(sums.at[eight + 1], weights[step], tokens[2], tokens[3]);
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        if constexpr (AreF16) multiply_add_halves(sums.at[eight + i], weights[step], tokens[2 * i], tokens[2 * i + 1]);
+        if constexpr (!AreF16) multiply_add(sums.at[eight + i], weights[step], tokens[2 * i], tokens[2 * i + 1]);
+      }
     }
   }
 }

@@ -44,15 +44,26 @@ class WeightRing {
     }
   }
 
+  // In place of `start`, and again whenever all that it fetched has been popped. The stages must still fit.
+  __device__ void restart(const WeightRuns& runs, int stage_bytes) {
+    runs_ = runs;
+    run_left_ = runs.bytes;
+    stage_bytes_ = stage_bytes;
+    __syncwarp();
+#pragma unroll 1
+    for (int ahead = 0; ahead < stage_count_ && runs_.count > 0; ++ahead)
+      fetch(stage_ + ahead - (stage_ + ahead < stage_count_ ? 0 : stage_count_));
+  }
+
   // Fetches the stages that `start` left out.
   __device__ void fill_from(int first) {
 #pragma unroll 1
     for (int stage = first; stage < stage_count_ && runs_.count > 0; ++stage) fetch(stage);
   }
 
-  // Waits for the oldest stage.
-  [[nodiscard]] __device__ SharedAddress front() const {
-    wait_for_bulk(barriers_ + stage_ * kBarrierBytes, parity_);
+  // The oldest stage.
+  [[nodiscard]] __device__ SharedAddress front(bool waits = true) const {
+    if (waits) wait_for_bulk(barriers_ + stage_ * kBarrierBytes, parity_);
     return slot(stage_);
   }
 

@@ -65,10 +65,10 @@ void launch_format(Context& context, const WideTask& task, int tokens, dim3 grid
 
 void launch_wide(Context& context, WideTask task, int tokens) {
   const Packed& weights = task.product.weights;
-  if (weights.has_group_scales()) return launch_scaled(context, task, tokens);
-
   const bool grouped = task.groups.list != nullptr;
   if (!grouped && multiply_short(context, task.product, task.normed, tokens, task.slices_apart)) return;
+  if (weights.has_group_scales()) return launch_scaled(context, task, tokens);
+
   const int token_blocks = grouped ? task.groups.most : ceil_div(task.product.in.count, tokens);
   task.neighbours = std::min(token_blocks, grouped ? 1 : kWideNeighbours);
 

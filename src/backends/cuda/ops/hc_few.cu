@@ -11,11 +11,14 @@ constexpr int kDownWarps = 12;
 constexpr int kDownTokens = 4;
 constexpr int kSumsBytes = kDownWarps * 4;  // of one row's sums of squares
 
+// Group scales take more registers.
+constexpr int down_warps(bool is_scaled) { return is_scaled ? 10 : kDownWarps; }
+
 // A block takes one stream of up to `Tokens` rows, and some tiles; a thread norms eight columns of each row. Other
 // blocks still read the old streams, so the new ones go to scratch, and HcUp moves them.
 template <int Tokens, int Held, Format F = Format::kBf16>
 struct HcDown : NarrowKernel<> {
-  static constexpr int kThreads = 32 * kDownWarps;
+  static constexpr int kThreads = 32 * down_warps(F == Format::kScaled);
   NormTask norm;
   Packed weights;
   NarrowPlan plan;
@@ -52,52 +55,54 @@ struct HcDown : NarrowKernel<> {
     compute_now(old_gates);
     compute_now(scratch_offset);
     __syncthreads();
-    turn.wait();
+    const auto arrive = [&]() LOCKSTEP_INLINED {
+      turn.wait();
 
-    // No load is conditional, so that none waits for another. With nothing pending, the streams stand in for it.
-    uint4 values[Tokens];
-    uint4 pending[Tokens];
-    float gates[Tokens];
+      // No load is conditional, so that none waits for another. With nothing pending, the streams stand in for it.
+      uint4 values[Tokens];
+      uint4 pending[Tokens];
+      float gates[Tokens];
 #pragma unroll
-    for (int i = 0; i < Tokens; ++i) {
-      const int row = i == 0 ? 0 : min(i, share.count - 1);
-      values[i] = load_in_order(reinterpret_cast<const uint4*>(own + row * norm.values.stride));
-      pending[i] = load_in_order(reinterpret_cast<const uint4*>(waiting + row * norm.pending.stride));
-      gates[i] = load_in_order(old_gates + row * kStreams);
-    }
-    narrow.prepare();
-    float squares[Tokens];
+      for (int i = 0; i < Tokens; ++i) {
+        const int row = i == 0 ? 0 : min(i, share.count - 1);
+        values[i] = load_in_order(reinterpret_cast<const uint4*>(own + row * norm.values.stride));
+        pending[i] = load_in_order(reinterpret_cast<const uint4*>(waiting + row * norm.pending.stride));
+        gates[i] = load_in_order(old_gates + row * kStreams);
+      }
+      narrow.prepare();
+      float squares[Tokens];
 #pragma unroll
-    for (int i = 0; i < Tokens; ++i) {
-      if (!has_pending) pending[i] = {};
-      squares[i] = write_back(values[i], pending[i], is_gated ? gates[i] : 1, inside);
-    }
+      for (int i = 0; i < Tokens; ++i) {
+        if (!has_pending) pending[i] = {};
+        squares[i] = write_back(values[i], pending[i], is_gated ? gates[i] : 1, inside);
+      }
 #pragma unroll
-    for (int i = 0; i < Tokens; ++i) {
-      if (thread_in_warp() == 0) store_shared(sums + i * kSumsBytes + 4 * warp_index(), bits_of(squares[i]));
-    }
-    __syncthreads();
+      for (int i = 0; i < Tokens; ++i) {
+        if (thread_in_warp() == 0) store_shared(sums + i * kSumsBytes + 4 * warp_index(), bits_of(squares[i]));
+      }
+      __syncthreads();
 
-    // Thread t of each warp finds the factor of row t % Tokens.
-    float total = 0;
+      // Thread t of each warp finds the factor of row t % Tokens.
+      float total = 0;
 #pragma unroll
-    for (int i = 0; i < kSumsBytes; i += 16) {
-      const uint4 groups = load_shared_quad(sums + thread_index() % Tokens * kSumsBytes + i);
-      for (const uint32_t group : {groups.x, groups.y, groups.z, groups.w}) total += __uint_as_float(group);
-    }
-    const float factors = norm_factor(norm, total);
+      for (int i = 0; i < kSumsBytes; i += 16) {
+        const uint4 groups = load_shared_quad(sums + thread_index() % Tokens * kSumsBytes + i);
+        for (const uint32_t group : {groups.x, groups.y, groups.z, groups.w}) total += __uint_as_float(group);
+      }
+      const float factors = norm_factor(norm, total);
 #pragma unroll
-    for (int i = 0; i < Tokens; ++i) {
-      const uint4 result = normed(values[i], Tokens == 1 ? factors : __shfl_sync(kWholeWarp, factors, i), norm_weights);
-      const bool live = inside && (i == 0 || i < share.count);
-      if (live) store_shared(input.chunk(i, thread_index()), result);
-      const int at = scratch_offset + i * norm.normed.stride;
-      if (live && share.part == 0) *reinterpret_cast<uint4*>(norm.normed.data + at) = result;
-      if (live && share.part == plan.tile_blocks - 1) *reinterpret_cast<uint4*>(norm.written.data + at) = values[i];
-    }
-    __syncthreads();
-
-    narrow.run(sink);
+      for (int i = 0; i < Tokens; ++i) {
+        const uint4 result =
+            normed(values[i], Tokens == 1 ? factors : __shfl_sync(kWholeWarp, factors, i), norm_weights);
+        const bool live = inside && (i == 0 || i < share.count);
+        if (live) store_shared(input.chunk(i, thread_index()), result);
+        const int at = scratch_offset + i * norm.normed.stride;
+        if (live && share.part == 0) *reinterpret_cast<uint4*>(norm.normed.data + at) = result;
+        if (live && share.part == plan.tile_blocks - 1) *reinterpret_cast<uint4*>(norm.written.data + at) = values[i];
+      }
+      __syncthreads();
+    };
+    narrow.run_after(arrive, sink);
   }
 };
 
@@ -250,21 +255,22 @@ struct HcUp : NarrowKernel<> {
     compute_now(quad.to);
     compute_now(quad.gates);
     const bool more = share.count * (rank / 4 + 1) > static_cast<int>(blockDim.x);
-    turn.wait();
-    sink.load();
-    const Shares shares = load(quad.from != nullptr ? quad.from : partials.data);
-    narrow.prepare();
-    if (quad.from != nullptr) finish(quad, shares);
+    const auto arrive = [&]() LOCKSTEP_INLINED {
+      turn.wait();
+      sink.load();
+      const Shares shares = load(quad.from != nullptr ? quad.from : partials.data);
+      narrow.prepare();
+      if (quad.from != nullptr) finish(quad, shares);
 #pragma unroll 1
-    for (int index = thread_index() + static_cast<int>(blockDim.x); more; index += static_cast<int>(blockDim.x)) {
-      quad = quad_at(index, share, input);
-      if (quad.from == nullptr) break;
-      finish(quad, load(quad.from));
-    }
-    __syncthreads();
-
-    if (thread_index() >= static_cast<int>(blockDim.x) - 32 && !written.empty()) return move_streams(share);
-    narrow.run(sink);
+      for (int index = thread_index() + static_cast<int>(blockDim.x); more; index += static_cast<int>(blockDim.x)) {
+        quad = quad_at(index, share, input);
+        if (quad.from == nullptr) break;
+        finish(quad, load(quad.from));
+      }
+      __syncthreads();
+    };
+    narrow.run_after(arrive, sink);
+    if (thread_index() >= static_cast<int>(blockDim.x) - 32 && !written.empty()) move_streams(share);
   }
 };
 
@@ -276,7 +282,8 @@ bool read_few_rows(Context& context, HcTask task, const Packed& up, RowsView out
   const auto suits = [](const Packed& weights) {
     return (weights.format == Format::kBf16 || weights.has_group_scales()) && weights.scales == nullptr;
   };
-  const bool usual = norm.streams == kStreams && rows <= 3 * kDownTokens && norm.groups() <= kDownWarps &&
+  const int most_down_warps = down_warps(task.down.has_group_scales());
+  const bool usual = norm.streams == kStreams && rows <= 3 * kDownTokens && norm.groups() <= most_down_warps &&
                      suits(task.down) && suits(up);
   if (!usual) return false;
   const int most_up_warps = (up.has_group_scales() ? HcUp<0, Format::kScaled>::kThreads : HcUp<0>::kThreads) / 32;
@@ -284,7 +291,7 @@ bool read_few_rows(Context& context, HcTask task, const Packed& up, RowsView out
   const int block_tokens = rows <= kDownTokens ? 2 : kDownTokens;
   const int down_blocks = std::max(1, context.multiprocessors() / kStreams) * (rows > block_tokens ? 2 : 1);
   const NarrowPlan down_plan =
-      plan_narrow(context, task.down, {rows, down_blocks, kDownTokens * kSumsBytes, block_tokens, kDownWarps});
+      plan_narrow(context, task.down, {rows, down_blocks, kDownTokens * kSumsBytes, block_tokens, most_down_warps});
   const NarrowPlan up_plan =
       plan_narrow(context, up, {.tokens = rows, .blocks = context.multiprocessors(), .most_warps = most_up_warps - 1});
   if (!narrow_pays(down_plan, task.down) || up_plan.tokens == 0) return false;

@@ -5,10 +5,22 @@
 
 namespace lockstep::cuda {
 
+inline constexpr int kFewTrellisTokens = 8;
+inline constexpr int kManyTrellisTokens = 64;
+
 void repack_trellis(Context& context, const StagedParts& parts, const Packed& packed);
 
+struct TrellisGroups : Groups {
+  const int32_t* used = nullptr;
+  const int32_t* experts = nullptr;  // of each pair, or kNone
+};
+
 // The tokens that a group should hold when experts have `mean_tokens` each.
-int trellis_group_tokens(double mean_tokens);
-void multiply_trellis(Context& context, const Product& product, const Groups& groups = {});
+inline int trellis_group_tokens(double mean_tokens) {
+  return mean_tokens <= 6 ? kFewTrellisTokens : kManyTrellisTokens;
+}
+// Beside groups of few tokens, the same launches can make a dense product too.
+void multiply_trellis(Context& context, const Product& product, const TrellisGroups& groups = {},
+                      const Product& beside = {});
 
 }  // namespace lockstep::cuda

@@ -19,34 +19,38 @@ class TileDecoder {
       const int last = form.end_bit(8 * thread_in_warp() + 4 * four + 3) - 1;
       shifts_[four] = 31 - last % 32;
 #pragma unroll
-      for (int back = 0; back < 3; ++back)
+      for (int back = 0; back < 3; ++back) {
         offsets_[four][back] = 16 * (last / 32 - back + (last / 32 < back ? form.tile_words() : 0));
+        if (back < 2) compute_now(offsets_[four][back]);
+      }
     }
 #pragma unroll
-    for (int i = 0; i < 3; ++i) distances_[i] = form.end_bit(3) - form.end_bit(i);
+    for (int i = 0; i < 3; ++i) distances_[i] = uniform(form.end_bit(3) - form.end_bit(i));
   }
 
-  // Whether each four are within 32 bits.
-  __device__ static bool is_narrow(TrellisForm form) { return form.half_bits <= 10; }
+  // Calls `body.template operator()<AddsBytes, IsNarrow>()`. In a narrow form, each four are within 32 bits.
+  template <typename Body>
+  __device__ __forceinline__ static void with_kind(TrellisForm form, const Body& body) {
+    if (form.codebook != Codebook::kMul1) return body.template operator()<false, false>();
+    form.half_bits <= 10 ? body.template operator()<true, true>() : body.template operator()<true, false>();
+  }
 
-  // Two or four of the tiles that are interleaved.
-  template <bool AddsBytes, bool IsNarrow, int Tiles>
-  __device__ __forceinline__ void decode(SharedAddress tiles, uint32_t (&operands)[Tiles][4]) const {
+  // The four tiles that are interleaved.
+  template <bool AddsBytes, bool IsNarrow>
+  __device__ __forceinline__ void decode(SharedAddress tiles, uint32_t (*operands)[4]) const {
 #pragma unroll
     for (int four = 0; four < 2; ++four) {
       uint32_t words[4][3] = {};
 #pragma unroll
       for (int back = 0; back < (IsNarrow ? 2 : 3); ++back) {
-        const SharedAddress at = tiles + offsets_[four][back];
-        const uint2 two = Tiles == 2 ? load_shared_pair(at) : uint2{};
-        const uint4 all = Tiles == 2 ? uint4{two.x, two.y, 0, 0} : load_shared_quad(at);
+        const uint4 all = load_shared_quad(tiles + offsets_[four][back]);
         words[0][back] = all.x;
         words[1][back] = all.y;
         words[2][back] = all.z;
         words[3][back] = all.w;
       }
 #pragma unroll
-      for (int tile = 0; tile < Tiles; ++tile) {
+      for (int tile = 0; tile < 4; ++tile) {
         const uint32_t low = __funnelshift_r(words[tile][0], words[tile][1], shifts_[four]);
         const uint32_t high = IsNarrow ? 0 : __funnelshift_r(words[tile][1], words[tile][2], shifts_[four]);
         uint32_t products[4];

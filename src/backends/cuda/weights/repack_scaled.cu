@@ -27,8 +27,12 @@ struct HalfRow {
                                    : plane_word_offset(low, layout.form.bits - low, thread, index - low);
     return *reinterpret_cast<uint32_t*>(half + offset);
   }
-  [[nodiscard]] __device__ uint16_t* grid_codes() const {
-    return reinterpret_cast<uint16_t*>(half) + row * layout.form.bits;
+  // Of a grid: the whole words of one of the row's threads, and the last bits of all four.
+  [[nodiscard]] __device__ uint32_t& grid_word(int c, int index) const {
+    return reinterpret_cast<uint32_t*>(half)[32 * index + 4 * row + c];
+  }
+  [[nodiscard]] __device__ uint16_t* last_grid_bits() const {
+    return reinterpret_cast<uint16_t*>(half) + layout.form.bits / 8 * 64 + row * (layout.form.bits % 8);
   }
   template <typename T>
   [[nodiscard]] __device__ T* record() const {
@@ -70,15 +74,41 @@ struct RepackScaled : LoadKernel {
     }
   }
 
-  __device__ static void pack_grid(const StoredPart& part, const RowUnit& at, const HalfRow& to) {
-    uint16_t* next = to.grid_codes();
-    uint64_t window = 0;
-    int filled = 0;
+  // Of thread c, in the quarter that starts at `element`.
+  __device__ static uint32_t grid_code(const StoredPart& part, const BlockForm& form, int64_t element, int c) {
+    const int signs = form.indexes * form.index_bits;
+    if (form.bits - signs != kGridRun) return stored_block_code(part, element + c * kGridRun);
+    uint32_t code = 0;
 #pragma unroll 1
-    for (int column = 0; column < kScaledUnitColumns; column += kGridRun) {
-      window |= uint64_t{stored_block_code(part, at.element + column)} << filled;
-      for (filled += to.layout.form.bits; filled >= 16; filled -= 16, window >>= 16)
-        *next++ = static_cast<uint16_t>(window);
+    for (int half = 0; half < 2; ++half) {
+      const uint32_t stored = stored_block_code(part, element + (shares_runs(form) ? c % 2 * 2 + half : c) * kGridRun);
+      const int from = shares_runs(form) ? c / 2 : half;
+      if (half < form.indexes)
+        code |= (stored >> from * form.index_bits & ((1U << form.index_bits) - 1)) << half * form.index_bits;
+      for (int i = 0; i < 4; ++i) code |= (stored >> (signs + 4 * from + i) & 1) << (signs + sign_bit(4 * half + i));
+    }
+    return code;
+  }
+
+  __device__ static void pack_grid(const StoredPart& part, const RowUnit& at, const HalfRow& to) {
+    const BlockForm& form = to.layout.form;
+    uint16_t* next = to.last_grid_bits();
+    uint64_t last = 0;
+    int last_filled = 0;
+#pragma unroll 1
+    for (int c = 0; c < kRowThreads; ++c) {
+      uint64_t window = 0;
+      int filled = 0;
+      int words = 0;
+#pragma unroll 1
+      for (int column = 0; column < kScaledUnitColumns; column += kQuarterColumns) {
+        window |= uint64_t{grid_code(part, form, at.element + column, c)} << filled;
+        for (filled += form.bits; filled >= 32; filled -= 32, window >>= 32)
+          to.grid_word(c, words++) = static_cast<uint32_t>(window);
+      }
+      last |= window << last_filled;
+      for (last_filled += filled; last_filled >= 16; last_filled -= 16, last >>= 16)
+        *next++ = static_cast<uint16_t>(last);
     }
   }
 
@@ -160,7 +190,9 @@ struct CopyScaledRows : LoadKernel {
     const HalfRow target(to.layout, to.unit_at(0, (first + i) / kTileRows, unit), (first + i) % kTileRows);
     const BlockForm& form = source.layout.form;
     if (form.codes == BlockForm::Codes::kGrid) {
-      copy_halves(target.grid_codes(), source.grid_codes(), form.bits);
+      const int c = thread_index() % kRowThreads;
+      for (int word = 0; word < form.bits / 8; ++word) target.grid_word(c, word) = source.grid_word(c, word);
+      copy_halves(target.last_grid_bits(), source.last_grid_bits(), form.bits % 8);
     } else {
       for (int word = 0; word < form.bits; ++word) target.word(word) = source.word(word);
     }

@@ -4,7 +4,8 @@
 //
 // A half has its rows' codes, and then a record of scales for each row. A code is cut into one or two planes of 1, 2,
 // 4, 8 or 16 bits. A plane of w bits takes w words of each thread, with even columns in their low halves. A table's
-// nibbles are in the order of the thread's columns, and a grid's codes are one stream, row after row.
+// nibbles are in the order of the thread's columns. Of a grid, thread c has the code of run c of each quarter, as one
+// stream. Its whole words are planes, and all threads' last bits follow them.
 #pragma once
 
 #include <algorithm>
@@ -34,6 +35,16 @@ LOCKSTEP_HOST_DEVICE constexpr int plane_bit(int first, int width, int pair) {
 // Of word `word` of a thread, in the plane of `width` bits from bit `first` on. A thread loads up to four at once.
 LOCKSTEP_HOST_DEVICE constexpr int plane_word_offset(int first, int width, int thread, int word) {
   return first * 128 + word / 4 * 512 + (thread * (width < 4 ? width : 4) + word % 4) * 4;
+}
+
+// A grid's eight signs are held in the order that one product spreads over the highest bits of eight nibbles.
+LOCKSTEP_HOST_DEVICE constexpr int sign_bit(int column) { return 3 + column % 2 * 4 - column / 2; }
+LOCKSTEP_HOST_DEVICE constexpr uint32_t spread_signs(uint32_t signs) { return signs * 0x08040201U & 0x88888888U; }
+
+// With two indexes and eight signs, thread c has index c / 2 of runs 2 (c % 2) and the next, with their signs. The
+// threads then trade only once.
+LOCKSTEP_HOST_DEVICE constexpr bool shares_runs(const BlockForm& form) {
+  return form.indexes == 2 && form.bits == 2 * form.index_bits + kGridRun;
 }
 
 struct HalfLayout {
