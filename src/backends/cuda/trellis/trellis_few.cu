@@ -169,7 +169,11 @@ class Stretch {
 
 struct FewTokens : Kernel {
   static constexpr int kWarps = 20;
+#if __CUDA_ARCH__ == 900
   static constexpr int kThreads = 32 * (kWarps + 8);  // which leaves registers for the kernels on both sides
+#else
+  static constexpr int kThreads = 32 * kWarps;  // with fewer registers it would spill
+#endif
   static constexpr int kRingOffset = 512;
   static constexpr int kMaxSharedBytes = kRingOffset + kWarps * Stretch::kRingBytes;
   TrellisTasks tasks;
