@@ -8,6 +8,11 @@
 
 namespace lockstep::cuda {
 
+__device__ __forceinline__ TrellisForm uniform_form(TrellisForm form) {
+  return {static_cast<uint8_t>(uniform(form.half_bits)),
+          static_cast<Codebook>(uniform(static_cast<int>(form.codebook)))};
+}
+
 // Thread t has a tile's values 8 t to 8 t + 7, which are its A operand. Each four are within 64 bits of the ring.
 class TileDecoder {
  public:

@@ -7,6 +7,8 @@
 namespace lockstep::cuda {
 namespace {
 
+constexpr int kRunTiles = kTurnedValues / kTileRows;
+
 // An item is a row of tiles for one group, or with slices apart one slice of that.
 struct Items {
   int first;
@@ -40,8 +42,7 @@ class Stretch {
     const int row = task.row_of(group, min(thread_in_warp() / 4, group.count - 1));
     const int own_tile = place.run * kRunTiles + tile % kRunTiles;
     count_ = uniform(min(items.count, (kRunTiles * place.slot.runs() - own_tile) * apart - slice));
-    form_ = {static_cast<uint8_t>(uniform(place.slot.form.half_bits)),
-             static_cast<Codebook>(uniform(static_cast<int>(place.slot.form.codebook)))};
+    form_ = uniform_form(place.slot.form);
     const int unit_bytes = 32 * form_.tile_words();
     four_bytes_ = uniform(unit_bytes / 2);
     stage_units_ = uniform(small_quotient(kRingBytes / kStages, unit_bytes));
@@ -73,8 +74,6 @@ class Stretch {
   }
 
  private:
-  static constexpr int kRunTiles = kTurnedValues / kTileRows;
-
   // The B operands of four tiles.
   struct Inputs {
     uint4 at[2];
@@ -186,7 +185,7 @@ struct FewTokens : Kernel {
 
   __device__ static int items_of(const TrellisTask& task) {
     const int groups = task.is_grouped() ? *task.groups.used : ceil_div(task.product.in.count, kFewTrellisTokens);
-    return groups * task.all_runs() * (kTurnedValues / kTileRows) * task.slices_apart;
+    return groups * task.all_runs() * kRunTiles * task.slices_apart;
   }
 
   __device__ __forceinline__ void run(Turn turn) const {

@@ -57,8 +57,7 @@ struct ManyTokens : Kernel {
     const SharedAddress base = shared_base();
     const int warp = uniform(warp_index());
     const int count = uniform(share.group.count);
-    const TrellisForm form{static_cast<uint8_t>(uniform(place.slot.form.half_bits)),
-                           static_cast<Codebook>(uniform(static_cast<int>(place.slot.form.codebook)))};
+    const TrellisForm form = uniform_form(place.slot.form);
     const int unit_bytes = uniform(place.slot.unit_bytes());
     const int stages = uniform(min(kMostStages, small_quotient(kRingBytes, unit_bytes)));
     WeightRing ring(base + kRingOffset + warp * kRingBytes,
