@@ -13,6 +13,13 @@ __device__ __forceinline__ TrellisForm uniform_form(TrellisForm form) {
           static_cast<Codebook>(uniform(static_cast<int>(form.codebook)))};
 }
 
+// The fewest loads that find a thread's values.
+enum class Reach : uint8_t {
+  kAllInTwoWords,
+  kFourInTwoWords,
+  kFourInThreeWords,
+};
+
 // Thread t has a tile's values 8 t to 8 t + 7, which are its A operand. Each four are within 64 bits of the ring.
 class TileDecoder {
  public:
@@ -31,24 +38,29 @@ class TileDecoder {
     }
 #pragma unroll
     for (int i = 0; i < 3; ++i) distances_[i] = uniform(form.end_bit(3) - form.end_bit(i));
+    far_shift_ = shifts_[1] + form.end_bit(7) - form.end_bit(3);
   }
 
-  // Calls `body.template operator()<AddsBytes, IsNarrow>()`. In a narrow form, each four are within 32 bits.
+  // Calls `body.template operator()<AddsBytes, Reach>()`. Unless they need three words, each four are within 32 bits.
   template <typename Body>
   __device__ __forceinline__ static void with_kind(TrellisForm form, const Body& body) {
-    if (form.codebook != Codebook::kMul1) return body.template operator()<false, false>();
-    form.half_bits <= 10 ? body.template operator()<true, true>() : body.template operator()<true, false>();
+    if (form.codebook != Codebook::kMul1) return body.template operator()<false, Reach::kFourInThreeWords>();
+    if (form.half_bits <= 6 || form.half_bits == 8) return body.template operator()<true, Reach::kAllInTwoWords>();
+    if (form.half_bits <= 10) return body.template operator()<true, Reach::kFourInTwoWords>();
+    body.template operator()<true, Reach::kFourInThreeWords>();
   }
 
   // The four tiles that are interleaved.
-  template <bool AddsBytes, bool IsNarrow>
+  template <bool AddsBytes, Reach R>
   __device__ __forceinline__ void decode(SharedAddress tiles, uint32_t (*operands)[4]) const {
+    constexpr bool kLoadsOnce = R == Reach::kAllInTwoWords;
+    constexpr int kWords = R == Reach::kFourInThreeWords ? 3 : 2;
+    uint32_t words[4][3] = {};
 #pragma unroll
     for (int four = 0; four < 2; ++four) {
-      uint32_t words[4][3] = {};
 #pragma unroll
-      for (int back = 0; back < (IsNarrow ? 2 : 3); ++back) {
-        const uint4 all = load_shared_quad(tiles + offsets_[four][back]);
+      for (int back = 0; back < (kLoadsOnce && four == 1 ? 0 : kWords); ++back) {
+        const uint4 all = load_shared_quad(tiles + offsets_[kLoadsOnce ? 1 : four][back]);
         words[0][back] = all.x;
         words[1][back] = all.y;
         words[2][back] = all.z;
@@ -56,8 +68,11 @@ class TileDecoder {
       }
 #pragma unroll
       for (int tile = 0; tile < 4; ++tile) {
-        const uint32_t low = __funnelshift_r(words[tile][0], words[tile][1], shifts_[four]);
-        const uint32_t high = IsNarrow ? 0 : __funnelshift_r(words[tile][1], words[tile][2], shifts_[four]);
+        const uint32_t(&own)[3] = words[tile];
+        const uint32_t low = kLoadsOnce && four == 0
+                                 ? static_cast<uint32_t>((uint64_t{own[1]} << 32 | own[0]) >> far_shift_)
+                                 : __funnelshift_r(own[0], own[1], shifts_[four]);
+        const uint32_t high = kWords == 2 ? 0 : __funnelshift_r(own[1], own[2], shifts_[four]);
         uint32_t products[4];
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
@@ -92,6 +107,7 @@ class TileDecoder {
   uint32_t addend_;
   uint32_t offsets_[2][3];
   uint32_t shifts_[2];
+  uint32_t far_shift_;     // of the first four, in the second four's words
   uint32_t distances_[3];  // from the last of four
 };
 

@@ -69,8 +69,7 @@ class Stretch {
   [[nodiscard]] __device__ int count() const { return count_; }
 
   __device__ __forceinline__ void run() {
-    TileDecoder::with_kind(form_,
-                           [&]<bool AddsBytes, bool IsNarrow>() LOCKSTEP_INLINED { run<AddsBytes, IsNarrow>(); });
+    TileDecoder::with_kind(form_, [&]<bool AddsBytes, Reach R>() LOCKSTEP_INLINED { run<AddsBytes, R>(); });
   }
 
  private:
@@ -81,11 +80,11 @@ class Stretch {
     __device__ static Inputs load(const uint4* own) { return {{load_in_order(own), load_in_order(own + 4)}}; }
   };
 
-  template <bool AddsBytes, bool IsNarrow>
+  template <bool AddsBytes, Reach R>
   __device__ __forceinline__ static void add_four(float (&sums)[4], const TileDecoder& decoder, SharedAddress tiles,
                                                   const Inputs& inputs) {
     uint32_t weights[4][4];
-    decoder.decode<AddsBytes, IsNarrow>(tiles, weights);
+    decoder.decode<AddsBytes, R>(tiles, weights);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       multiply_add_halves(sums, weights[2 * i], inputs.at[i].x, inputs.at[i].y);
@@ -93,7 +92,7 @@ class Stretch {
     }
   }
 
-  template <bool AddsBytes, bool IsNarrow>
+  template <bool AddsBytes, Reach R>
   __device__ __forceinline__ void run() {
     const Packed& weights = task_.product.weights;
     const TileDecoder decoder(form_);
@@ -123,10 +122,10 @@ class Stretch {
           compute_now(next);
           const uint4* from = task_.turned + next;
           const Inputs late = Inputs::load(from + 8);
-          add_four<AddsBytes, IsNarrow>(sums, decoder, unit, early);
+          add_four<AddsBytes, R>(sums, decoder, unit, early);
           unit += four_bytes_;
           early = Inputs::load(from + 16);
-          add_four<AddsBytes, IsNarrow>(sums, decoder, unit, late);
+          add_four<AddsBytes, R>(sums, decoder, unit, late);
           unit += four_bytes_;
           next += 16;
         } while (--count > 0);
@@ -168,13 +167,14 @@ class Stretch {
 
 struct FewTokens : Kernel {
   static constexpr int kWarps = 20;
+  static constexpr int kHopperWarps = 24;
 #if __CUDA_ARCH__ == 900
-  static constexpr int kThreads = 32 * (kWarps + 8);  // which leaves registers for the kernels on both sides
+  static constexpr int kThreads = 32 * (kHopperWarps + 4);  // which leaves registers for the kernels on both sides
 #else
   static constexpr int kThreads = 32 * kWarps;  // with fewer registers it would spill
 #endif
   static constexpr int kRingOffset = 512;
-  static constexpr int kMaxSharedBytes = kRingOffset + kWarps * Stretch::kRingBytes;
+  static constexpr int kMaxSharedBytes = kRingOffset + kHopperWarps * Stretch::kRingBytes;
   TrellisTasks tasks;
 
   [[nodiscard]] Footprint footprint() const {
@@ -193,16 +193,22 @@ struct FewTokens : Kernel {
     const int warp = uniform(warp_index());
     WeightRing ring(base + kRingOffset + warp * Stretch::kRingBytes, base + warp * Stretch::kStages * kBarrierBytes,
                     Stretch::kStages, 0, true);
-    const int first_items = uniform(items_of(tasks.at[0]));
-    Items own = Items{0, first_items + items_of(tasks.at[1])}
-                    .share(static_cast<int>(blockIdx.x), static_cast<int>(gridDim.x))
-                    .share(warp, kWarps);
+    // Each block has a share of both tasks, since an item of one may take longer than an item of the other.
+    const auto block = static_cast<int>(blockIdx.x);
+    const auto blocks = static_cast<int>(gridDim.x);
+    const Items first = Items{0, items_of(tasks.at[0])}.share(block, blocks);
+    const Items second = Items{0, items_of(tasks.at[1])}.share(blocks - 1 - block, blocks);
+    const int first_end = uniform(first.first + first.count);
+    const int to_second = uniform(second.first - first_end);
+    Items own = Items{first.first, first.count + second.count}.share(warp, static_cast<int>(blockDim.x / 32));
     own = {uniform(own.first), uniform(own.count)};
     if (own.count == 0) return turn.wait();
 #pragma unroll 1
     for (bool waits = true; own.count > 0; waits = false) {
-      const bool is_second = own.first >= first_items;
-      Stretch stretch(tasks.at[is_second ? 1 : 0], {own.first - (is_second ? first_items : 0), own.count}, ring);
+      const bool is_second = own.first >= first_end;
+      const Items items =
+          is_second ? Items{own.first + to_second, own.count} : Items{own.first, min(own.count, first_end - own.first)};
+      Stretch stretch(tasks.at[is_second ? 1 : 0], items, ring);
       own = {own.first + stretch.count(), own.count - stretch.count()};
       compute_now(turn.stamp);  // or the wait's address is held through the loop
       if (waits) turn.wait();
@@ -215,7 +221,8 @@ struct FewTokens : Kernel {
 
 void multiply_few_tokens(Context& context, const TrellisTasks& tasks) {
   launch(context, FewTokens{{}, tasks}, context.multiprocessors(),
-         std::max(FewTokens::kMaxSharedBytes, context.alone_bytes()), 32 * FewTokens::kWarps);
+         std::max(FewTokens::kMaxSharedBytes, context.alone_bytes()),
+         32 * (context.hopper() ? FewTokens::kHopperWarps : FewTokens::kWarps));
 }
 
 }  // namespace lockstep::cuda

@@ -85,7 +85,7 @@ struct ManyTokens : Kernel {
     fetch(first);
 
     WideSums<kTokens> total{};
-    const auto add_units = [&]<bool AddsBytes, bool IsNarrow, int Tokens>() LOCKSTEP_INLINED {
+    const auto add_units = [&]<bool AddsBytes, Reach R, int Tokens>() LOCKSTEP_INLINED {
 #pragma unroll 1
       for (int index = first; index < end;) {
         WideSums<Tokens> sums{};
@@ -93,13 +93,13 @@ struct ManyTokens : Kernel {
         for (const int slice_end = min(index + weights.slice_units, end); index < slice_end; ++index) {
           const SharedAddress unit = ring.front();
           uint32_t steps[8][4];
-          decoder.decode<AddsBytes, IsNarrow>(unit, steps);
+          decoder.decode<AddsBytes, R>(unit, steps);
           wait_for_copies<0>();
           publish_input();
           __syncthreads();
           start_steps<Tokens, 4, 2, true, true>(sums, steps, stage_of(index), 0);
           fetch(index + 1);
-          decoder.decode<AddsBytes, IsNarrow>(unit + unit_bytes / 2, steps + 4);
+          decoder.decode<AddsBytes, R>(unit + unit_bytes / 2, steps + 4);
           start_steps<Tokens, 4, 2, true, true>(sums, steps, stage_of(index), 4);
           ring.pop();
           await_unit<Tokens>(sums);
@@ -108,9 +108,9 @@ struct ManyTokens : Kernel {
         for (int i = 0; i < Tokens / 2; ++i) total.at[i / 4][i % 4] += sums.at[i / 4][i % 4];
       }
     };
-    TileDecoder::with_kind(form, [&]<bool AddsBytes, bool IsNarrow>() LOCKSTEP_INLINED {
-      count <= kTokens / 2 ? add_units.template operator()<AddsBytes, IsNarrow, kTokens / 2>()
-                           : add_units.template operator()<AddsBytes, IsNarrow, kTokens>();
+    TileDecoder::with_kind(form, [&]<bool AddsBytes, Reach R>() LOCKSTEP_INLINED {
+      count <= kTokens / 2 ? add_units.template operator()<AddsBytes, R, kTokens / 2>()
+                           : add_units.template operator()<AddsBytes, R, kTokens>();
     });
     __syncthreads();
     int thread = thread_in_warp();
