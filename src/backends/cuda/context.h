@@ -16,6 +16,7 @@ namespace lockstep::cuda {
 inline constexpr int kPortableSharedBytes = 99 * 1024;
 // Two blocks of this size fit a Hopper multiprocessor, so the next kernel can start beside one and fetch its weights.
 inline constexpr int kHopperHalfBytes = 113 * 1024 - 128;
+inline constexpr int kHopperPairBytes = 77 * 1024;          // so many that only two blocks fit
 inline constexpr int kHopperAloneBytes = 113 * 1024 + 128;  // Context::alone_bytes there
 inline constexpr int kCounters = 1 << 16;
 

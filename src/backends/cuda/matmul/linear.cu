@@ -83,7 +83,9 @@ void launch_narrow(Context& context, std::span<const NarrowJob> given, bool is_s
   const int all = context.multiprocessors();
   const bool alone = context.alone_bytes() > 0 && blocks <= all && 2 * blocks > all;
   const int grid = alone ? all : blocks;
-  int shared_bytes = alone ? context.alone_bytes() : 0;
+  // Three of the twin's smallest blocks would share a multiprocessor, and leave others idle.
+  const bool in_pairs = is_scaled && context.hopper() && blocks > all;
+  int shared_bytes = alone ? context.alone_bytes() : in_pairs ? kHopperPairBytes : 0;
   int threads = kHoldingThreads;
   for (const NarrowJob& job : given) {
     shared_bytes = std::max(shared_bytes, job.plan.shared_bytes);
