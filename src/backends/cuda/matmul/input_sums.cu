@@ -40,12 +40,8 @@ struct SumInputs : Kernel {
     wait_for_copies<0>();
     __syncwarp();
     InputSums all;
-#pragma unroll
-    for (int quarter = 0; quarter < 4; ++quarter) {
-      uint32_t inputs[4];
-      load_matrices(inputs, place(thread_in_warp() % 8, 4 * quarter + thread_in_warp() / 8));
-      all.take(weights.layout, threadIdx.x, quarter, inputs);
-    }
+    all.take_unit(weights.layout,
+                  [&](int quarter) { return place(thread_in_warp() % 8, 4 * quarter + thread_in_warp() / 8); });
     uint4* to = sums.data + sums.place(0, row, index);
     reinterpret_cast<uint32_t*>(to)[c] = all.operand(0);
     if (weights.layout.has_short_runs()) reinterpret_cast<uint32_t*>(to + sums.part_stride)[c] = all.operand(1);

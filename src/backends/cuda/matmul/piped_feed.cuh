@@ -3,6 +3,7 @@
 
 #include "backends/cuda/launch.cuh"
 #include "backends/cuda/matmul/input_sums.h"
+#include "backends/cuda/matmul/scaled_operands.cuh"
 #include "backends/cuda/matmul/weight_ring.cuh"
 #include "backends/cuda/primitives/handover_ring.cuh"
 
@@ -117,8 +118,19 @@ class Feed {
 #pragma unroll 1
     for (Cursor stage = stage_; stage.index() < early; stage.advance(kMostStages + 1)) fetch_two_tiles(stage);
     turn.wait();
+    if (sums_inputs()) {
+      // A stage's inputs are summed while the next one's are on their way.
+      Cursor summed = stage_;
 #pragma unroll 1
-    for (int unit = 0; columns > 0; ++unit, columns -= kColumns) fetch_unit(columns, unit >= early);
+      for (int unit = 0; columns > -kColumns; ++unit, columns -= kColumns) {
+        if (columns > 0) fetch_unit<false>(columns, unit >= early);
+        commit_copies();
+        if (unit > 0) sum_inputs(summed);
+      }
+    } else {
+#pragma unroll 1
+      for (int unit = 0; columns > 0; ++unit, columns -= kColumns) fetch_unit(columns, unit >= early);
+    }
     if constexpr (How == Form::kMix) {
       sync_group(1, kFetchers);
       fetch_normed(dynamic_shared<Shared>()->jobs[0]);
@@ -131,6 +143,8 @@ class Feed {
   static constexpr int kCopies = ceil_div(Multiplier::kMost, kTiles);
   static constexpr int kSumsCopies = ceil_div(Multiplier::kMost, kFetchers);
   static constexpr bool kScaled = F == Format::kScaled;
+  // Whether it sums the inputs itself. Its stages then have room for just `kMost` tokens, and it copies them all.
+  static constexpr bool kSums = kScaled && Multiplier::kIsShort;
   static constexpr int kColumns = kScaled ? kScaledUnitColumns : kUnitColumns;
   static constexpr int kJobTiles = Multiplier::kJobTiles;
 
@@ -142,6 +156,8 @@ class Feed {
   [[nodiscard]] __device__ int across() const {
     return task_.row_blocks * (grouped() ? 1 : task_.product.weights.banks * task_.slices_apart);
   }
+
+  [[nodiscard]] __device__ bool sums_inputs() const { return kSums && task_.product.weights.layout.bias_terms > 0; }
 
   // Returns the job's columns.
   __device__ int describe(int ticket, int blocks, Job& job) {
@@ -180,13 +196,13 @@ class Feed {
     if constexpr (kJobTiles == kTiles) {
       weights_ = first_tile + own() < weights.tiles ? weights.unit_at(group.expert, tile, first_unit) : nullptr;
     } else {
-      tiles_ = uniform(weights.tiles - first_tile - 2 * warp_);
-      weights_ = weights.data +
-                 uniform_offset(weights.unit_at(group.expert, first_tile + 2 * warp_, first_unit) - weights.data);
+      const int upper = min(first_tile + 2 * warp_, weights.tiles - 1);
+      second_tile_ = uniform(upper + 1 < weights.tiles ? weights.units * weights.unit_stride : 0);
+      weights_ = weights.data + uniform_offset(weights.unit_at(group.expert, upper, first_unit) - weights.data);
     }
     input_ = reinterpret_cast<const uint4*>(in.data + (grouped() ? 0 : group.expert * weights.columns)) +
              first_unit * (kColumns / 8) + chunk();
-    if constexpr (kScaled) {
+    if constexpr (kScaled && !kSums) {
 #pragma unroll
       for (int i = 0; i < kSumsCopies; ++i) {
         const int token = thread() + i * kFetchers;
@@ -223,6 +239,7 @@ class Feed {
   }
 
   // Past the last column the input is zeros. The places of absent tokens and tiles keep what they held.
+  template <bool Arrives = true>
   __device__ void fetch_unit(int columns, bool with_weights = true) {
     stage_.wait_until_emptied();
     const SharedAddress stage = stage_start(task_, base_, stage_);
@@ -236,20 +253,20 @@ class Feed {
 #pragma unroll
       for (int i = 0; i < kCopies * kHalves; ++i) {
         const int half = i % kHalves;
-        if (i / kHalves * kTiles < tokens_) {
+        if (kSums || i / kHalves * kTiles < tokens_) {
           copy_async(to + (i - half) * kFetchers * 16 + half * 8 * kLineBytes, input_ + inputs_[i / kHalves] + 8 * half,
                      is_present(half));
         }
       }
     };
-    if (kScaled && columns >= kColumns) {
+    if (kScaled && !kSums && columns >= kColumns) {
       copy_tokens([](int /*half*/) { return true; });
     } else {
       copy_tokens([&](int half) { return half * kUnitColumns + chunk() * 8 < columns; });
     }
     input_ += kColumns / 8;
-    if constexpr (kScaled) fetch_sums(input + 2 * task_.tokens * kLineBytes);
-    arrive_after_copies(stage_.filled());
+    if constexpr (kScaled && !kSums) fetch_sums(input + 2 * task_.tokens * kLineBytes);
+    if constexpr (Arrives) arrive_after_copies(stage_.filled());
     stage_.advance(task_.stages);
   }
 
@@ -265,14 +282,13 @@ class Feed {
     weights_ += unit_bytes(F);
   }
 
-  // Where a job has only eight, each warp copies two.
+  // Where a job has only eight, each warp copies two. The last tile stands in for absent ones.
   __device__ void fetch_two_tiles(const Cursor& stage) {
     const Packed& weights = task_.product.weights;
     const SharedAddress to = stage_start(task_, base_, stage) + 2 * warp_ * task_.tile_bytes;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (i >= tiles_) break;
-      copy_before_arrival(to + i * task_.tile_bytes, weights_ + i * weights.units * weights.unit_stride,
+      copy_before_arrival(to + i * task_.tile_bytes, weights_ + static_cast<uint32_t>(i * second_tile_),
                           weights.unit_stride, stage.filled(), policy_);
     }
     weights_ += weights.unit_stride;
@@ -288,6 +304,25 @@ class Feed {
       if (task_.product.weights.layout.has_short_runs())
         copy_async(to + task_.tokens * 16, from + task_.input_sums.part_stride);
     }
+  }
+
+  // Of the tokens that this warp copied, which are four of each sixteen.
+  __device__ void sum_inputs(Cursor& stage) const {
+    const ScaledLayout& layout = task_.product.weights.layout;
+    const ScaledInput input{stage_start(task_, base_, stage) + kWarps * task_.tile_bytes, Multiplier::kMost};
+    const auto token = [&](int row) { return (row / 4 * kTiles + 4 * warp_ + row % 4) & (Multiplier::kMost - 1); };
+    const SharedAddress own = input.start + ScaledInput::chunk_offset(token(thread() % 8), thread() / 8 % 4);
+    const int place = token(thread() / 4 % 8) * 16 + thread() % 4 * 4;
+    wait_for_copies<1>();
+    __syncwarp();
+    static_assert(!kSums || Multiplier::kMost <= 2 * kTiles);
+    InputSums sums;
+    sums.take_unit(layout, [&](int quarter) { return (own ^ quarter % 2 * 64) + quarter / 2 * 8 * kLineBytes; });
+    store_shared(input.sums(0) + place, sums.operand(0));
+    if (layout.has_short_runs()) store_shared(input.sums(1) + place, sums.operand(1));
+    publish_input();
+    arrive_at(stage.filled());
+    stage.advance(task_.stages);
   }
 
   [[nodiscard]] __device__ const Bf16* normed(int row, int stream) const {
@@ -323,7 +358,7 @@ class Feed {
   const uint4* input_ = nullptr;        // its chunk of the next unit in row 0
   int inputs_[kCopies];                 // chunks from there to its tokens
   int warp_ = uniform(thread() / 32);
-  int tiles_ = 0;  // from this warp's first on
+  int second_tile_ = 0;  // bytes from this warp's first
   uint64_t policy_ = cache_policy(task_.read_once);
   int tokens_ = 0;         // from its first on
   int sums_[kSumsCopies];  // the places of its tokens' sums in the next unit, or kNone

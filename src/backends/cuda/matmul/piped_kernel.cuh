@@ -54,22 +54,24 @@ void launch_kernel(Context& context, const Task& task, int jobs) {
          sizeof(Shared) + task.stages * task.stage_bytes);
 }
 
-// A block a job. The task has its `tile_bytes`.
+// A block a job. The task has its `tile_bytes`. False, with nothing launched, unless two stages fit.
 template <typename Multiplier>
-void launch_short_kernel(Context& context, Task task, int input_bytes, int jobs) {
+bool launch_short_kernel(Context& context, Task task, int input_bytes, int jobs) {
   const int budget = (context.hopper() ? kHopperHalfBytes : kPortableSharedBytes) - static_cast<int>(sizeof(Shared));
   task.stage_bytes =
       std::max(kWarps * task.tile_bytes + input_bytes, Multiplier::kForm == Form::kMix ? kNormedBytes : 0);
   task.stages = std::min(kMostStages, budget / task.stage_bytes);
+  if (task.stages < 2) return false;
   task.read_once = task.token_blocks == 1;
   const bool alone = context.hopper() && jobs <= context.multiprocessors();
   launch(context, Piped<Multiplier>{{}, task}, jobs,
          alone ? kHopperAloneBytes : sizeof(Shared) + task.stages * task.stage_bytes);
+  return true;
 }
 
 // Those for group scales are in files of their own, which halves the wait for the compiler.
 inline constexpr int kShortScaledTokens = 32;
-void launch_short_scaled(Context& context, Task task, int jobs);
+bool launch_short_scaled(Context& context, Task task, int jobs);
 int most_scaled_tokens(const Context& context);
 void launch_scaled(Context& context, Task task, Form form, int jobs);
 

@@ -80,9 +80,9 @@ class ShortTile {
 };
 
 template <Format F, Form How = Form::kWhole>
-void launch_short(Context& context, Task task, int jobs) {
+bool launch_short(Context& context, Task task, int jobs) {
   task.tile_bytes = tile_bytes(F);
-  launch_short_kernel<ShortTile<F, How>>(context, task, task.tokens * kLineBytes, jobs);
+  return launch_short_kernel<ShortTile<F, How>>(context, task, task.tokens * kLineBytes, jobs);
 }
 
 }  // namespace
@@ -108,8 +108,7 @@ bool multiply_short(Context& context, const Product& product, RowsView normed, i
                            : weights.format == Format::kNvfp4 ? piped::launch_short<Format::kNvfp4>
                            : weights.format == Format::kMxfp8 ? piped::launch_short<Format::kMxfp8>
                                                               : piped::launch_short<Format::kBf16>;
-  launch_jobs(context, task, jobs);
-  return true;
+  return launch_jobs(context, task, jobs);
 }
 
 }  // namespace lockstep::cuda

@@ -6,18 +6,13 @@
 namespace lockstep::cuda {
 
 // `input` is where this thread's row of the unit's first matrix is, here and below.
-__device__ __forceinline__ void load_quarter(uint32_t (&tokens)[4], SharedAddress input, int quarter) {
-  load_matrices(tokens, (input ^ quarter % 2 * 64) + quarter / 2 * 128);
+__device__ __forceinline__ SharedAddress quarter_row(SharedAddress input, int quarter) {
+  return (input ^ quarter % 2 * 64) + quarter / 2 * 128;
 }
 
 __device__ __forceinline__ void store_input_sums(const ScaledLayout& layout, SharedAddress input, SharedAddress to) {
   InputSums sums;
-#pragma unroll
-  for (int quarter = 0; quarter < 4; ++quarter) {
-    uint32_t tokens[4];
-    load_quarter(tokens, input, quarter);
-    sums.take(layout, threadIdx.x, quarter, tokens);
-  }
+  sums.take_unit(layout, [&](int quarter) { return quarter_row(input, quarter); });
   store_shared(to, sums.operand(0));
   if (layout.has_short_runs()) store_shared(to + 128, sums.operand(1));
 }
@@ -38,7 +33,7 @@ __device__ __forceinline__ void add_scaled_unit(float (&sums)[4], const ScaledLa
   };
   const auto add_quarter = [&](int quarter) LOCKSTEP_INLINED {
     uint32_t tokens[4];
-    load_quarter(tokens, input, quarter);
+    load_matrices(tokens, quarter_row(input, quarter));
     uint32_t steps[2][4];
     codes.unpack(read_anew<IsConstant>(layout, unit + quarter), quarter, steps[0], steps[1]);
     multiply_add(run, steps[0], tokens[0], tokens[1]);

@@ -16,6 +16,10 @@ struct ScaledInput {
   }
   // Of a multiple of eight.
   [[nodiscard]] __device__ SharedAddress token(int index) const { return start + index * 2 * kScaledUnitColumns; }
+  // Of one of a token's first eight chunks.
+  __device__ static unsigned chunk_offset(unsigned token, unsigned index) {
+    return token / 8 * 2048 + token % 8 * 128 + (index ^ token % 8) * 16;
+  }
   [[nodiscard]] __device__ SharedAddress sums(int part) const {
     return start + tokens * (2 * kScaledUnitColumns + 16 * part);
   }
@@ -26,28 +30,33 @@ LOCKSTEP_HOST_DEVICE constexpr int fewer_scaled_tokens(int tokens) { return toke
 
 class ScaledOperands {
  public:
-  __device__ __forceinline__ ScaledOperands(const ScaledLayout& whole, SharedAddress unit) {
-    with_layout(whole, [&]<bool IsConstant>(const ScaledLayout& given) LOCKSTEP_INLINED {
-      const ScaledLayout& layout = read_anew<IsConstant>(given, unit);
-      const unsigned thread = thread_anew();
-      const UnitCodes<IsConstant> codes(layout, unit, thread);
-      factors_.load(layout, unit, thread);
-      if constexpr (IsConstant) {
+  // `given` is as `with_layout` gives it.
+  template <bool IsConstant>
+  __device__ __forceinline__ void load(const ScaledLayout& given, SharedAddress unit, unsigned thread) {
+    const ScaledLayout& layout = read_anew<IsConstant>(given, unit);
+    const UnitCodes<IsConstant> codes(layout, unit, thread);
+    factors_.load(layout, unit, thread);
+    if constexpr (IsConstant) {
 #pragma unroll
-        for (int quarter = 0; quarter < 4; ++quarter)
-          codes.unpack(layout, quarter, steps_[2 * quarter], steps_[2 * quarter + 1]);
-      } else {
-        // Unrolled, this would leave wgmma short of registers. So the steps move down as they are made.
+      for (int quarter = 0; quarter < 4; ++quarter)
+        codes.unpack(layout, quarter, steps_[2 * quarter], steps_[2 * quarter + 1]);
+    } else {
+      // Unrolled, this would leave wgmma short of registers. So the steps move down as they are made.
 #pragma unroll
-        for (int i = 8; i < 32; ++i) steps_[i / 4][i % 4] = 0;
+      for (int i = 8; i < 32; ++i) steps_[i / 4][i % 4] = 0;
 #pragma unroll 1
-        for (int quarter = 0; quarter < 4; ++quarter) {
+      for (int quarter = 0; quarter < 4; ++quarter) {
 #pragma unroll
-          for (int i = 0; i < 24; ++i) steps_[i / 4][i % 4] = steps_[i / 4 + 2][i % 4];
-          codes.unpack(layout, quarter, steps_[6], steps_[7]);
-        }
+        for (int i = 0; i < 24; ++i) steps_[i / 4][i % 4] = steps_[i / 4 + 2][i % 4];
+        codes.unpack(layout, quarter, steps_[6], steps_[7]);
       }
-    });
+    }
+  }
+
+  ScaledOperands() = default;
+  __device__ __forceinline__ ScaledOperands(const ScaledLayout& whole, SharedAddress unit) {
+    with_layout(whole, [&]<bool IsConstant>(const ScaledLayout& layout)
+                           LOCKSTEP_INLINED { load<IsConstant>(layout, unit, thread_anew()); });
   }
 
   // `count` is equal across the warpgroup. With wgmma, registers can hold the runs' own sums for `Room` tokens.

@@ -29,6 +29,17 @@ class InputSums {
     own_[1] = sums[1] + sums[3];
   }
 
+  // `row(quarter)` is where the thread points `load_matrices`.
+  template <typename Row>
+  __device__ __forceinline__ void take_unit(const ScaledLayout& layout, const Row& row) {
+#pragma unroll
+    for (int quarter = 0; quarter < 4; ++quarter) {
+      uint32_t inputs[4];
+      load_matrices(inputs, row(quarter));
+      take(layout, threadIdx.x, quarter, inputs);
+    }
+  }
+
   // The B operand of the biases' products.
   [[nodiscard]] __device__ uint32_t operand(int part) const {
     const float high = __uint_as_float(pack_bf16(0, own_[part]));

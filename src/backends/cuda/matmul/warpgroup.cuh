@@ -154,7 +154,7 @@ template <int Tokens, int Steps, int Units, bool Adds = false, bool AreF16 = fal
 __device__ __forceinline__ void start_steps(WideSums<Most>& sums, uint32_t (*weights)[4], SharedAddress input,
                                             int first_step) {
   const int thread = thread_in_warp();
-  const SharedAddress row = input + (thread / 16 * 8 * Units + thread % 8) * 128 + (thread / 8 % 2 ^ thread % 8) * 16;
+  const SharedAddress row = (input + (thread / 16 * 8 * Units + thread % 8) * 128) ^ (thread / 8 % 2 ^ thread % 8) * 16;
 #pragma unroll
   for (int i = 0; i < Tokens / 2 && !Adds; ++i) sums.at[i / 4][i % 4] = 0;
 #pragma unroll
