@@ -138,17 +138,17 @@ __device__ __forceinline__ unsigned thread_anew() {
   return thread % 32;
 }
 
-// Calls `body.template operator()<IsConstant>(layout)`, with a constant if it is a usual one.
-template <int First = 0, int End = kUsualLayouts + 1, typename Body>
+// Calls `body.template operator()<IsConstant>(layout)`, with a constant if it is a usual one. The assembler keeps a
+// chain of these tests together, so there is one jump into cold code. A tree or a switch has four.
+template <int Index = 0, typename Body>
 __device__ __forceinline__ void with_layout(const ScaledLayout& layout, const Body& body) {
-  if constexpr (End - First > 1) {
-    constexpr int kMiddle = (First + End) / 2;
-    layout.usual < kMiddle ? with_layout<First, kMiddle>(layout, body) : with_layout<kMiddle, End>(layout, body);
-  } else if constexpr (First < kUsualLayouts) {
-    constexpr ScaledLayout kLayout = kUsualLayout<First>;
+  if constexpr (Index == kUsualLayouts) {
+    body.template operator()<false>(layout);
+  } else if (layout.usual == Index) {
+    constexpr ScaledLayout kLayout = kUsualLayout<Index>;
     body.template operator()<true>(kLayout);
   } else {
-    body.template operator()<false>(layout);
+    with_layout<Index + 1>(layout, body);
   }
 }
 
