@@ -241,6 +241,7 @@ void add_experts_cases(Cases& cases) {
   add("mxfp8 4 of 4", {96, 32, 4, 4, kMxfp8, 96, kNvfp4});
   add("block-fp8 3 of 7", {136, 136, 7, 3, kBlockFp8, 40, kBf16});
   add("affine4 3 of 9", {96, 64, 9, 3, kAffine4, 32, kAffine4, true, Ties::kNone, kBf16, kAffine4});
+  add("affine4 2 of 21", {96, 32, 21, 2, kAffine4, 32, kAffine4});
   add("affine3 2 of 5", {128, 32, 5, 2, kAffine3, 64, kAffine6, true, Ties::kNone, kAffine8By64, kAffine8By64});
   add("fp8 3 of 7", {96, 64, 7, 3, kFp8, 32, kFp8});
   add("fp8 by row 3 of 7", {96, 64, 7, 3, kFp8ByRow, 32, kFp8ByRow});
@@ -261,6 +262,7 @@ void add_experts_cases(Cases& cases) {
   add("published mxfp4", {2560, 640, 24, 10, kMxfp4, 640, kBf16});
   add("published fp8 by row", {2560, 640, 24, 10, kFp8ByRow, 640, kFp8ByRow});
   add("published block-fp8", {2560, 640, 24, 10, kBlockFp8, 640, kBf16});
+  add("published affine4", {2560, 640, 24, 10, kAffine4, 640, kAffine4});
   add("published affine6", {2560, 640, 24, 10, kAffine6, 640, kAffine6, true, Ties::kNone, kBf16, kAffine6});
   add("published exl3", {2560, 640, 12, 10, trellis_of(3), 640, trellis_of(5)});
   add("many of exl3", {640, 128, 448, 8, trellis_of(2.5), 256, trellis_of(6)});

@@ -122,12 +122,15 @@ void add_hc_cases(Cases& cases) {
   add("hc_read/4x48 rank 48, nvfp4", {4, 48, Pending::kGated, 48, true, Stored::kNvfp4});
   add("hc_read/4x96 rank 136, block-fp8", {4, 96, Pending::kGated, 136, true, Stored::kBlockFp8, Stored::kBlockFp8});
   add("hc_read/4x96 rank 32, affine4", {4, 96, Pending::kGated, 32, true, Stored::kAffine4, Stored::kAffine4});
+  add("hc_read/4x64 rank 256, affine4", {4, 64, Pending::kGated, 256, true, Stored::kAffine4, Stored::kAffine4});
+  add("hc_read/2x96 rank 32, affine4", {2, 96, Pending::kGated, 32, true, Stored::kAffine4, Stored::kAffine4});
   add("hc_read/4x96 rank 32, fp8 by row", {4, 96, Pending::kGated, 32, true, Stored::kFp8ByRow});
   add("hc_read/4x96 rank 64, int4", {4, 96, Pending::kGated, 64, true, Stored::kInt4By64, Stored::kInt4By64});
   add("hc_read/4x96 rank 32, Q8_0", {4, 96, Pending::kGated, 32, true, blocks_of("Q8_0"), blocks_of("Q8_0")});
   add("hc_read/4x64 rank 256, Q6_K", {4, 64, Pending::kGated, 256, true, blocks_of("Q6_K"), blocks_of("Q4_K")});
   add("hc_read/4x96 rank 64, affine2 and bf16", {4, 96, Pending::kGated, 64, true, Stored::kAffine2By64F16});
   if (!cases.published) return;
+  add("hc_read/published affine4", {4, 2560, Pending::kGated, 320, true, Stored::kAffine4, Stored::kAffine4});
   add("hc_read/published affine6", {4, 2560, Pending::kGated, 320, true, Stored::kAffine6, Stored::kAffine6});
   add("hc_write/published", {4, 2560, Pending::kGated});
   add("hc_read/published", {4, 2560, Pending::kGated, 320, true});

@@ -3,8 +3,8 @@
 namespace lockstep::cuda {
 namespace {
 
-template <Output::Kind K, bool Scaled>
-struct DealtExperts : NarrowKernel<Scaled> {
+template <Output::Kind K, Twin T>
+struct DealtExperts : NarrowKernel<T> {
   static constexpr bool kKnowsListEarly = K != Output::Kind::kGated;
   DealtProduct dealt;
   const Touched* list;
@@ -16,7 +16,7 @@ struct DealtExperts : NarrowKernel<Scaled> {
     const NarrowPlan& plan = dealt.plan;
     const SharedAddress base = shared_base();
     const int second_offset = plan.tokens * plan.input_stride;
-    NarrowProduct<F> narrow(base, product.weights, plan);
+    NarrowProduct<F, T> narrow(base, product.weights, plan);
     const NarrowInput first(base, F, product.weights, plan);
     [[maybe_unused]] const NarrowInput second(base + second_offset, F, product.weights, plan);
     if (!kKnowsListEarly) turn.wait();
@@ -47,7 +47,7 @@ struct DealtExperts : NarrowKernel<Scaled> {
     };
     if (!kKnowsListEarly) copy_tokens();
     narrow.start_expert(uniform(own.expert));
-    const auto sink = own.sink<Scaled, K>(product);
+    const auto sink = own.sink<T, K>(product);
     if (kKnowsListEarly) {
       compute_now(row);
       compute_now(tokens);
@@ -66,9 +66,9 @@ struct DealtExperts : NarrowKernel<Scaled> {
 
   __device__ __forceinline__ void run(Turn turn) const {
     const int extra = static_cast<int>(blockIdx.x) - dealt.blocks;
-    if (extra >= 0) return other.template run<Scaled, K>(turn, extra);
-    with_format<Scaled>(dealt.product.weights.format,
-                        [&](auto format) LOCKSTEP_INLINED { multiply<decltype(format)::value>(turn); });
+    if (extra >= 0) return other.template run<T, K>(turn, extra);
+    with_format<T>(dealt.product.weights.format,
+                   [&](auto format) LOCKSTEP_INLINED { multiply<decltype(format)::value>(turn); });
   }
 };
 
@@ -86,8 +86,8 @@ DealtProduct::DealtProduct(const Context& context, const Product& of_bank, int m
 
 void multiply_dealt(Context& context, const DealtProduct& dealt, const Touched* list, const NarrowJob& other) {
   const auto launch_kind = [&]<Output::Kind K>() {
-    with_twin(dealt.product.weights.has_group_scales(), [&]<bool Scaled>() {
-      launch(context, DealtExperts<K, Scaled>{{}, dealt, list, other}, dealt.blocks + other.plan.blocks(),
+    with_twin(twin_for(dealt.product.weights, other.product.weights), [&]<Twin T>() {
+      launch(context, DealtExperts<K, T>{{}, dealt, list, other}, dealt.blocks + other.plan.blocks(),
              std::max(dealt.plan.shared_bytes, other.plan.shared_bytes),
              32 * std::max(dealt.plan.warps, other.plan.warps));
     });

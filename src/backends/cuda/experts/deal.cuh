@@ -16,8 +16,8 @@ struct alignas(16) Touched {
 
   [[nodiscard]] __device__ int pair_of(int token) const { return static_cast<int>(pairs >> 8 * token & 0xFF) - 1; }
 
-  template <bool Scaled, Output::Kind K>
-  [[nodiscard]] __device__ SinkOf<Scaled, K> sink(const Product& product) const {
+  template <Twin T, Output::Kind K>
+  [[nodiscard]] __device__ SinkOf<T, K> sink(const Product& product) const {
     static_assert(kNone == -1);
     const int token = thread_in_warp() % 4 * 2;
     return {product.out, product.weights, expert, pair_of(token), pair_of(token + 1)};

@@ -86,8 +86,8 @@ class FirstPairs {
 
 // Each row is routed by one of the first warps. The block after `routed_blocks` only tells the later kernels what was
 // chosen, and those after it run the shared expert's down projection.
-template <bool Scaled>
-struct FewExpertsUp : NarrowKernel<Scaled> {
+template <Twin T>
+struct FewExpertsUp : NarrowKernel<T> {
   Routing routing;
   Product product;
   NarrowPlan plan;
@@ -110,7 +110,7 @@ struct FewExpertsUp : NarrowKernel<Scaled> {
 
   template <Format F>
   __device__ __forceinline__ void multiply(Turn turn, SharedAddress base, Choices& choices) const {
-    NarrowProduct<F> narrow(base, product.weights, plan);
+    NarrowProduct<F, T> narrow(base, product.weights, plan);
     const NarrowInput input(base, F, product.weights, plan);
     const int row = uniform(warp_index());
     const bool routes = row < routing.row_count && routing.live(row);
@@ -144,7 +144,7 @@ struct FewExpertsUp : NarrowKernel<Scaled> {
     own.expert = uniform(own.expert);
     if (own.expert == kNone) return;
     narrow.start_expert(own.expert);
-    narrow.run(own.template sink<Scaled, Output::Kind::kGated>(product));
+    narrow.run(own.template sink<T, Output::Kind::kGated>(product));
   }
 
   [[nodiscard]] Footprint footprint() const {
@@ -154,13 +154,13 @@ struct FewExpertsUp : NarrowKernel<Scaled> {
 
   __device__ __forceinline__ void run(Turn turn) const {
     const int extra = static_cast<int>(blockIdx.x) - routed_blocks - 1;
-    if (extra >= 0) return shared.template run<Scaled, Output::Kind::kBf16>(turn, extra);
+    if (extra >= 0) return shared.template run<T, Output::Kind::kBf16>(turn, extra);
     const SharedAddress base = shared_base();
     Choices& choices = *reinterpret_cast<Choices*>(dynamic_shared() + kNarrowOwnOffset);
     choices.clear();
     __syncthreads();
-    with_format<Scaled>(product.weights.format,
-                        [&](auto format) LOCKSTEP_INLINED { multiply<decltype(format)::value>(turn, base, choices); });
+    with_format<T>(product.weights.format,
+                   [&](auto format) LOCKSTEP_INLINED { multiply<decltype(format)::value>(turn, base, choices); });
   }
 };
 
@@ -173,7 +173,6 @@ bool run_few_experts(Context& context, const Routing& routing, const ExpertProdu
   const int blocks = (rows > 2 ? 2 : 1) * context.multiprocessors();
   const int most_touched = std::min(rows * routing.chosen, routing.count);
   const int shared_blocks = products.shared_down.in.empty() ? 0 : std::max(1, context.multiprocessors() / 11);
-  const bool is_scaled = products.up.weights.has_group_scales();
   NarrowJob shared{products.shared_down};
   const Packed& beside = (products.gate_shared ? products.down : products.up).weights;
   if (shared_blocks > 0 && suits_twin(beside.has_group_scales(), shared.product.weights)) {
@@ -197,8 +196,8 @@ bool run_few_experts(Context& context, const Routing& routing, const ExpertProdu
     return false;
   }
   auto* list = context.scratch<Touched>(most_touched);
-  with_twin(is_scaled, [&]<bool Scaled>() {
-    launch(context, FewExpertsUp<Scaled>{{}, routing, products.up, up, up_blocks, list, shared},
+  with_twin(twin_for(products.up.weights, shared.product.weights), [&]<Twin T>() {
+    launch(context, FewExpertsUp<T>{{}, routing, products.up, up, up_blocks, list, shared},
            up_blocks + 1 + shared.plan.blocks(), std::max({up.shared_bytes, routing_end, shared.plan.shared_bytes}),
            32 * std::max({up.warps, shared.plan.warps, rows}));
   });

@@ -137,8 +137,8 @@ struct RouteAndGroup : Kernel {
 
 // Groups of up to eight tokens: a block takes some of one group's tiles. The last groups are cut into more blocks, so
 // that all multiprocessors end together. The first blocks make the shared expert's product.
-template <Output::Kind K, bool Scaled>
-struct GroupedExperts : NarrowKernel<Scaled> {
+template <Output::Kind K, Twin T>
+struct GroupedExperts : NarrowKernel<T> {
   static constexpr bool kKnowsGroupsEarly = K != Output::Kind::kGated;
   Product product;
   NarrowPlan plan;
@@ -157,7 +157,7 @@ struct GroupedExperts : NarrowKernel<Scaled> {
 
   __device__ __forceinline__ void run(Turn turn) const {
     const int index = static_cast<int>(blockIdx.x) - shared.plan.blocks();
-    if (index < 0) return shared.template run<Scaled, K>(turn, static_cast<int>(blockIdx.x));
+    if (index < 0) return shared.template run<T, K>(turn, static_cast<int>(blockIdx.x));
     if (!kKnowsGroupsEarly) turn.wait();
     const int all = *used;
     const int coarse = max(all - last_groups, 0);
@@ -169,9 +169,9 @@ struct GroupedExperts : NarrowKernel<Scaled> {
     const Group group = groups.list[(is_last ? coarse : 0) + quotient];
     const int token = thread_in_warp() % 8;
     const int pair = token < group.count ? groups.pairs[group.first + token] : kNone;
-    with_format<Scaled>(product.weights.format, [&](auto format) LOCKSTEP_INLINED {
+    with_format<T>(product.weights.format, [&](auto format) LOCKSTEP_INLINED {
       const SharedAddress base = shared_base();
-      NarrowProduct<decltype(format)::value, 0, false, Scaled> narrow(base, product.weights, plan);
+      NarrowProduct<decltype(format)::value, T, 0, false, T != Twin::kNone> narrow(base, product.weights, plan);
       narrow.take_share(uniform(block - quotient * parts), uniform(parts));
       narrow.start_expert(uniform(group.expert));
       const NarrowInput input(base, decltype(format)::value, product.weights, plan);
@@ -180,8 +180,8 @@ struct GroupedExperts : NarrowKernel<Scaled> {
       if (warp_index() < group.count)
         input.fetch_by_warp(warp_index(), product.in.row(small_quotient(source, groups.pairs_per_row)));
       const int even = thread_in_warp() % 4 * 2;
-      const SinkOf<Scaled, K> sink{product.out, product.weights, group.expert, __shfl_sync(kWholeWarp, pair, even),
-                                   __shfl_sync(kWholeWarp, pair, even + 1)};
+      const SinkOf<T, K> sink{product.out, product.weights, group.expert, __shfl_sync(kWholeWarp, pair, even),
+                              __shfl_sync(kWholeWarp, pair, even + 1)};
       NarrowInput::wait();
       narrow.share_sums(base);
       narrow.run(sink);
@@ -229,8 +229,8 @@ void multiply_groups(Context& context, const Product& product, const Groups& gro
     const NarrowPlan plan = plan_group(context, product.weights);
     const int last_groups = ceil_div(context.multiprocessors(), plan.tile_blocks);
     const int last_blocks = std::min(3 * plan.tile_blocks, product.weights.tiles);
-    with_twin(product.weights.has_group_scales(), [&]<bool Scaled>() {
-      launch(context, GroupedExperts<K, Scaled>{{}, product, plan, groups, used, last_groups, last_blocks, beside},
+    with_twin(twin_for(product.weights, beside.product.weights), [&]<Twin T>() {
+      launch(context, GroupedExperts<K, T>{{}, product, plan, groups, used, last_groups, last_blocks, beside},
              beside.plan.blocks() + groups.most * plan.tile_blocks + last_groups * (last_blocks - plan.tile_blocks),
              std::max(plan.shared_bytes, beside.plan.shared_bytes),
              32 * std::max({plan.warps, beside.plan.warps, kNarrowTokens}));

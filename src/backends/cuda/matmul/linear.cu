@@ -26,8 +26,8 @@ struct NarrowJobs {
   }
 };
 
-template <bool Scaled>
-struct NarrowLinear : NarrowKernel<Scaled> {
+template <Twin T>
+struct NarrowLinear : NarrowKernel<T> {
   NarrowJobs jobs;
 
   [[nodiscard]] Footprint footprint() const { return jobs.footprint(); }
@@ -38,11 +38,11 @@ struct NarrowLinear : NarrowKernel<Scaled> {
     const int index = block >= jobs.blocks_before(2) ? 2 : block >= jobs.blocks_before(1) ? 1 : 0;
     block -= jobs.blocks_before(index);
     const NarrowJob& job = jobs.at[index];
-    if constexpr (!Scaled) {  // the twin's sink takes every kind
-      if (job.product.out.kind == Output::Kind::kGated) return job.run<false, Output::Kind::kGated>(turn, block);
-      if (job.product.out.kind == Output::Kind::kBf16) return job.run<false, Output::Kind::kBf16>(turn, block);
+    if constexpr (T == Twin::kNone) {  // the twins' sink takes every kind
+      if (job.product.out.kind == Output::Kind::kGated) return job.run<Twin::kNone, Output::Kind::kGated>(turn, block);
+      if (job.product.out.kind == Output::Kind::kBf16) return job.run<Twin::kNone, Output::Kind::kBf16>(turn, block);
     }
-    job.run<Scaled, Output::Kind::kFloat, 0, false, true>(turn, block);
+    job.run<T, Output::Kind::kFloat, 0, false, true>(turn, block);
   }
 };
 
@@ -57,8 +57,8 @@ struct ShortLinear : NarrowKernel<> {
   __device__ __forceinline__ void run(Turn turn) const {
     const int block = min(static_cast<int>(blockIdx.x), jobs.blocks_before(2) - 1);
     if (block < jobs.blocks_before(1))
-      return jobs.at[0].run<false, Output::Kind::kFloat, kShortUnits, true>(turn, block);
-    jobs.at[1].run<false, Second, kShortUnits, true>(turn, block - jobs.blocks_before(1));
+      return jobs.at[0].run<Twin::kNone, Output::Kind::kFloat, kShortUnits, true>(turn, block);
+    jobs.at[1].run<Twin::kNone, Second, kShortUnits, true>(turn, block - jobs.blocks_before(1));
   }
 };
 
@@ -70,7 +70,8 @@ struct HoldingLinear : NarrowKernel<> {
   [[nodiscard]] Footprint footprint() const { return {.writes = {job.product.written()}}; }
 
   __device__ __forceinline__ void run(Turn turn) const {
-    job.run<false, Output::Kind::kBf16, kHeldUnits>(turn, min(static_cast<int>(blockIdx.x), job.plan.blocks() - 1));
+    job.run<Twin::kNone, Output::Kind::kBf16, kHeldUnits>(turn,
+                                                          min(static_cast<int>(blockIdx.x), job.plan.blocks() - 1));
   }
 };
 
@@ -83,7 +84,7 @@ void launch_narrow(Context& context, std::span<const NarrowJob> given, bool is_s
   const int all = context.multiprocessors();
   const bool alone = context.alone_bytes() > 0 && blocks <= all && 2 * blocks > all;
   const int grid = alone ? all : blocks;
-  // Three of the twin's smallest blocks would share a multiprocessor, and leave others idle.
+  // Three of a twin's smallest blocks would share a multiprocessor, and leave others idle.
   const bool in_pairs = is_scaled && context.hopper() && blocks > all;
   int shared_bytes = alone ? context.alone_bytes() : in_pairs ? kHopperPairBytes : 0;
   int threads = kHoldingThreads;
@@ -91,7 +92,13 @@ void launch_narrow(Context& context, std::span<const NarrowJob> given, bool is_s
     shared_bytes = std::max(shared_bytes, job.plan.shared_bytes);
     threads = std::max(threads, 32 * job.plan.warps);
   }
-  if (is_scaled) return launch(context, NarrowLinear<true>{{}, jobs}, grid, shared_bytes, threads);
+  if (is_scaled) {
+    Twin twin = Twin::kSmall;
+    for (const NarrowJob& job : given) twin = std::max(twin, twin_for(job.product.weights));
+    return with_scaled_twin(twin, [&]<Twin T>() {
+      launch(context, NarrowLinear<T>{{}, jobs}, grid, shared_bytes, threads);
+    });
+  }
   const auto is_short = [](const NarrowJob& job, Output::Kind kind) {
     return job.plan.is_short && job.product.out.kind == kind;
   };
@@ -105,7 +112,7 @@ void launch_narrow(Context& context, std::span<const NarrowJob> given, bool is_s
       given[0].plan.can_hold) {
     return launch(context, HoldingLinear{{}, given[0]}, grid, shared_bytes);
   }
-  launch(context, NarrowLinear<false>{{}, jobs}, grid, shared_bytes, threads);
+  launch(context, NarrowLinear<Twin::kNone>{{}, jobs}, grid, shared_bytes, threads);
 }
 
 }  // namespace

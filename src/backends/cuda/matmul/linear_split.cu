@@ -138,7 +138,7 @@ struct SplitLinear : Kernel {
 
   __device__ void run(Turn turn) const {
     if constexpr (!kHasClusters) return turn.wait();
-    with_format<false>(product.weights.format, [&](auto format) { multiply<decltype(format)::value>(turn); });
+    with_format<Twin::kNone>(product.weights.format, [&](auto format) { multiply<decltype(format)::value>(turn); });
   }
 };
 

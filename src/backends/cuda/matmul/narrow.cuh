@@ -13,10 +13,9 @@
 
 namespace lockstep::cuda {
 
-// Weights with group scales take more registers, so each kernel has a `Scaled` twin for them, with fewer warps.
-template <bool Scaled = false>
+template <Twin T = Twin::kNone>
 struct NarrowKernel : Kernel {
-  static constexpr int kThreads = 32 * (Scaled ? kScaledWarps : kNarrowWarps);
+  static constexpr int kThreads = 32 * (T != Twin::kNone ? kScaledWarps : kNarrowWarps);
   static constexpr int kBlocksPerMultiprocessor = kStartsEarly ? 2 : 1;  // so that the next kernel has registers
   static constexpr int kMaxSharedBytes = kPortableSharedBytes;
   static constexpr int kHopperSharedBytes = kHopperAloneBytes;
@@ -91,7 +90,7 @@ __device__ __forceinline__ void multiply_unit(float (&sums)[4], const Fragments&
 // A warp can keep its first `Held` units unpacked in registers, so that only their products remain when the input
 // arrives. With `Short` (the plan must be) it unpacks them after the kernel's wait and runs straight through; else the
 // plan must allow holding, and it unpacks them before the wait. With `SharesSums`, see `share_sums`.
-template <Format F, int Held = 0, bool Short = false, bool SharesSums = false>
+template <Format F, Twin T = Twin::kNone, int Held = 0, bool Short = false, bool SharesSums = false>
 class NarrowProduct {
  public:
   __device__ NarrowProduct(SharedAddress base, const Packed& weights, const NarrowPlan& plan)
@@ -250,7 +249,7 @@ class NarrowProduct {
   [[nodiscard]] __device__ int slot_bytes() const { return plan_.stage_units * stride(); }
 
   __device__ __forceinline__ void sum_scaled_slice(float (&sums)[4], bool rehearses) {
-    with_layout(weights_.layout, [&]<bool IsConstant>(const ScaledLayout& layout) LOCKSTEP_INLINED {
+    with_layout<T>(weights_.layout, [&]<bool IsConstant>(const ScaledLayout& layout) LOCKSTEP_INLINED {
       const unsigned thread = thread_anew();
       SharedAddress input = input_;
       SharedAddress input_sums = shared_sums_;
@@ -376,9 +375,9 @@ struct NarrowShare {
 };
 
 // Calls `body` with the format as a type whose `value` is a constant.
-template <bool Scaled, typename Body>
+template <Twin T, typename Body>
 __device__ __forceinline__ void with_format(Format format, Body body) {
-  if constexpr (Scaled) {
+  if constexpr (T != Twin::kNone) {
     body(std::integral_constant<Format, Format::kScaled>());
   } else {
     if (format == Format::kNvfp4) return body(std::integral_constant<Format, Format::kNvfp4>());
@@ -387,27 +386,21 @@ __device__ __forceinline__ void with_format(Format format, Body body) {
   }
 }
 
-// Calls `body.template operator()<Scaled>()`.
-template <typename Body>
-void with_twin(bool is_scaled, const Body& body) {
-  is_scaled ? body.template operator()<true>() : body.template operator()<false>();
-}
-
 // A product of consecutive rows, as blocks of any kernel.
 struct NarrowJob {
   Product product;
   NarrowPlan plan;
 
-  template <bool Scaled, Output::Kind K, int Held = 0, bool Short = false, bool Rehearses = false>
+  template <Twin T, Output::Kind K, int Held = 0, bool Short = false, bool Rehearses = false>
   __device__ __forceinline__ void run(Turn turn, int block) const {
     const auto multiply = [&](auto format) LOCKSTEP_INLINED {
       const SharedAddress base = shared_base();
       const NarrowShare share(plan, block, product.in.count);
-      NarrowProduct<decltype(format)::value, Held, Short> narrow(base, product.weights, plan);
+      NarrowProduct<decltype(format)::value, T, Held, Short> narrow(base, product.weights, plan);
       narrow.take_share(share.part, plan.tile_blocks);
       narrow.start(0);
       const NarrowInput input(base, decltype(format)::value, product.weights, plan);
-      const auto sink = consecutive_rows<SinkOf<Scaled, K>>(product.out, product.weights, share.first, share.count);
+      const auto sink = consecutive_rows<SinkOf<T, K>>(product.out, product.weights, share.first, share.count);
       const Bf16* mine = product.in.row(share.first) + 8 * thread_index();
       compute_now(mine);
       narrow.hold();
@@ -419,16 +412,11 @@ struct NarrowJob {
       };
       narrow.template run_after<Rehearses>(arrive, sink);
     };
-    if constexpr (Scaled) {
+    if constexpr (T != Twin::kNone) {
       if (product.weights.format == Format::kBf16) return multiply(std::integral_constant<Format, Format::kBf16>());
     }
-    with_format<Scaled>(product.weights.format, multiply);
+    with_format<T>(product.weights.format, multiply);
   }
 };
-
-// Whether a kernel, or its twin, can take the product as a NarrowJob. Both take bf16, which routers are.
-inline bool suits_twin(bool is_scaled, const Packed& weights) {
-  return weights.format == Format::kBf16 || weights.has_group_scales() == is_scaled;
-}
 
 }  // namespace lockstep::cuda

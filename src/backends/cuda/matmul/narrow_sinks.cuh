@@ -3,6 +3,7 @@
 
 #include "backends/cuda/matmul/output.cuh"
 #include "backends/cuda/matmul/scaled_unit.cuh"
+#include "backends/cuda/matmul/twin.h"
 
 namespace lockstep::cuda {
 
@@ -86,8 +87,8 @@ class LeanRowSink {
   int rows_[2];
 };
 
-template <bool Scaled, Output::Kind K>
-using SinkOf = std::conditional_t<Scaled, LeanRowSink, RowSink<K>>;
+template <Twin T, Output::Kind K>
+using SinkOf = std::conditional_t<T != Twin::kNone, LeanRowSink, RowSink<K>>;
 
 template <typename Sink>
 __device__ Sink consecutive_rows(const Output& out, const Packed& weights, int first, int count) {

@@ -7,7 +7,7 @@
 namespace lockstep::cuda::piped {
 namespace {
 
-template <Form How, int Tokens>
+template <Form How, int Tokens, Twin T>
 class ShortScaledTile {
  public:
   static constexpr Format kFormat = Format::kScaled;
@@ -21,8 +21,8 @@ class ShortScaledTile {
 
   __device__ __forceinline__ void run(Turn turn) {
     WideSums<kMost> sums{};
-    with_layout(task_.product.weights.layout, [&]<bool IsConstant>(const ScaledLayout& layout)
-                                                  LOCKSTEP_INLINED { add_units<IsConstant>(sums, layout, turn); });
+    with_layout<T>(task_.product.weights.layout, [&]<bool IsConstant>(const ScaledLayout& layout)
+                                                     LOCKSTEP_INLINED { add_units<IsConstant>(sums, layout, turn); });
     const int count = uniform(job().count);
     if constexpr (How == Form::kMix) {
       mix_tile(task_, base_, stage_, sums, job(), count);
@@ -70,9 +70,12 @@ class ShortScaledTile {
 template <Form How>
 bool launch_tiles(Context& context, const Task& task, int jobs) {
   constexpr int kFewer = kShortScaledTokens / 2;
-  const auto launch_jobs = task.tokens == kFewer ? launch_short_kernel<ShortScaledTile<How, kFewer>>
-                                                 : launch_short_kernel<ShortScaledTile<How, kShortScaledTokens>>;
-  return launch_jobs(context, task, ScaledInput::size_bytes(task.product.weights.layout, task.tokens), jobs);
+  const Packed& weights = task.product.weights;
+  return with_scaled_twin(twin_for(weights), [&]<Twin T>() {
+    const auto launch_jobs = task.tokens == kFewer ? launch_short_kernel<ShortScaledTile<How, kFewer, T>>
+                                                   : launch_short_kernel<ShortScaledTile<How, kShortScaledTokens, T>>;
+    return launch_jobs(context, task, ScaledInput::size_bytes(weights.layout, task.tokens), jobs);
+  });
 }
 
 }  // namespace

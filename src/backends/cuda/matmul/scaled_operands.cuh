@@ -55,8 +55,8 @@ class ScaledOperands {
 
   ScaledOperands() = default;
   __device__ __forceinline__ ScaledOperands(const ScaledLayout& whole, SharedAddress unit) {
-    with_layout(whole, [&]<bool IsConstant>(const ScaledLayout& layout)
-                           LOCKSTEP_INLINED { load<IsConstant>(layout, unit, thread_anew()); });
+    with_layout<Twin::kFull>(whole, [&]<bool IsConstant>(const ScaledLayout& layout)
+                                        LOCKSTEP_INLINED { load<IsConstant>(layout, unit, thread_anew()); });
   }
 
   // `count` is equal across the warpgroup. With wgmma, registers can hold the runs' own sums for `Room` tokens.

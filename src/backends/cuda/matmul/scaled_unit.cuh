@@ -9,7 +9,7 @@
 #include <utility>
 
 #include "backends/cuda/matmul/scaled_codes.cuh"
-#include "backends/cuda/weights/usual_layouts.h"
+#include "backends/cuda/matmul/twin.h"
 
 namespace lockstep::cuda {
 
@@ -140,15 +140,15 @@ __device__ __forceinline__ unsigned thread_anew() {
 
 // Calls `body.template operator()<IsConstant>(layout)`, with a constant if it is a usual one. The assembler keeps a
 // chain of these tests together, so there is one jump into cold code. A tree or a switch has four.
-template <int Index = 0, typename Body>
+template <Twin T, int Index = 0, typename Body>
 __device__ __forceinline__ void with_layout(const ScaledLayout& layout, const Body& body) {
   if constexpr (Index == kUsualLayouts) {
     body.template operator()<false>(layout);
-  } else if (layout.usual == Index) {
-    constexpr ScaledLayout kLayout = kUsualLayout<Index>;
-    body.template operator()<true>(kLayout);
   } else {
-    with_layout<Index + 1>(layout, body);
+    constexpr bool kIsLast = T == Twin::kSmall && Index + 1 == kSmallTwinLayouts;
+    constexpr ScaledLayout kLayout = kUsualLayout<Index>;
+    if (kIsLast || layout.usual == Index) return body.template operator()<true>(kLayout);
+    if constexpr (!kIsLast) with_layout<T, Index + 1>(layout, body);
   }
 }
 

@@ -16,9 +16,10 @@ constexpr int down_warps(bool is_scaled) { return is_scaled ? 10 : kDownWarps; }
 
 // A block takes one stream of up to `Tokens` rows, and some tiles; a thread norms eight columns of each row. Other
 // blocks still read the old streams, so the new ones go to scratch, and HcUp moves them.
-template <int Tokens, int Held, Format F = Format::kBf16>
+template <int Tokens, int Held, Twin T = Twin::kNone>
 struct HcDown : NarrowKernel<> {
-  static constexpr int kThreads = 32 * down_warps(F == Format::kScaled);
+  static constexpr Format kFormat = T == Twin::kNone ? Format::kBf16 : Format::kScaled;
+  static constexpr int kThreads = 32 * down_warps(T != Twin::kNone);
   NormTask norm;
   Packed weights;
   NarrowPlan plan;
@@ -34,14 +35,14 @@ struct HcDown : NarrowKernel<> {
     const SharedAddress base = shared_base();
     const auto stream = static_cast<int>(blockIdx.y);
     const NarrowShare share(plan, static_cast<int>(blockIdx.x), norm.values.count);
-    NarrowProduct<F, Held, (Held > 0)> narrow(base, weights, plan);
+    NarrowProduct<kFormat, T, Held, (Held > 0)> narrow(base, weights, plan);
     narrow.take_share(share.part, plan.tile_blocks);
     narrow.start(stream);
     const bool inside = thread_index() * 8 < norm.width;
     const int column = inside ? thread_index() * 8 : 0;
     const int offset = stream * norm.width + column;
     const Octet norm_weights = Octet::load(norm.weight + offset);
-    const NarrowInput input(base, F, weights, plan);
+    const NarrowInput input(base, kFormat, weights, plan);
     const auto sink = consecutive_rows<RowSink<Output::Kind::kPartial>>(
         out, weights, stream * norm.values.count + share.first, share.count);
     const SharedAddress sums = base + kNarrowOwnOffset;
@@ -170,9 +171,10 @@ class MixSink {
   Bf16 inputs_[4];
 };
 
-template <int Held, Format F = Format::kBf16>
+template <int Held, Twin T = Twin::kNone>
 struct HcUp : NarrowKernel<> {
-  static constexpr int kThreads = F == Format::kScaled ? 320 : 384;
+  static constexpr Format kFormat = T == Twin::kNone ? Format::kBf16 : Format::kScaled;
+  static constexpr int kThreads = T != Twin::kNone ? 320 : 384;
   Packed weights;
   NarrowPlan plan;
   Partials partials;
@@ -245,10 +247,10 @@ struct HcUp : NarrowKernel<> {
     turn.release_early();
     const SharedAddress base = shared_base();
     const NarrowShare share(plan, static_cast<int>(blockIdx.x), out.count);
-    NarrowProduct<F, Held, (Held > 0)> narrow(base, weights, plan);
+    NarrowProduct<kFormat, T, Held, (Held > 0)> narrow(base, weights, plan);
     narrow.take_share(share.part, plan.tile_blocks);
     narrow.start(0);
-    const NarrowInput input(base, F, weights, plan);
+    const NarrowInput input(base, kFormat, weights, plan);
     MixSink sink(normed, out, share, weights.scale, narrow.first_tile(), narrow.tile_step(), weights.tiles);
     Quad quad = quad_at(thread_index(), share, input);
     compute_now(quad.from);
@@ -286,7 +288,7 @@ bool read_few_rows(Context& context, HcTask task, const Packed& up, RowsView out
   const bool usual = norm.streams == kStreams && rows <= 3 * kDownTokens && norm.groups() <= most_down_warps &&
                      suits(task.down) && suits(up);
   if (!usual) return false;
-  const int most_up_warps = (up.has_group_scales() ? HcUp<0, Format::kScaled>::kThreads : HcUp<0>::kThreads) / 32;
+  const int most_up_warps = (up.has_group_scales() ? HcUp<0, Twin::kFull>::kThreads : HcUp<0>::kThreads) / 32;
   // Every block norms its rows for itself, so two blocks a multiprocessor with half the rows each are quicker.
   const int block_tokens = rows <= kDownTokens ? 2 : kDownTokens;
   const int down_blocks = std::max(1, context.multiprocessors() / kStreams) * (rows > block_tokens ? 2 : 1);
@@ -304,16 +306,18 @@ bool read_few_rows(Context& context, HcTask task, const Packed& up, RowsView out
   if (!has_pending) norm.pending = norm.values;
   if (!is_gated) norm.gates = sums;
 
-  const auto launch_down = [&]<int Tokens, int Held, Format F = Format::kBf16>() {
+  const auto launch_down = [&]<int Tokens, int Held, Twin T = Twin::kNone>() {
     const Output partials{Output::Kind::kPartial, sums, stride, stride};
-    launch(context, HcDown<Tokens, Held, F>{{}, norm, task.down, down_plan, partials, has_pending, is_gated},
+    launch(context, HcDown<Tokens, Held, T>{{}, norm, task.down, down_plan, partials, has_pending, is_gated},
            dim3(down_plan.blocks(), kStreams), down_plan.shared_bytes,
            32 * std::max({down_plan.warps, norm.groups(), 2}));
   };
   if (task.down.has_group_scales()) {
-    rows == 1               ? launch_down.operator()<1, 0, Format::kScaled>()
-    : down_plan.tokens == 2 ? launch_down.operator()<2, 0, Format::kScaled>()
-                            : launch_down.operator()<kDownTokens, 0, Format::kScaled>();
+    with_scaled_twin(twin_for(task.down), [&]<Twin T>() {
+      rows == 1               ? launch_down.template operator()<1, 0, T>()
+      : down_plan.tokens == 2 ? launch_down.template operator()<2, 0, T>()
+                              : launch_down.template operator()<kDownTokens, 0, T>();
+    });
   } else if (!down_plan.is_short) {
     launch_down.operator()<kDownTokens, 0>();
   } else if (rows == 1) {
@@ -324,10 +328,10 @@ bool read_few_rows(Context& context, HcTask task, const Packed& up, RowsView out
     launch_down.operator()<kDownTokens, 1>();
   }
 
-  const auto launch_up = [&]<int Held, Format F = Format::kBf16>() {
+  const auto launch_up = [&]<int Held, Twin T = Twin::kNone>() {
     const int warps = std::clamp(ceil_div(up_plan.tokens * (task.rank / 4 + 1), 32), up_plan.warps + 1, most_up_warps);
     launch(context,
-           HcUp<Held, F>{{},
+           HcUp<Held, T>{{},
                          up,
                          up_plan,
                          {sums, 1, rows, stride},
@@ -341,7 +345,7 @@ bool read_few_rows(Context& context, HcTask task, const Packed& up, RowsView out
            up_plan.blocks(), up_plan.shared_bytes, 32 * warps);
   };
   if (up.has_group_scales()) {
-    launch_up.operator()<0, Format::kScaled>();
+    with_scaled_twin(twin_for(up), [&]<Twin T>() { launch_up.template operator()<0, T>(); });
   } else {
     up_plan.is_short ? launch_up.operator()<2>() : launch_up.operator()<0>();
   }

@@ -30,6 +30,7 @@ inline constexpr HalfLayout kUsualHalves[] = {
     half_of_blocks(unpackers::Iq4nl::kFacts.form),
     half_of_blocks(unpackers::Iq3s::kFacts.form)};
 inline constexpr int kUsualLayouts = sizeof kUsualHalves / sizeof(HalfLayout);
+inline constexpr int kSmallTwinLayouts = 4;  // the first ones
 
 template <int Index>
 inline constexpr ScaledLayout kUsualLayout{kUsualHalves[Index], kUsualHalves[Index]};
