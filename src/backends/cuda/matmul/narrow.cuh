@@ -16,7 +16,8 @@ namespace lockstep::cuda {
 template <Twin T = Twin::kNone>
 struct NarrowKernel : Kernel {
   static constexpr int kThreads = 32 * (T != Twin::kNone ? kScaledWarps : kNarrowWarps);
-  static constexpr int kBlocksPerMultiprocessor = kStartsEarly ? 2 : 1;  // so that the next kernel has registers
+  // Two, so that the next kernel has registers.
+  static constexpr int kBlocksPerMultiprocessor = kStartsEarly && !(T == Twin::kFull && kIsDatacentreBlackwell) ? 2 : 1;
   static constexpr int kMaxSharedBytes = kPortableSharedBytes;
   static constexpr int kHopperSharedBytes = kHopperAloneBytes;
 };

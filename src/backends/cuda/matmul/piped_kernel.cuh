@@ -32,16 +32,18 @@ struct Piped : Kernel {
     Cursor(base + offsetof(Shared, job_barriers)).init(kJobs);
     __syncthreads();
     if constexpr (!kIsShort) turn.wait();
+    // On sm_120 it would spill if it were kept through the trade.
+    const auto own_base = [&] { return kHasWarpgroups ? base : shared_base(); };
     if (uniform(warp_index()) >= kWarps) {
       if constexpr (kTrades) trade_registers<kFetcherRegisters, kRegisters>();
-      if constexpr (kIsShort) return Feed<Multiplier>(task, base).run_one(turn);
-      Feed<Multiplier>(task, base).run();
+      if constexpr (kIsShort) return Feed<Multiplier>(task, own_base()).run_one(turn);
+      Feed<Multiplier>(task, own_base()).run();
     } else {
       if constexpr (kTrades) trade_registers<(3 * kRegisters - kFetcherRegisters) / 2, kRegisters>();
       if constexpr (kIsShort) {
-        Multiplier(task, base).run(turn);
+        Multiplier(task, own_base()).run(turn);
       } else {
-        Multiplier(task, base).run();
+        Multiplier(task, own_base()).run();
       }
     }
   }

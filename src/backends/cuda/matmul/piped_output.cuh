@@ -60,12 +60,16 @@ __device__ __forceinline__ void store_columns(const Output& out, const Job& job,
   if (token < count && column < out.columns) *reinterpret_cast<uint4*>(to) = values;
 }
 
+// Without wgmma no registers are left for what could be worked out before the sums are made.
+__device__ inline int storing_thread() { return kHasWarpgroups ? thread_in_warp() : static_cast<int>(thread_anew()); }
+
 // For a warp with one tile. Not for a mix.
 template <int Most>
 __device__ __forceinline__ void store_tile(const Output& out, const WideSums<Most>& sums, const Job& job, int count) {
   constexpr int kEights = Most / 8;
-  const int g = thread_in_warp() / 4;
-  const int c = thread_in_warp() % 4;
+  const int thread = storing_thread();
+  const int g = thread / 4;
+  const int c = thread % 4;
   const int first_row = (job.first_tile + warp_index()) * kTileRows;
   const auto value = values_of(sums, job);
   const auto write = [&](int token, int column, uint4 values) {
@@ -109,8 +113,9 @@ template <int Most>
 __device__ __forceinline__ void mix_tile(const Task& task, SharedAddress base, Cursor& stage,
                                          const WideSums<Most>& sums, const Job& job, int count) {
   const Output& out = task.product.out;
-  const int g = thread_in_warp() / 4;
-  const int c = thread_in_warp() % 4;
+  const int thread = storing_thread();
+  const int g = thread / 4;
+  const int c = thread % 4;
   const int own_token = c / 2 * 8 + g;
   const int own_column = warp_index() * (kTileRows / kMixStreams) + c % 2 * 2;
   const int column = job.first_tile * (kTileRows / kMixStreams) + own_column;

@@ -70,7 +70,7 @@ class ScaledTile {
   __device__ __forceinline__ void end_slice(Sums& sums, int count, bool is_first, bool is_last) const {
     constexpr int kThreads = 32 * kWarps;
     constexpr int kAtOnce = kHasWarpgroups ? 12 : 4;  // eights
-    float4* own = task_.totals + blockIdx.x * (task_.tokens / 8 * kThreads) + threadIdx.x;
+    float4* own = task_.totals + blockIdx.x * (task_.tokens / 8 * kThreads) + thread_index_anew();
 #pragma unroll
     for (int first = 0; first < kMost / 8; first += kAtOnce) {
       if (8 * first >= count) break;

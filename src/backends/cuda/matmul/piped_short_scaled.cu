@@ -47,7 +47,7 @@ class ShortScaledTile {
       const ScaledInput input{stage + kWarps * task_.tile_bytes, Tokens};
       if (layout.bias_terms == 0) publish_input();
       ScaledOperands unit;
-      unit.load<IsConstant>(layout, stage + tile_offset, IsConstant ? thread : thread_anew());
+      unit.load<IsConstant>(layout, stage + tile_offset, IsConstant && kHasWarpgroups ? thread : thread_anew());
       unit.add_to<(IsConstant && How != Form::kMix ? 64 : 48)>(sums, layout, input, Tokens);
       if (index >= 0) {
         arrive_as_warp(stage_.emptied());

@@ -130,14 +130,6 @@ __device__ __forceinline__ const ScaledLayout& read_anew(const ScaledLayout& lay
   return (&layout)[unit >> 31];
 }
 
-// The thread's place in its warp. What each layout makes of it is not worked out ahead of this call, so that not all of
-// that is held at once.
-__device__ __forceinline__ unsigned thread_anew() {
-  unsigned thread = threadIdx.x;
-  compute_now(thread);
-  return thread % 32;
-}
-
 // Calls `body.template operator()<IsConstant>(layout)`, with a constant if it is a usual one. The assembler keeps a
 // chain of these tests together, so there is one jump into cold code. A tree or a switch has four.
 template <Twin T, int Index = 0, typename Body>

@@ -54,7 +54,7 @@ __device__ inline PromptChunk find_chunk(const Batch& batch, int index) {
 struct Prepare : Kernel {
   static constexpr int kWarps = 5;
   static constexpr int kThreads = kWarps * 32;
-  static constexpr int kBlocksPerMultiprocessor = 4;
+  static constexpr int kBlocksPerMultiprocessor = kIsDatacentreBlackwell ? 3 : 4;
   Arguments args;
   Prepared prepared;
 

@@ -103,9 +103,10 @@ class Walk {
     for (int row = max(first_row(), 0) + warp_index(); row < end; row += kHeadWarps) finish(row);
 
     // Bits 2 p and 2 p + 1 ask for the state after place p in a snapshot's slot and in the lane's.
-    const int row = origin_ + thread_in_warp() / 2;
-    const bool wanted = thread_in_warp() % 2 == 0 ? shared_.snapshot_slots[thread_in_warp() / 2] != kNone
-                                                  : row + 1 == committed && row >= first_row();
+    const auto thread = static_cast<int>(thread_anew());
+    const int row = origin_ + thread / 2;
+    const bool wanted =
+        thread % 2 == 0 ? shared_.snapshot_slots[thread / 2] != kNone : row + 1 == committed && row >= first_row();
     bool closes = end == chunk_end();
 #pragma unroll 1
     for (uint32_t left = __ballot_sync(kWholeWarp, wanted); left != 0 || closes; left &= left - 1) {
@@ -146,7 +147,7 @@ class Walk {
   }
   // This thread's piece of the kHistory rows before a place.
   [[nodiscard]] __device__ uint4* history_piece(int place) const {
-    const int part = thread_index() / kRowPieces;
+    const int part = (kIsDatacentreBlackwell ? thread_index() : static_cast<int>(thread_index_anew())) / kRowPieces;
     return &shared_.raw[place + part / kConvolved][part % kConvolved][own_piece()];
   }
   __device__ static const uint4* history_piece(const SavedHead& saved) {
@@ -166,7 +167,7 @@ class Walk {
 
   // Only the warps that make a triangle get decays.
   [[nodiscard]] __device__ Decays prepare(int end) {
-    const int place = thread_index() % kChunk;
+    const auto place = static_cast<int>(thread_anew() % kChunk);
     const int step_row = origin_ + place;
     const bool has_step = makes_triangle() && place >= first_place_ && step_row < end;
     Bf16 a{};
@@ -280,25 +281,23 @@ struct Window : Kernel {
   __device__ void run(Turn turn) const {
     const Segment segment = args.batch.segments[blockIdx.z];
     const int rows = args.splits_prompts && is_prompt(segment) ? leading_rows(segment) : segment.rows;
-    const int committed = min(segment.committed_rows, rows);
     if (rows + segment.pending_rows == 0) return turn.skip();
     Walk walk(args, segment, *dynamic_shared<WindowShared>());
     walk.start();
-    bool waited = false;
 #pragma unroll 1
     while (true) {
       const int end = min(walk.chunk_end(), rows);
       walk.fetch_rows(walk.first_row(), min(end, 0));
-      if (end >= 0 && !waited) {
+      if (end >= 0 && walk.first_row() < (segment.pending_rows == 0 ? 1 : 0)) {
         if (releases_early) {
           __syncthreads();
           turn.release_early();
         }
+        if (!kIsDatacentreBlackwell) compute_now(turn.stamp);  // or the wait's address is held through the loop
         turn.wait();
-        waited = true;
       }
       walk.fetch_rows(max(walk.first_row(), 0), end);
-      walk.run_chunk(end, committed);
+      walk.run_chunk(end, min(segment.committed_rows, rows));
       if (end == rows) break;
       walk.open_next_chunk();
     }

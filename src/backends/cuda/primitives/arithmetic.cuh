@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backends/cuda/primitives/ptx.cuh"
+#include "backends/cuda/primitives/shared.cuh"
 #include "base/numbers.h"
 
 // After a long lambda's parameters. Left a call, it would keep what it captures in local memory.
@@ -17,6 +18,14 @@ __device__ inline int warp_index() { return static_cast<int>(threadIdx.x / 32); 
 // Tells the compiler that a value is equal across the warp, so that it keeps what follows from it in uniform registers.
 __device__ inline int uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 __device__ inline int thread_in_warp() { return static_cast<int>(threadIdx.x % 32); }
+
+// Nothing that depends on these is worked out ahead of the call and held in registers.
+__device__ __forceinline__ unsigned thread_index_anew() {
+  unsigned thread = threadIdx.x;
+  compute_now(thread);
+  return thread;
+}
+__device__ __forceinline__ unsigned thread_anew() { return thread_index_anew() % 32; }
 
 __device__ inline float low_float(uint32_t pair) { return __uint_as_float(pair << 16); }
 __device__ inline float high_float(uint32_t pair) { return __uint_as_float(pair & 0xFFFF0000U); }

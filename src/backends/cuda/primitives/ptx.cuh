@@ -26,6 +26,12 @@ constexpr bool kStartsEarly = true;  // a kernel can, beside the one before it
 constexpr bool kStartsEarly = false;
 #endif
 
+#if __CUDA_ARCH__ / 100 == 10
+constexpr bool kIsDatacentreBlackwell = true;  // where some kernels would spill as the others have them
+#else
+constexpr bool kIsDatacentreBlackwell = false;
+#endif
+
 __device__ inline void wait_for_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

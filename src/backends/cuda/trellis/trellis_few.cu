@@ -166,7 +166,7 @@ class Stretch {
 };
 
 struct FewTokens : Kernel {
-  static constexpr int kWarps = 20;
+  static constexpr int kWarps = 16;
   static constexpr int kHopperWarps = 24;
 #if __CUDA_ARCH__ == 900
   static constexpr int kThreads = 32 * (kHopperWarps + 4);  // which leaves registers for the kernels on both sides

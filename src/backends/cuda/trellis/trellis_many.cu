@@ -113,8 +113,7 @@ struct ManyTokens : Kernel {
                            : add_units.template operator()<AddsBytes, R, kTokens>();
     });
     __syncthreads();
-    int thread = thread_in_warp();
-    compute_now(thread);
+    const auto thread = static_cast<int>(thread_anew());
     float* to = sums_of(half, thread % 4 * 2) + warp * kTileRows + thread / 4;
 #pragma unroll
     for (int i = 0; i < kTokens / 2; ++i)

@@ -15,6 +15,7 @@ T* dynamic_shared() {
 }
 
 constexpr bool kStartsEarly = false;
+constexpr bool kIsDatacentreBlackwell = false;
 inline void wait_for_previous_kernel() { emulator::note_wait(); }
 inline void forgo_previous_kernel() { emulator::note_wait(); }
 inline void release_next_kernel() {}
