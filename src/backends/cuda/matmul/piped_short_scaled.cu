@@ -48,7 +48,9 @@ class ShortScaledTile {
       if (layout.bias_terms == 0) publish_input();
       ScaledOperands unit;
       unit.load<IsConstant>(layout, stage + tile_offset, IsConstant && kHasWarpgroups ? thread : thread_anew());
-      unit.add_to<(IsConstant && How != Form::kMix ? 64 : 48)>(sums, layout, input, Tokens);
+      // Equal counts. The one that is not a constant leaves branches, which spare registers.
+      const int count = IsConstant || kHasWarpgroups ? Tokens : task_.tokens;
+      unit.add_to<(IsConstant && How != Form::kMix ? 64 : 48)>(sums, layout, input, count);
       if (index >= 0) {
         arrive_as_warp(stage_.emptied());
         stage_.advance(task_.stages);
