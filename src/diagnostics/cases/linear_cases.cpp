@@ -329,6 +329,7 @@ void add_linear_cases(Cases& cases) {
     linear("published deltanet in", {2560, {{kMxfp8, 10240}, {kMxfp8, 6144}, {kMxfp8, 48}, {kMxfp8, 48}}});
     linear("published attention in", {2560, {{kBf16, 12288}, {kBf16, 512}, {kBf16, 512}, {kBf16, 640}}});
     linear("published out mxfp8", {6144, {{kMxfp8, 2560}}});
+    linear("published mxfp8, odd outputs", {2560, {{kMxfp8, 3083}}, {}, 513});  // which the piped product refuses
     linear("published out bf16", {6144, {{kBf16, 2560}}});
     linear("published tall", {512, {{kBf16, 8704}, {kMxfp8, 8704}, {kNvfp4, 8704}}, {}, 513});
     linear("published fc", {2560, {{kBf16, 2560}}});
