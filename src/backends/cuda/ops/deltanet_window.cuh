@@ -288,6 +288,7 @@ struct Window : Kernel {
     while (true) {
       const int end = min(walk.chunk_end(), rows);
       walk.fetch_rows(walk.first_row(), min(end, 0));
+      // True once: in the chunk with the last pending row, or in the first if there is none.
       if (end >= 0 && walk.first_row() < (segment.pending_rows == 0 ? 1 : 0)) {
         if (releases_early) {
           __syncthreads();

@@ -27,7 +27,7 @@ constexpr bool kStartsEarly = false;
 #endif
 
 #if __CUDA_ARCH__ / 100 == 10
-constexpr bool kIsDatacentreBlackwell = true;  // where some kernels would spill as the others have them
+constexpr bool kIsDatacentreBlackwell = true;  // some kernels need other choices there, or they spill
 #else
 constexpr bool kIsDatacentreBlackwell = false;
 #endif
