@@ -238,7 +238,7 @@ class Feed {
     return static_cast<int>(reinterpret_cast<uintptr_t>(weights_) % kLineBytes);
   }
 
-  // Past the last column the input is zeros. The places of absent tokens and tiles keep what they held.
+  // Past the last column the input is zeros. The places of absent tokens and tiles hold anything.
   template <bool Arrives = true>
   __device__ void fetch_unit(int columns, bool with_weights = true) {
     stage_.wait_until_emptied();
@@ -311,7 +311,7 @@ class Feed {
     const ScaledLayout& layout = task_.product.weights.layout;
     const ScaledInput input{stage_start(task_, base_, stage) + kWarps * task_.tile_bytes, Multiplier::kMost};
     const auto token = [&](int row) { return (row / 4 * kTiles + 4 * warp_ + row % 4) & (Multiplier::kMost - 1); };
-    const SharedAddress own = input.start + ScaledInput::chunk_offset(token(thread() % 8), thread() / 8 % 4);
+    const SharedAddress own = chunk_of_two_units(input.start, token(thread() % 8), thread() / 8 % 4);
     const int place = token(thread() / 4 % 8) * 16 + thread() % 4 * 4;
     wait_for_copies<1>();
     __syncwarp();

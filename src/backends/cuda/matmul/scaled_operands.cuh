@@ -16,10 +16,6 @@ struct ScaledInput {
   }
   // Of a multiple of eight.
   [[nodiscard]] __device__ SharedAddress token(int index) const { return start + index * 2 * kScaledUnitColumns; }
-  // Of one of a token's first eight chunks.
-  __device__ static unsigned chunk_offset(unsigned token, unsigned index) {
-    return token / 8 * 2048 + token % 8 * 128 + (index ^ token % 8) * 16;
-  }
   [[nodiscard]] __device__ SharedAddress sums(int part) const {
     return start + tokens * (2 * kScaledUnitColumns + 16 * part);
   }

@@ -117,7 +117,7 @@ struct ScaledProduct : Kernel {
     const auto fetch = [&](int index) LOCKSTEP_INLINED {
       if (index < units && token < count) {
         const ScaledInput stage{stage_of(index), room.tokens};
-        const SharedAddress own = stage.start + token / 8 * 2048 + token % 8 * 128 + (chunk ^ token % 8) * 16;
+        const SharedAddress own = chunk_of_two_units(stage.start, token, chunk);
 #pragma unroll
         for (int i = 0; i < 4; ++i) copy_async((own ^ i % 2 * 64) + i / 2 * 1024, from + 32 * i, 32 * i < columns);
         if (sums_at != kNone) copy_async(stage.sums(chunk) + token * 16, input_sums.data + sums_at++);

@@ -8,7 +8,7 @@
 
 namespace lockstep::cuda {
 
-// A large kernel starts more slowly, whichever part of it runs. So the layouts that are not GGUF's have a small twin.
+// A large kernel starts more slowly, whichever part of it runs. So the first usual layouts have a small twin.
 enum class Twin : uint8_t { kNone, kSmall, kFull };
 
 inline Twin twin_for(const Packed& weights) {

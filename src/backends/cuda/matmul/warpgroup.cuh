@@ -14,6 +14,11 @@ struct WideSums {
   float at[Tokens / 8][4];
 };
 
+// Where one of a token's first eight chunks lies, in an input of two units as `start_steps` wants it.
+__device__ inline SharedAddress chunk_of_two_units(SharedAddress input, unsigned token, unsigned chunk) {
+  return input + token / 8 * 2048 + token % 8 * 128 + (chunk ^ token % 8) * 16;
+}
+
 // For the host, which does not see the architecture: whether Hopper's kernels have `kHasWarpgroups`.
 #ifdef __CUDACC__
 constexpr bool kHopperHasWarpgroups = true;

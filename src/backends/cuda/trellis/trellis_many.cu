@@ -75,7 +75,7 @@ struct ManyTokens : Kernel {
     const auto stage_of = [&](int index) { return base + (index - first) % 2 * kStageBytes; };
     const auto fetch = [&](int index) {
       const unsigned chunk = threadIdx.x % kTokenThreads;
-      const SharedAddress own = stage_of(index) + token / 8 * 2048 + token % 8 * 128 + (chunk ^ token % 8) * 16;
+      const SharedAddress own = chunk_of_two_units(stage_of(index), token, chunk);
 #pragma unroll
       for (int i = 0; i < 4 && token < count && index < end; ++i)
         copy_async((own ^ i % 2 * 64) + i / 2 * 1024, task.turned + (from + 16 * index + chunk) + 4 * i);
