@@ -249,6 +249,10 @@ void add_experts_cases(Cases& cases) {
   add("gptq and awq 2 of 5", {128, 128, 5, 2, kGptq4By128F16, 32, kAwqF16});
   add("Q5_1 2 of 21", {96, 32, 21, 2, blocks_of("Q5_1"), 32, blocks_of("Q8_0")});
   add("exl3 2 of 5", {72, 40, 5, 2, trellis_of(2), 32, trellis_of(4)});
+  add("exl3 beside bf16 2 of 5", {72, 40, 5, 2, trellis_of(2), 32, kBf16});
+  cases.add("experts/adapted, exl3", [](Trial& trial) {
+    check_adapted_experts(trial, {72, 40, 5, 2, trellis_of(2), 32, trellis_of(4)});
+  });
   add("nvfp4 beside Q8_0 2 of 5", {64, 32, 5, 2, kNvfp4, 32, blocks_of("Q8_0")});
   const auto add_cached = [&](const std::string& name, const ExpertsShape& shape, Stored second, int kept) {
     cases.add("experts/cached " + name, [=](Trial& trial) { check_cached_experts(trial, shape, second, kept); });
@@ -266,6 +270,7 @@ void add_experts_cases(Cases& cases) {
   add("published affine6", {2560, 640, 24, 10, kAffine6, 640, kAffine6, true, Ties::kNone, kBf16, kAffine6});
   add("published exl3", {2560, 640, 12, 10, trellis_of(3), 640, trellis_of(5)});
   add("many of exl3", {640, 128, 448, 8, trellis_of(2.5), 256, trellis_of(6)});
+  add("many of exl3, ragged and unshared", {712, 40, 512, 3, trellis_of(2)});
   add("published Q5_1", {2560, 640, 24, 10, blocks_of("Q5_1"), 640, blocks_of("Q8_0")});
   add("published trunk", {2560, 640, 512, 10, kCompressedNvfp4, 640, kMxfp8});
   add("published head", {2560, 640, 512, 10, kNvfp4, 640, kBf16});

@@ -111,16 +111,21 @@ void run(Context& context, const op::MixExperts& call) {
     if (bank.cache) bank.cache->end_product();
     share_columns(context, split, own, hidden);
   };
-  const bool few = run_few_experts(context, routing, products);
-  if (!few) run_grouped_experts(context, routing, products);
+  products.needs_between = bank.cache != nullptr || split.is_split();
+  const ExpertOutputs outputs{routing, routed, shared, out};
+  const Adaptation& adaptation = *experts.shared.down_adaptation;
+  const bool is_adapted = adaptation.applies(batch);
+  const bool is_trellis = products.up.weights.is_trellis() || products.down.weights.is_trellis();
+  const bool combined = is_trellis && run_trellis_experts(context, routing, products, is_adapted ? nullptr : &outputs);
+  const bool few = !is_trellis && run_few_experts(context, routing, products);
+  if (!is_trellis && !few) run_grouped_experts(context, routing, products);
   if (bank.cache) bank.cache->end_product();
   if (experts.notes.applies(batch)) launch(context, NoteRoutes{{}, routing, batch, experts.notes}, in.count);
-  const ExpertOutputs outputs{routing, routed, shared, out};
-  if (const Adaptation& adaptation = *experts.shared.down_adaptation; adaptation.applies(batch)) {
+  if (is_adapted) {
     if (few) return adapt_and_combine(context, adaptation, products.shared_down.in, outputs);
     run(context, op::Adapt{adaptation, batch, products.shared_down.in, shared});
   }
-  (few ? combine<uint32_t> : combine<uint4>)(context, outputs);
+  if (!combined) (few ? combine<uint32_t> : combine<uint4>)(context, outputs);
 }
 
 }  // namespace lockstep::cuda

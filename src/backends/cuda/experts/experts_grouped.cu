@@ -3,137 +3,14 @@
 
 #include "backends/cuda/experts/deal.cuh"
 #include "backends/cuda/experts/experts.h"
-#include "backends/cuda/experts/route.cuh"
+#include "backends/cuda/experts/grouping.cuh"
 #include "backends/cuda/matmul/piped.h"
-#include "backends/cuda/trellis/trellis.h"
 
 namespace lockstep::cuda {
 namespace {
 
 // Up to this many tokens an expert, reading some experts twice is quicker than the wide kernel.
 constexpr int kMostNarrowMean = 10;
-constexpr int kRoutingWarps = 8;
-constexpr int kDealtTokens = 4;  // of a group, since a block holds two
-
-// The sum over this thread and those before it in the warp.
-__device__ int running_total(int value) {
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int before = __shfl_up_sync(kWholeWarp, value, distance);
-    if (thread_in_warp() >= distance) value += before;
-  }
-  return value;
-}
-
-// Where the experts' tokens go, in groups of up to `tokens`.
-struct GroupList {
-  Group* groups = nullptr;
-  Touched* touched = nullptr;  // if it is not null, in place of `groups`
-  int32_t* used = nullptr;     // gets the number of groups; the rest of `most` are emptied
-  int most = 0;
-  int tokens = 0;      // 0: there is no such list
-  bool evens = false;  // an expert's groups are of one size, as far as the piped product's sizes allow
-};
-
-// A warp routes each row and appends its pairs to their experts' lists, in no fixed order: a token's place in a group
-// changes none of its sums. The block that ends last cuts the lists into groups.
-struct RouteAndGroup : Kernel {
-  static constexpr int kWarps = kRoutingWarps;
-  static constexpr int kThreads = 32 * kWarps;
-  static constexpr int kMaxSharedBytes = kWarps * kRoutingBytes;
-  static constexpr int kEach = kMostExperts / kThreads;
-  Routing routing;
-  int32_t* counters;  // one an expert, then one for the blocks
-  int32_t* pairs;     // [experts][rows]
-  int32_t* experts;   // of each pair, or kNone; it may be null
-  GroupList lists[2];
-
-  [[nodiscard]] Footprint footprint() const {
-    return {.writes = {routing.weights, counters, pairs, lists[0].groups, lists[0].touched, lists[1].groups,
-                       lists[0].used, experts}};
-  }
-
-  __device__ __forceinline__ void run(Turn turn) const {
-    turn.wait();
-    const auto row = static_cast<int>(blockIdx.x * kWarps + warp_index());
-    int expert = kNone;
-    if (row < routing.row_count && routing.live(row)) {
-      expert = routing.choose(routing.logits_of(row), shared_base() + warp_index() * kRoutingBytes);
-      const int place = expert != kNone ? atomicAdd(&counters[expert], 1) : 0;
-      const float weight = routing.weigh(routing.logits_of(row), expert);
-      if (expert != kNone) {
-        pairs[expert * routing.row_count + place] = row * routing.chosen + thread_in_warp();
-        routing.weights[row * routing.chosen + thread_in_warp()] = weight;
-      }
-    }
-    if (experts != nullptr && row < routing.row_count && thread_in_warp() < routing.chosen)
-      experts[row * routing.chosen + thread_in_warp()] = expert;
-    __threadfence();
-    __syncthreads();
-    const bool last = thread_index() == 0 && atomicAdd(&counters[kMostExperts], 1) == static_cast<int>(gridDim.x) - 1;
-    if (__syncthreads_or(last ? 1 : 0) != 0) cut_groups();
-  }
-
-  __device__ uint32_t packed_pairs(const Group& group) const {
-    uint32_t packed = 0;
-#pragma unroll
-    for (int token = 0; token < kDealtTokens; ++token) {
-      if (token < group.count) packed |= static_cast<uint32_t>(pairs[group.first + token] + 1) << 8 * token;
-    }
-    return packed;
-  }
-
-  __device__ void cut_groups() const {
-    __threadfence();
-    int tokens[kEach];
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) tokens[i] = atomicExch(&counters[thread_index() * kEach + i], 0);
-    if (thread_index() == 0) counters[kMostExperts] = 0;
-    cut_groups(tokens, lists[0], dynamic_shared<int>());
-    if (lists[1].tokens > 0) cut_groups(tokens, lists[1], dynamic_shared<int>() + kWarps);
-  }
-
-  __device__ void cut_groups(const int (&tokens)[kEach], const GroupList& list, int* warp_totals) const {
-    const auto parts = [](int count, int size) { return small_quotient(count + size - 1, size); };
-    int mine = 0;
-#pragma unroll
-    for (const int count : tokens) mine += parts(count, list.tokens);
-    int place = running_total(mine) - mine;
-    if (thread_in_warp() == 31) warp_totals[warp_index()] = place + mine;
-    __syncthreads();
-    int total = 0;
-    for (int warp = 0; warp < kWarps; ++warp) {
-      place += warp < warp_index() ? warp_totals[warp] : 0;
-      total += warp_totals[warp];
-    }
-#pragma unroll
-    for (int i = 0; i < kEach; ++i) {
-      const int expert = thread_index() * kEach + i;
-      // The piped product's time follows a group's size, and a small one wastes its unpacking.
-      int size = list.tokens;
-      if (list.evens && tokens[i] > size) {
-        const int spare = list.tokens % 16 == 0 ? 15 : 7;
-        size = (parts(tokens[i], parts(tokens[i], size)) + spare) & ~spare;
-      }
-#pragma unroll 1
-      for (int first = 0; first < tokens[i]; first += size) {
-        const Group group{expert, expert * routing.row_count + first, min(size, tokens[i] - first)};
-        if (list.touched != nullptr) {
-          list.touched[place++] = {packed_pairs(group), expert, total};
-        } else {
-          list.groups[place++] = group;
-        }
-      }
-    }
-    if (list.touched != nullptr) {
-      if (total == 0) list.touched->count = 0;
-    } else {
-      *list.used = total;
-#pragma unroll 1
-      for (int unused = total + thread_index(); unused < list.most; unused += kThreads) list.groups[unused] = {};
-    }
-  }
-};
 
 // Groups of up to eight tokens: a block takes some of one group's tiles. The last groups are cut into more blocks, so
 // that all multiprocessors end together. The first blocks make the shared expert's product.
@@ -214,11 +91,6 @@ NarrowJob take_beside(const Context& context, Product& shared, const Product& ro
   return is_small || narrow_pays(plan, shared.weights) ? NarrowJob{std::exchange(shared, {}), plan} : NarrowJob{};
 }
 
-void multiply_if_left(Context& context, Product& shared) {
-  if (!shared.in.empty()) multiply(context, {&shared, 1});
-  shared = {};
-}
-
 template <Output::Kind K>
 void multiply_groups(Context& context, const Product& product, const Groups& groups, const int32_t* used,
                      Product& shared) {
@@ -237,22 +109,6 @@ void multiply_groups(Context& context, const Product& product, const Groups& gro
     });
   }
   multiply_if_left(context, shared);
-}
-
-int pair_count(const Routing& routing) { return routing.row_count * routing.chosen; }
-double mean_tokens(const Routing& routing) { return static_cast<double>(pair_count(routing)) / routing.count; }
-
-int most_groups(const Routing& routing, int tokens) {
-  return std::min(pair_count(routing), (pair_count(routing) + routing.count * (tokens - 1)) / tokens);
-}
-
-// Cuts groups into one or two lists, and returns the experts' lists of pairs.
-const int32_t* route_and_group(Context& context, const Routing& routing, const GroupList& first,
-                               const GroupList& second = {}, int32_t* experts = nullptr) {
-  auto* pairs = context.scratch<int32_t>(static_cast<size_t>(routing.count) * routing.row_count);
-  launch(context, RouteAndGroup{{}, routing, context.counters(), pairs, experts, {first, second}},
-         ceil_div(routing.row_count, kRoutingWarps));
-  return pairs;
 }
 
 // False, with nothing launched, if the rows are too many or too wide.
@@ -312,30 +168,10 @@ void run_by_group(Context& context, const Routing& routing, ExpertProducts& prod
                                        products.shared_down);
 }
 
-void run_trellis(Context& context, const Routing& routing, ExpertProducts& products) {
-  const int tokens = trellis_group_tokens(mean_tokens(routing));
-  const int most = most_groups(routing, tokens);
-  const GroupList list{context.scratch<Group>(most), nullptr, context.scratch<int32_t>(1), most, tokens};
-  auto* experts = context.scratch<int32_t>(pair_count(routing));
-  const int32_t* pairs = route_and_group(context, routing, list, {}, experts);
-  const auto multiply_both = [&](const Product& routed, int pairs_per_row, Product& shared) {
-    const bool joins = tokens == kFewTrellisTokens && shared.weights.is_trellis();
-    multiply_trellis(context, routed, {{list.groups, pairs, most, tokens, pairs_per_row}, list.used, experts},
-                     joins ? std::exchange(shared, {}) : Product{});
-    multiply_if_left(context, shared);
-  };
-  multiply_both(products.up, routing.chosen, products.shared_up);
-  products.between();
-  multiply_both(products.down, 1, products.shared_down);
-}
-
 }  // namespace
 
 void run_grouped_experts(Context& context, const Routing& routing, ExpertProducts products) {
   if (products.gate_shared) products.gate_shared(false);
-  if (products.up.weights.is_trellis() != products.down.weights.is_trellis())
-    fail("the CUDA backend needs all of an expert in EXL3, or none");
-  if (products.up.weights.is_trellis()) return run_trellis(context, routing, products);
   if (!run_dealt(context, routing, products) && !run_piped(context, routing, products))
     run_by_group(context, routing, products);
 }

@@ -126,11 +126,7 @@ void multiply(Context& context, std::span<const Product> products) {
     if (!jobs.empty()) launch_narrow(context, jobs, is_scaled);
   };
   for (const Product& product : products) {
-    if (product.weights.is_trellis()) {
-      multiply_trellis(context, product);
-      continue;
-    }
-    if (multiply_split(context, product)) continue;
+    if (product.weights.is_trellis() || multiply_split(context, product)) continue;
     const bool is_scaled = has_scaled && suits_twin(true, product.weights);
     const NarrowPlan plan = plan_narrow(context, product.weights,
                                         {.tokens = product.in.count,
@@ -146,6 +142,12 @@ void multiply(Context& context, std::span<const Product> products) {
   }
   launch_waiting(false);
   launch_waiting(true);
+  // EXL3's go last, so that their inputs are turned beside the others.
+  const auto is_trellis = [](const Product& product) { return product.weights.is_trellis(); };
+  bool is_ready = !std::ranges::all_of(products, is_trellis);
+  for (const Product& product : products) {
+    if (is_trellis(product)) multiply_trellis(context, product, std::exchange(is_ready, true));
+  }
 }
 
 std::vector<Product> band_products(const Matrix& matrix, RowsView in, const Output& out) {

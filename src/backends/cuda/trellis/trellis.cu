@@ -12,21 +12,25 @@ void make_room_for_sums(Context& context, TrellisTask& task, bool is_apart) {
 
 }  // namespace
 
-void multiply_trellis(Context& context, const Product& product, const TrellisGroups& groups, const Product& beside) {
-  TrellisTasks tasks{{{product, groups}, {beside}}};
+void multiply_turned(Context& context, TrellisTasks& tasks) {
   TrellisTask& first = tasks.at[0];
-  turn_inputs(context, tasks);
   if (first.has_few_tokens()) {
     // Slices go apart where whole rows of tiles are too few to deal out evenly.
     const bool is_apart = first.most_groups(kFewTrellisTokens) * first.all_runs() < 6 * context.multiprocessors();
     for (TrellisTask& task : tasks.at) make_room_for_sums(context, task, is_apart);
     multiply_few_tokens(context, tasks);
   } else {
-    if (first.most_groups(kManyTrellisTokens) * product.weights.trellis.runs <= context.multiprocessors())
+    if (first.most_groups(kManyTrellisTokens) * first.product.weights.trellis.runs <= context.multiprocessors())
       make_room_for_sums(context, first, true);
     multiply_many_tokens(context, first);
   }
-  if (first.sums != nullptr) turn_outputs(context, tasks);
+}
+
+void multiply_trellis(Context& context, const Product& product, bool is_ready) {
+  TrellisTasks tasks{{{product}}};
+  turn_inputs(context, tasks, is_ready);
+  multiply_turned(context, tasks);
+  turn_outputs(context, tasks);
 }
 
 }  // namespace lockstep::cuda

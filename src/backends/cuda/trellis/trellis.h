@@ -19,8 +19,7 @@ struct TrellisGroups : Groups {
 inline int trellis_group_tokens(double mean_tokens) {
   return mean_tokens <= 6 ? kFewTrellisTokens : kManyTrellisTokens;
 }
-// Beside groups of few tokens, the same launches can make a dense product too.
-void multiply_trellis(Context& context, const Product& product, const TrellisGroups& groups = {},
-                      const Product& beside = {});
+// With `is_ready`, the last launch has already waited for the input.
+void multiply_trellis(Context& context, const Product& product, bool is_ready);
 
 }  // namespace lockstep::cuda

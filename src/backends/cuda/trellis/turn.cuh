@@ -34,6 +34,15 @@ struct RunShare {
 #pragma unroll
     for (float& value : at) value *= kTurnScale;
   }
+
+  __device__ __forceinline__ static RunShare turned_back(float4 sums, uint2 scales) {
+    RunShare values{{sums.x, sums.y, sums.z, sums.w}};
+    values.turn();
+    values.scale(of_f16(scales));
+    return values;
+  }
+
+  [[nodiscard]] __device__ uint2 as_bf16() const { return {pack_bf16(at[0], at[1]), pack_bf16(at[2], at[3])}; }
 };
 
 // A part of a bank, and one of its runs of outputs.
@@ -82,11 +91,22 @@ struct TrellisTask {
     return is_grouped() ? groups.pairs[group.first + token] : group.first + token;
   }
   [[nodiscard]] __device__ const std::byte* bank_of(int expert) const { return product.weights.unit_at(expert, 0, 0); }
+  // Null in a row of padding.
+  [[nodiscard]] __device__ const std::byte* bank_of_row(int row) const {
+    const int expert = is_grouped() ? groups.experts[row] : 0;
+    return expert == kNone ? nullptr : bank_of(expert);
+  }
   [[nodiscard]] __device__ uint32_t first_turned(int part, int row) const {
     return 16U * (part * rows() + row) * input_runs();
   }
   [[nodiscard]] __device__ float* sums_of(int slice, int row) const {
     return sums + (slice * rows() + row) * all_runs() * kTurnedValues;
+  }
+  // This thread's of one run, with the slices added.
+  template <bool MayBeApart = true>
+  [[nodiscard]] __device__ __forceinline__ float4 own_sums(int row, int run) const {
+    const int column = run * kTurnedValues + 4 * thread_in_warp();
+    return add_partials({sums, MayBeApart ? slices_apart : 1, rows(), all_runs() * kTurnedValues}, 0, row, column);
   }
   // This thread's. The inputs' runs come first.
   [[nodiscard]] __device__ const uint2* own_scales(const std::byte* bank, const TrellisSlot& slot, int run) const {
@@ -94,9 +114,11 @@ struct TrellisTask {
   }
 };
 
-// Products that share their launches. The second may have no rows.
+// Products that share their launches. The second has rows only beside groups of few tokens, and is dense.
 struct TrellisTasks {
   TrellisTask at[2];
+
+  [[nodiscard]] bool are_apart() const { return at[0].slices_apart > 1 || at[1].slices_apart > 1; }
 };
 
 // A warp turns the sums of one run of outputs back, and writes them.
@@ -113,32 +135,26 @@ class RunWriter {
     if (is_gated_) scales_[1] = *task.own_scales(bank, TrellisPlace::slot_of(bank, 1), task.input_runs() + place.run);
   }
 
-  // `ups` count only if it has a gate.
-  __device__ __forceinline__ void write(int row, float4 sums, float4 ups) const {
+  // `ups` count only if it has a gate. Returns what it wrote, before rounding.
+  __device__ __forceinline__ RunShare write(int row, float4 sums, float4 ups) const {
     const int64_t at = int64_t{row} * out_.stride + offset_;
-    RunShare first = finished(sums, scales_[0]);
+    RunShare first = RunShare::turned_back(sums, scales_[0]);
     if (is_gated_) {
-      const RunShare second = finished(ups, scales_[1]);
+      const RunShare second = RunShare::turned_back(ups, scales_[1]);
       if (out_.kind != Output::Kind::kGated) store(at + 8, second);
 #pragma unroll
       for (int i = 0; i < 4 && out_.kind == Output::Kind::kGated; ++i) first.at[i] = gated(first.at[i], second.at[i]);
     }
     store(at, first);
+    return first;
   }
 
  private:
-  __device__ __forceinline__ static RunShare finished(float4 sums, uint2 scales) {
-    RunShare values{{sums.x, sums.y, sums.z, sums.w}};
-    values.turn();
-    values.scale(RunShare::of_f16(scales));
-    return values;
-  }
-
   __device__ __forceinline__ void store(int64_t at, const RunShare& values) const {
     const bool are_floats = out_.kind == Output::Kind::kFloat;
     Bf16* to = static_cast<Bf16*>(out_.data) + at;
     if (!are_floats && columns_ >= 4 && reinterpret_cast<uintptr_t>(to) % 8 == 0) {
-      *reinterpret_cast<uint2*>(to) = {pack_bf16(values.at[0], values.at[1]), pack_bf16(values.at[2], values.at[3])};
+      *reinterpret_cast<uint2*>(to) = values.as_bf16();
       return;
     }
 #pragma unroll
@@ -156,10 +172,15 @@ class RunWriter {
 };
 
 // Each part has scales of its own, and so its own copy of the inputs. They are rounded to F16, as the format's own
-// kernels do. It gives the tasks their `turned`.
-void turn_inputs(Context& context, TrellisTasks& tasks);
-// Adds the slices of their `sums` in order, and writes the outputs.
+// kernels do. It gives the tasks their `turned`. Inputs that `are_ready` before the last launch are turned beside it.
+void turn_inputs(Context& context, TrellisTasks& tasks, bool are_ready);
+// It gives them `sums`, unless it writes the outputs itself.
+void multiply_turned(Context& context, TrellisTasks& tasks);
+// If they have `sums`, adds the slices in order and writes the outputs.
 void turn_outputs(Context& context, const TrellisTasks& tasks);
+// `turn_outputs` and `turn_inputs` in one launch, for few tokens. Each of `next` has one part, and reads what its
+// fellow in `gated` writes.
+void turn_between(Context& context, const TrellisTasks& gated, TrellisTasks& next);
 
 // Both make the same sums: each slice rises through k in groups of 16 from zero, and the slices are added in order.
 void multiply_few_tokens(Context& context, const TrellisTasks& tasks);
