@@ -249,6 +249,8 @@ void add_experts_cases(Cases& cases) {
   add("gptq and awq 2 of 5", {128, 128, 5, 2, kGptq4By128F16, 32, kAwqF16});
   add("Q5_1 2 of 21", {96, 32, 21, 2, blocks_of("Q5_1"), 32, blocks_of("Q8_0")});
   add("exl3 2 of 5", {72, 40, 5, 2, trellis_of(2), 32, trellis_of(4)});
+  add("exl3 2 of 3, in slices", {520, 8, 3, 2, trellis_of(2)});
+  add("exl3 2 of 3, shared in slices", {72, 40, 3, 2, trellis_of(2), 520, trellis_of(3)});
   add("exl3 beside bf16 2 of 5", {72, 40, 5, 2, trellis_of(2), 32, kBf16});
   cases.add("experts/adapted, exl3", [](Trial& trial) {
     check_adapted_experts(trial, {72, 40, 5, 2, trellis_of(2), 32, trellis_of(4)});
