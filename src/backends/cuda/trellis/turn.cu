@@ -70,7 +70,10 @@ struct RowKernel : Kernel {
 // A job is up to `Runs` of one part.
 template <int Runs>
 struct TurnInputs : RowKernel {
-  static constexpr int kBlocksPerMultiprocessor = 12;  // so that a round's blocks all run at once
+#if __CUDA_ARCH__ < 1000
+  // So that a round's blocks all run at once. Later GPUs would spill with so few registers.
+  static constexpr int kBlocksPerMultiprocessor = 12;
+#endif
   bool are_ready;
 
   // The launch before an expert's first product makes the groups. That product reads them before its own wait.
