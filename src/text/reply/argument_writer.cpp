@@ -168,8 +168,11 @@ void ArgumentWriter::start_value(std::string_view key, Source source) {
 void ArgumentWriter::append(std::string_view text) {
   if (streaming_) return write(json_escaped(text));
   held_ += text;
-  streaming_ = must_be_string();
-  if (streaming_) write('"' + json_escaped(held_));
+  if (must_be_string()) stream_as_string();
+}
+
+void ArgumentWriter::stream_as_string() {
+  if (!std::exchange(streaming_, true)) write('"' + json_escaped(held_));
 }
 
 void ArgumentWriter::end_value() { write(streaming_ ? "\"" : typed_value()); }

@@ -59,6 +59,7 @@ class ArgumentWriter {
   void start_call(std::string_view name);
   void start_value(std::string_view key, Source source);
   void append(std::string_view text);
+  void stream_as_string();  // for a value that has shown itself to be text, whatever its schema says
   void end_value();
   void end_call();
 

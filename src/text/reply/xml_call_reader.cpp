@@ -64,9 +64,13 @@ class XmlCallReader final : public CallReader {
   bool finish() override {
     if (json_) return json_->finish();
     if (place_ == Place::kDoubtfulValue && !ends_with_closing_tag()) {
-      const bool is_broken_off = doubt_starts_with_markup();
-      is_broken_off ? writer_.end_value() : pass_on(held_.size());
-      return is_broken_off;
+      if (doubt_starts_with_markup()) {
+        writer_.end_value();
+        return true;
+      }
+      writer_.stream_as_string();
+      pass_on(held_.size());
+      return false;
     }
     if (place_ == Place::kValue) {
       // Text that just stops may be half of a file. Any other value shows by itself whether it is whole.

@@ -365,6 +365,11 @@ TEST(ReplyParser, KnowsWhetherTheReasoningEndsWithCalls) {
   EXPECT_FALSE(ends_with_calls("So."));
 }
 
+TEST(ReplyParser, KeepsTheWordsOfAnUnendedValueThatStartsAsJson) {
+  EXPECT_EQ(parsed("<tool_call>\n<function=f>\n<parameter=box>\n{'a': T <tool_call> and more"),
+            R"(||f({"box": "{'a': T <tool_call> and more)");
+}
+
 TEST(ReplyParser, NeverClosesACallThatWasCut) {
   const std::string whole = R"({"text": "a b", "depth": 12})";
   for (const std::string& call :
