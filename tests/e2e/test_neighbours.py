@@ -31,6 +31,8 @@ def growing_at_most(server, mib):
     Path(f"/proc/{server.process.pid}/clear_refs").write_text("5")  # forgets the peak
     before = memory_mib(server, "VmRSS")
     yield
+    if "/libtsan." in Path(f"/proc/{server.process.pid}/maps").read_text():
+        pytest.skip("ThreadSanitizer's shadow memory counts as the server's")
     assert memory_mib(server, "VmHWM") - before <= mib
 
 

@@ -98,7 +98,8 @@ int Child::wait() {
        {SIGQUIT, std::signal(SIGQUIT, SIG_IGN)},
        {SIGTERM, std::signal(SIGTERM, [](int number) { kill(awaited_child(), number); })}}};
   int status = 0;
-  waitpid(std::exchange(id_, 0), &status, 0);
+  TEMP_FAILURE_RETRY(waitpid(id_, &status, 0));
+  id_ = 0;
   for (const auto& [number, handler] : before) static_cast<void>(std::signal(number, handler));
   return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }
