@@ -43,10 +43,9 @@ void stop_after_fatal_error(const Engine& engine, const Bell& stop, std::atomic<
 }
 
 // Work that cannot be interrupted must not keep the program alive long past the drain time.
-void exit_when_overdue(const std::stop_token& ending, const Bell& stop, double drain_seconds,
+void exit_when_overdue(const std::stop_token& ending, const Bell& ended, const Bell& stop, double drain_seconds,
                        const std::atomic<bool>& failed) {
   constexpr double kGraceSeconds = 2;
-  const Bell ended;
   const std::stop_callback wake(ending, [&ended] { ended.ring(); });
   while (!stop.wait(std::chrono::milliseconds(0))) {
     if (stop.wait_or_stop(ended, std::chrono::hours(1))) return;
@@ -113,15 +112,16 @@ class ServeCommand final : public Command {
     if (log_format_ != "none") flags_.service.log = log_format_ == "json" ? RequestLog::kJson : RequestLog::kText;
     HeapKeeper heap;
     std::atomic<bool> failed = false;
+    const Bell ended;
     std::jthread deadline;  // outlives the model, whose engine may be slow to stop
     ServedModel served(flags_);
     Service& service = served.service;
     const Bell& stop = stop_signal();
     server.listen();
-    print_welcome(service, server.url());
+    print_welcome(service, server.url());  // every descriptor of an idle server is open by now
 
-    deadline = std::jthread([this, &failed, bell = &stop](const std::stop_token& ending) {
-      exit_when_overdue(ending, *bell, limits_.drain_seconds, failed);
+    deadline = std::jthread([this, &failed, &ended, bell = &stop](const std::stop_token& ending) {
+      exit_when_overdue(ending, ended, *bell, limits_.drain_seconds, failed);
     });
     const std::jthread watch([&](const std::stop_token& ending) {
       const std::stop_callback wake(ending, [&stop] { stop.ring(); });

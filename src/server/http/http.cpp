@@ -118,9 +118,8 @@ void HttpServer::listen() {
 }
 
 void HttpServer::serve(HttpHandler& handler, const HttpLimits& limits, MemoryBudget& memory, const Bell& stop) {
-  const Bell abandon;
   const ConnectionRules rules{
-      .handler = handler, .limits = limits, .memory = memory, .drain = stop, .abandon = abandon};
+      .handler = handler, .limits = limits, .memory = memory, .drain = stop, .abandon = abandon_};
   Lingering lingering;
   std::atomic<int> open = 0;
   std::list<ConnectionThread> connections;
@@ -170,7 +169,7 @@ void HttpServer::serve(HttpHandler& handler, const HttpLimits& limits, MemoryBud
     std::this_thread::sleep_for(std::chrono::milliseconds(10));
     reap();
   }
-  abandon.ring();
+  abandon_.ring();
 }
 
 }  // namespace lockstep

@@ -53,6 +53,7 @@ class HttpServer {
 
  private:
   Descriptor socket_;
+  Bell abandon_;
   std::string url_;
   bool on_loopback_ = false;
 };
